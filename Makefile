@@ -36,7 +36,7 @@ soak:
 
 # For example: make fuzz TARGETS='dns cni' LENGTH=600
 fuzz:
-	fuzz/run $(TARGETS)
+	tests/fuzz/run $(TARGETS)
 
 # For example: make bench ARGS='--rounds 3 --only http1'
 bench:
@@ -77,4 +77,4 @@ lint:
 	cargo fmt --all --check
 	cargo check --locked --workspace
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/* fuzz/run fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh
+	shellcheck .ci/* tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh

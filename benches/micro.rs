@@ -7,16 +7,15 @@
 )]
 #[path = "../proxy/src/balance/estimate.rs"]
 mod estimate;
-mod objects;
 
 use std::{hint::black_box, net::IpAddr};
 
 use criterion::{BenchmarkId, Criterion};
 use estimate::Estimate;
-use objects::{ENDPOINTS, deployment, name, pod_address, slice};
 use rhumb_destination::{
-    Caller, Change, Config, Protocol, Reason, Settings, Snapshot, Target, classify,
+    Change, Config, Protocol, Reason, Settings, Snapshot, Source, Target, classify,
 };
+use rhumb_fixtures::objects::{ENDPOINTS, deployment, name, pod_address, slice};
 use rhumb_sandbox::Result;
 
 fn main() -> Result<()> {
@@ -48,7 +47,7 @@ fn classification(criterion: &mut Criterion, snapshot: &Snapshot, services: u32)
         ("external", [10, 1, 0, 2].into(), Reason::Unmatched),
     ] {
         let target = Target { address: (address, 80).into(), protocol: Protocol::Tcp };
-        let verdict = || classify(snapshot, &config, Caller::default(), black_box(target));
+        let verdict = || classify(snapshot, &config, Source::default(), black_box(target));
         assert_eq!(verdict().reason, reason);
         criterion.bench_function(&format!("classify/{what}/{services}"), |b| b.iter(verdict));
     }

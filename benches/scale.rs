@@ -1,7 +1,5 @@
 //! The agent at 1,000 and 10,000 Services. `make bench-scale` runs it; docs/performance.md has the method.
 
-mod objects;
-
 use std::{
     fs,
     os::unix::fs::symlink,
@@ -11,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use objects::{ENDPOINTS, deployment, name, pod_address, service, slice};
 use rhumb_destination::{
     Change, Name, Namespace, Object, Pod, PodDetails, Settings, Update,
-    grpc::{Hub, serve},
+    grpc::{SnapshotStore, serve},
 };
+use rhumb_fixtures::objects::{ENDPOINTS, deployment, name, pod_address, service, slice};
 use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Result, Server, Transport, seal};
 
 const CHANGES: usize = 500;
@@ -133,11 +131,11 @@ fn measure(services: u32) -> Result<[f64; ROWS.len()]> {
 }
 
 /// The real gRPC server, on the node, with this process in place of the API server's watches.
-fn start_hub(node: &Host) -> Result<Hub> {
+fn start_hub(node: &Host) -> Result<SnapshotStore> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener =
         node.run(|| runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:8443")))?;
-    let hub = Hub::default();
+    let hub = SnapshotStore::default();
     let serving = serve(listener, hub.clone(), None);
     thread::spawn(move || runtime.block_on(serving));
     Ok(hub)

@@ -13,10 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     )?;
     tonic_prost_build::configure()
         .btree_map(".")
-        .type_attribute(
-            "Explanation",
-            r#"#[derive(serde::Serialize, serde::Deserialize)] #[serde(default, rename_all = "camelCase")]"#,
-        )
+        .extern_path(".rhumb.destination.v1.Explanation", "::rhumb_destination_core::Explanation")
         .compile_fds(descriptors)?;
     Ok(())
 }

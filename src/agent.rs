@@ -5,16 +5,17 @@ use std::{
 };
 
 use rhumb_capture::{Netns, cni::Installation};
-use rhumb_destination::{Name, cluster, manifests};
+use rhumb_destination::{Name, kube, manifests};
 
 use crate::{
-    bad_input, block_on,
+    error::bad_input,
     flags::{IssuerFlags, PodFlag, PolicyFlags, SourceFlags},
     logging::LogFlags,
+    runtime::block_on,
 };
 
 /// More than this rarely helps, and each one keeps its own pools.
-const DEFAULT_MOST_WORKERS: NonZero<usize> = NonZero::new(4).unwrap();
+const DEFAULT_MAX_WORKERS: NonZero<usize> = NonZero::new(4).unwrap();
 
 /// Run the node agent, in the node's network namespace
 #[derive(clap::Args)]
@@ -88,7 +89,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         (None, Some(path)) => manifests::follow(path, settings).map_err(bad_input)?,
         (None, None) => {
             let access = block_on(async { crate::kubeconfig::access().await.map_err(bad_input) })?;
-            cluster::follow(access, cluster::Options::new(settings))?
+            kube::follow(access, kube::Options::new(settings))?
         }
     };
     let feed = block_on(args.issuer.attach_for_agent(feed, &args.source, &args.policy))?;
@@ -107,7 +108,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         connections_per_pod: args.max_connections_per_pod.get(),
         refuse_lookups: args.dns_when_down == WhenDown::Refuse,
         alias_grace: Duration::from_secs(args.alias_grace_seconds.into()),
-        workers: args.workers.unwrap_or_else(|| cpus().min(DEFAULT_MOST_WORKERS)),
+        workers: args.workers.unwrap_or_else(|| cpus().min(DEFAULT_MAX_WORKERS)),
         drain: Duration::from_secs(args.drain_seconds.into()),
     };
     rhumb_proxy::run(options, feed).map_err(|error| match error {
@@ -117,11 +118,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn pods(flags: Vec<PodFlag>) -> anyhow::Result<BTreeMap<Name, PathBuf>> {
-    let home = Netns::current()?;
-    let mut users = BTreeMap::from([(home.id(), "the node".to_owned())]);
+    let host_netns = Netns::current()?;
+    let mut users = BTreeMap::from([(host_netns.id(), "the node".to_owned())]);
     let mut pods = BTreeMap::new();
     for PodFlag { name, netns } in flags {
-        let id = Netns::open(&netns).and_then(|open| open.visit(&home, || open.id()));
+        let id = Netns::open(&netns).and_then(|open| open.run_in(&host_netns, || open.id()));
         let id = id.map_err(|error| bad_input(format!("--pod {name}: {error}")))?;
         if let Some(other) = users.insert(id, format!("pod {name}")) {
             return Err(bad_input(format!(

@@ -1,26 +1,23 @@
 //! `rhumb check`
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-    time::SystemTime,
-};
+use std::{io, io::Write, process::ExitCode, time::SystemTime};
 
 use anstyle::{AnsiColor, Style};
 use clap::{CommandFactory, Parser};
 use rhumb_destination::{
-    Settings,
-    check::{self, Finding, Level, ProxyMode, Report, Scope, Survey, counted, yaml},
+    Settings, check,
+    check::{Finding, Inventory, Level, ProxyMode, Report, Scope, pluralize, yaml},
     masquerade::Masquerade,
 };
 
 use crate::{
-    agents::{AgentFlags, NoAgent},
-    bad_input, block_on,
+    admin_client::flags::{AgentFlags, NoAgent},
+    error::bad_input,
     flags::{ManifestsFlag, PolicyFlags},
+    inventory::InventoryFlags,
+    runtime::block_on,
     status,
-    survey::SurveyFlags,
-    terminal::{Progress, folded},
+    terminal::{Progress, wrap},
 };
 
 /// Without `--all`: the most items under a finding, findings of one kind, and lines of the policy.
@@ -48,7 +45,7 @@ rhumb is installed, outboundpolicies."
 )]
 pub struct Args {
     #[command(flatten)]
-    survey: SurveyFlags,
+    inventory: InventoryFlags,
     /// kube-proxy's mode, where the cluster's objects do not show it
     #[arg(long, value_name = "MODE")]
     kube_proxy_mode: Option<Mode>,
@@ -112,21 +109,24 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// Every source of findings is read here. Whatever else is asked adds to `Report::findings`.
 fn gather(args: &Args) -> anyhow::Result<Report> {
-    let (mut settings, mut hosts) = (args.policy.settings()?, args.survey.hosts()?);
+    let (mut settings, mut hosts) = (args.policy.settings()?, args.inventory.hosts()?);
     settings.masquerade = args.policy.masquerade_config.as_deref().map(Masquerade::read);
     let progress = Progress::new();
-    let survey =
-        args.survey.survey(Scope::Everything, !settings.service_cidrs.is_empty(), &progress)?;
-    add_chart_values(&mut settings, &survey)?;
-    hosts.extend(survey.mentioned_hosts(&settings.cluster_domain));
-    let hosts = args.survey.resolve(hosts, &progress);
+    let inventory = args.inventory.inventory(
+        Scope::Everything,
+        !settings.service_cidrs.is_empty(),
+        &progress,
+    )?;
+    add_chart_values(&mut settings, &inventory)?;
+    hosts.extend(inventory.mentioned_hosts(&settings.cluster_domain));
+    let hosts = args.inventory.resolve(hosts, &progress);
     let mode = args.kube_proxy_mode.map(|mode| match mode {
         Mode::Iptables => ProxyMode::Iptables,
         Mode::Nftables => ProxyMode::Nftables,
         Mode::Ipvs => ProxyMode::Ipvs,
     });
-    let mut report = check::check(&survey, &settings, mode, &hosts, SystemTime::now());
-    if let Some(agents) = survey.agents_namespace().map(AgentFlags::in_namespace) {
+    let mut report = check::check(&inventory, &settings, mode, &hosts, SystemTime::now());
+    if let Some(agents) = inventory.agents_namespace().map(AgentFlags::in_namespace) {
         report.findings.extend(match block_on(status::gather(&agents, &progress)) {
             Ok(statuses) => rhumb_proxy::check_agents(&statuses),
             // That is among the findings already.
@@ -145,13 +145,13 @@ fn gather(args: &Args) -> anyhow::Result<Report> {
 }
 
 /// Puts the installed chart's values under the user's own flags.
-fn add_chart_values(settings: &mut Settings, survey: &Survey) -> anyhow::Result<()> {
+fn add_chart_values(settings: &mut Settings, inventory: &Inventory) -> anyhow::Result<()> {
     let command = Chart::command();
     let is_policy = |word: &&str| {
         let name = word.strip_prefix("--").and_then(|flag| flag.split('=').next());
         command.get_arguments().any(|known| name.is_some() && known.get_long() == name)
     };
-    let words = survey.chart_arguments();
+    let words = inventory.chart_arguments();
     let chart =
         Chart::try_parse_from(words.iter().copied().filter(is_policy)).map_err(|error| {
             let cause = error.to_string();
@@ -207,7 +207,7 @@ fn text(out: &mut impl Write, report: &Report, all: bool) -> io::Result<()> {
         None => {}
     }
     let [failures, warnings] = [(Level::Fail, "failure"), (Level::Warn, "warning")]
-        .map(|(level, noun)| counted(report.count(level), noun));
+        .map(|(level, noun)| pluralize(report.count(level), noun));
     writeln!(out, "{failures}, {warnings}. Nothing was changed.")
 }
 
@@ -219,14 +219,14 @@ fn paragraph(out: &mut impl Write, finding: &Finding, most: usize) -> io::Result
     };
     // What is well needs no list.
     let most = if finding.level == Level::Ok && most != usize::MAX { 0 } else { most };
-    let mut lines = folded(&finding.message, 6, "");
+    let mut lines = wrap(&finding.message, 6, "");
     for item in finding.items.iter().take(most) {
-        lines.extend(folded(item, 8, "  ").into_iter().map(|line| format!("  {line}")));
+        lines.extend(wrap(item, 8, "  ").into_iter().map(|line| format!("  {line}")));
     }
     if let Some(rest @ 1..) = finding.items.len().checked_sub(most).filter(|_| most > 0) {
         lines.push(format!("  and {rest} more; --all lists them"));
     }
-    lines.extend(finding.fix.iter().flat_map(|fix| folded(&format!("fix: {fix}"), 6, "     ")));
+    lines.extend(finding.fix.iter().flat_map(|fix| wrap(&format!("fix: {fix}"), 6, "     ")));
     for (i, line) in lines.iter().enumerate() {
         let (label, style) = if i == 0 { (label, style) } else { ("", Style::new()) };
         writeln!(out, "{style}{label:<4}{style:#}  {line}")?;

@@ -8,7 +8,7 @@ use std::{
 use rhumb_capture::{Error, Removed, cni::Installation};
 use rhumb_destination::Name;
 
-use crate::{bad_input, block_on, flags::PodFlag};
+use crate::{error::bad_input, flags::PodFlag, runtime::block_on};
 
 /// Remove every rule and file that agents have left on this node and in its pods
 #[derive(clap::Args)]

@@ -2,7 +2,6 @@
 
 use std::io::{Write, stdout};
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 /// Print a shell's completion script
@@ -16,9 +15,9 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+pub fn run(args: &Args, mut command: clap::Command) -> anyhow::Result<()> {
     // The generator panics if a write fails, as it does under `head`.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut crate::Cli::command(), "rhumb", &mut script);
+    clap_complete::generate(args.shell, &mut command, "rhumb", &mut script);
     Ok(stdout().write_all(&script)?)
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{anyhow, ensure};
-use rhumb_capture::{can_cloak, nft::Firewall};
+use rhumb_capture::{can_cloak, nft::Nftables};
 use rhumb_sandbox::{Agent, Answer, CELLS, EXCLUDED, KubeProxy, Overlap, Transport, WEB, seal};
 use serde_json::{Value, json};
 
@@ -79,7 +79,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let agent = agent.map_err(|error| anyhow!(error))?;
     let with = observe(&network)?;
 
-    let cloaked = can_cloak(&Firewall::open()?);
+    let cloaked = can_cloak(&Nftables::open()?);
     match args.output {
         Output::Text => table(&without, &with, cloaked)?,
         Output::Json => {

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, anyhow};
 use rhumb_destination::{
-    Name, cluster,
-    grpc::{Guard, Hub, serve},
-    manifests,
+    Name, SharedSnapshot,
+    grpc::{ServerAuth, SnapshotStore, serve},
+    kube, manifests,
 };
 use tokio::{
     net::TcpListener,
@@ -15,9 +15,10 @@ use tokio::{
 };
 
 use crate::{
-    bad_input, block_on,
+    error::bad_input,
     flags::{IssuerFlags, ManifestsFlag, PolicyFlags},
     logging::LogFlags,
+    runtime::block_on,
 };
 
 /// Run the destination service, which tells agents what the cluster holds and signs certificates
@@ -64,25 +65,30 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 async fn service(args: &Args) -> anyhow::Result<()> {
-    let authority = args.issuer.authority();
-    let hub = Hub::signing_with(authority.clone());
+    let shared = SharedSnapshot::default();
+    let authority = args.issuer.authority().sharing(&shared);
+    let store = SnapshotStore::signing_with(authority.clone()).sharing(&shared);
     let (readiness, ready) = watch::channel(Err("not synced".into()));
     if let Some(admin) = args.admin {
-        rhumb_proxy::serve_admin(admin, hub.registry(), ready)
+        rhumb_proxy::serve_admin(admin, store.registry(), ready)
             .map_err(|error| anyhow!("cannot listen on {admin}: {error}"))?;
     }
     let settings = args.policy.settings()?;
-    let (feed, guard, cluster) = match &args.source.manifests {
-        Some(path) => (manifests::follow(path, settings).map_err(bad_input)?, None, None),
+    let (feed, auth, cluster) = match &args.source.manifests {
+        Some(path) => (
+            manifests::follow_sharing(path, settings, Some(shared)).map_err(bad_input)?,
+            None,
+            None,
+        ),
         None => {
             let access = crate::kubeconfig::access().await.map_err(bad_input)?;
             let api = access.api()?;
             let identity = api.certificate(&args.service).await;
             let identity = identity
                 .map_err(|error| anyhow!("no certificate for {}: {error}", args.service))?;
-            let options = cluster::Options { publish: true, ..cluster::Options::new(settings) };
-            let feed = cluster::follow(access.clone(), options)?;
-            (feed, Some(Guard { api, identity }), Some((access, args.service.clone())))
+            let options = kube::Options { publish: true, ..kube::Options::new(settings) };
+            let feed = kube::follow_sharing(access.clone(), options, Some(shared))?;
+            (feed, Some(ServerAuth { api, identity }), Some((access, args.service.clone())))
         }
     };
     let feed = args.issuer.attach(&authority, feed, cluster).await?;
@@ -90,23 +96,24 @@ async fn service(args: &Args) -> anyhow::Result<()> {
     let listener = TcpListener::bind(args.listen)
         .await
         .map_err(|error| anyhow!("cannot listen on {}: {error}", args.listen))?;
-    tracing::info!(listen = %listener.local_addr()?, tls = guard.is_some(), "started");
-    if guard.is_none() && !args.listen.ip().is_loopback() {
+    tracing::info!(listen = %listener.local_addr()?, tls = auth.is_some(), "started");
+    if auth.is_none() && !args.listen.ip().is_loopback() {
         tracing::warn!(
             "with --manifests there is no TLS, and anyone who can connect can read the snapshot and get any pod's certificate"
         );
     }
     let follow = async {
         loop {
-            hub.apply(feed.updates.recv().await.context("the source has stopped")?)
+            store
+                .apply(feed.updates.recv().await.context("the source has stopped")?)
                 .map_err(bad_input)?;
-            if hub.is_synced() {
+            if store.is_synced() {
                 let _ = readiness.send_replace(Ok(()));
             }
         }
     };
     tokio::select! {
         result = follow => result,
-        result = serve(listener, hub.clone(), guard) => Ok(result?),
+        result = serve(listener, store.clone(), auth) => Ok(result?),
     }
 }

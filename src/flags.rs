@@ -4,11 +4,11 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use rhumb_destination::{
     AliasPrefixes, Authority, Feed, IssuerError, IssuerSource, Name, Settings, Trust,
-    cluster::Access, grpc::Link, masquerade,
+    grpc::DestinationClient, kube::Access, masquerade,
 };
 use rhumb_policy::{Cidr, Domain, MtlsMode};
 
-use crate::bad_input;
+use crate::error::bad_input;
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -46,9 +46,10 @@ impl SourceFlags {
         self.files.manifests.is_some() || self.destination.is_some()
     }
 
-    pub fn link(&self) -> anyhow::Result<Option<Link>> {
-        let link =
-            |url: &String| Link::new(url, self.destination_ca.clone(), self.token_file.clone());
+    pub fn link(&self) -> anyhow::Result<Option<DestinationClient>> {
+        let link = |url: &String| {
+            DestinationClient::new(url, self.destination_ca.clone(), self.token_file.clone())
+        };
         self.destination.as_ref().map(link).transpose().map_err(bad_input)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::OnceLock};
 
-use rhumb_destination::cluster::{Access, Error};
+use rhumb_destination::kube::{Access, Error};
 
 static CHOSEN: OnceLock<KubeconfigFlags> = OnceLock::new();
 

@@ -32,6 +32,8 @@ impl LogFlags {
         let connections = if self.log_connections { LevelFilter::DEBUG } else { LevelFilter::OFF };
         let filter = Targets::new()
             .with_default(self.log_level.min(LevelFilter::WARN))
+            // rhumb logs a broken watch once itself. kube's watcher would log it at every attempt.
+            .with_target("kube_runtime", LevelFilter::OFF)
             .with_target("rhumb", self.log_level)
             .with_target(rhumb_proxy::CONNECTION_LOG, connections);
         let lines = fmt::layer().with_writer(stderr).with_target(false);

@@ -1,31 +1,31 @@
 //! The `rhumb` command: a file for each subcommand, with wiring and output only.
 
+mod admin_client;
 mod agent;
-mod agents;
 mod check;
 mod cleanup;
 mod completions;
 mod demo;
 mod destination;
+mod error;
 mod explain;
 mod flags;
+mod inventory;
 mod kubeconfig;
 mod logging;
 mod probe;
 mod reserve;
+mod runtime;
 mod status;
-mod survey;
 mod tap;
 mod terminal;
 mod top;
 
-use std::{
-    env,
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::{env, io, io::Write, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::error::BadInput;
 
 /// A Kubernetes service mesh without sidecars, for clusters whose Service range overlaps the
 /// company network.
@@ -65,26 +65,6 @@ enum Command {
     Crd,
 }
 
-/// A fault in the user's flags or files, as against one in the machine.
-#[derive(Debug)]
-struct BadInput(String);
-
-fn bad_input(cause: impl ToString) -> anyhow::Error {
-    BadInput(cause.to_string()).into()
-}
-
-impl std::fmt::Display for BadInput {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for BadInput {}
-
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}
-
 /// Parses the command line. Run by kubectl as its plugin, the usage says `kubectl rhumb`.
 fn parse() -> Cli {
     let program = env::args_os().next().map(std::path::PathBuf::from).unwrap_or_default();
@@ -104,7 +84,7 @@ fn main() -> ExitCode {
         Command::Agent(args) => agent::run(*args),
         Command::Destination(args) => destination::run(&args),
         Command::Crd => {
-            write!(io::stdout(), "{}", rhumb_destination::cluster::crd()).map_err(Into::into)
+            write!(io::stdout(), "{}", rhumb_destination::kube::crd()).map_err(Into::into)
         }
         Command::Explain(args) => explain::run(&args),
         Command::Check(args) => match check::run(&args) {
@@ -115,7 +95,7 @@ fn main() -> ExitCode {
         Command::Tap(args) => tap::run(&args),
         Command::Top(args) => top::run(&args),
         Command::Reserve(args) => reserve::run(&args),
-        Command::Completions(args) => completions::run(&args),
+        Command::Completions(args) => completions::run(&args, Cli::command()),
         Command::Cleanup(args) => cleanup::run(&args),
         Command::Probe(args) => probe::run(&args),
     };

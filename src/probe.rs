@@ -1,15 +1,14 @@
 //! `rhumb probe`
 
-use std::{
-    io::{Read, Write},
-    os::unix::net::UnixStream,
-    path::PathBuf,
-    time::Duration,
-};
+use std::{io, path::PathBuf, time::Duration};
 
 use anyhow::{anyhow, ensure};
+use hyper::StatusCode;
+use tokio::{io::AsyncReadExt, net::UnixStream, time::timeout};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+use crate::{admin_client::http::get, runtime::block_on};
+
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Ask the agent in this container whether it is ready or live, as the chart's probes do
 #[derive(clap::Args)]
@@ -21,14 +20,16 @@ pub struct Args {
 }
 
 pub fn run(Args { socket, page }: &Args) -> anyhow::Result<()> {
-    let ask = || {
-        let (mut stream, mut reply) = (UnixStream::connect(socket)?, String::new());
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.write_all(format!("GET /{page} HTTP/1.0\r\n\r\n").as_bytes())?;
-        stream.read_to_string(&mut reply).map(|_| reply)
+    let ask = async {
+        let (status, mut body) =
+            get(UnixStream::connect(socket).await?, &format!("/{page}")).await?;
+        let mut text = String::new();
+        body.read_to_string(&mut text).await?;
+        anyhow::Ok((status, text))
     };
-    let reply = ask().map_err(|error| anyhow!("no agent answers at {socket:?}: {error}"))?;
-    let (head, body) = reply.split_once("\r\n\r\n").unwrap_or_default();
-    ensure!(head.split(' ').nth(1) == Some("200"), "{}", body.trim_end());
+    let reply = block_on(async { timeout(REPLY_TIMEOUT, ask).await.map_err(io::Error::from)? });
+    let (status, text) =
+        reply.map_err(|error| anyhow!("no agent answers at {socket:?}: {error}"))?;
+    ensure!(status == StatusCode::OK, "{}", text.trim_end());
     Ok(())
 }

@@ -4,15 +4,15 @@ use std::io::{Write, stdout};
 
 use rhumb_destination::{
     Settings,
-    check::{Method, Scope, counted, reserve, yaml},
+    check::{Method, Scope, pluralize, reserve, yaml},
 };
 use rhumb_policy::Cidr;
 use serde_json::json;
 
 use crate::{
-    bad_input,
-    survey::SurveyFlags,
-    terminal::{Progress, remark},
+    error::bad_input,
+    inventory::InventoryFlags,
+    terminal::{Progress, warn},
 };
 
 /// Print the objects that keep hosts' addresses from future Services
@@ -26,7 +26,7 @@ Examples:
   kubectl delete namespace rhumb-reserved             # frees placeholders")]
 pub struct Args {
     #[command(flatten)]
-    survey: SurveyFlags,
+    inventory: InventoryFlags,
     /// The Service range, where no ServiceCIDR object gives it
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     service_cidr: Vec<Cidr>,
@@ -51,22 +51,23 @@ enum Output {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let hosts = args.survey.hosts()?;
+    let hosts = args.inventory.hosts()?;
     if hosts.is_empty() {
         return Err(bad_input(
             "name the hosts to reserve, as in `rhumb reserve --hosts onprem.txt`",
         ));
     }
     let progress = Progress::new();
-    let survey = args.survey.survey(Scope::Addresses, !args.service_cidr.is_empty(), &progress)?;
-    let hosts = args.survey.resolve(hosts, &progress);
+    let inventory =
+        args.inventory.inventory(Scope::Addresses, !args.service_cidr.is_empty(), &progress)?;
+    let hosts = args.inventory.resolve(hosts, &progress);
     drop(progress);
     let settings = Settings { service_cidrs: args.service_cidr.clone(), ..Settings::default() };
     let method = args.kind.map(|kind| match kind {
         Kind::IpAddresses => Method::IpAddresses,
         Kind::Services => Method::Services,
     });
-    let reservation = reserve(&survey, &settings, &hosts, method).map_err(bad_input)?;
+    let reservation = reserve(&inventory, &settings, &hosts, method).map_err(bad_input)?;
     let mut out = stdout().lock();
     match args.output {
         Output::Yaml => {
@@ -80,18 +81,18 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             )?;
         }
     }
-    reservation.warnings.iter().for_each(|warning| remark(&format!("warning: {warning}")));
-    remark(&match (reservation.addresses, reservation.method) {
+    reservation.warnings.iter().for_each(|warning| warn(&format!("warning: {warning}")));
+    warn(&match (reservation.addresses, reservation.method) {
         (0, _) => {
             "No free address of the Service range is listed, so there is nothing to reserve.".into()
         }
         (count, Method::IpAddresses) => {
-            format!("Apply these to reserve {}.", counted(count, "address"))
+            format!("Apply these to reserve {}.", pluralize(count, "address"))
         }
         (count, Method::Services) => {
             format!(
                 "Apply these to reserve {} with placeholder Services.",
-                counted(count, "address")
+                pluralize(count, "address")
             )
         }
     });

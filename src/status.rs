@@ -1,21 +1,21 @@
 //! `rhumb status`
 
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use std::{io, io::Write, time::Duration};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::ensure;
-use rhumb_destination::check::counted;
+use rhumb_destination::{EnrolmentStatus, check::pluralize};
 use rhumb_proxy::report::{PodStatus, Status};
 use serde_json::json;
 
 use crate::{
-    agents::{AgentFlags, ask_all, object_name},
-    block_on,
+    admin_client::{
+        fan_out::ask_all,
+        flags::{AgentFlags, object_name},
+    },
     flags::Output,
-    terminal::{Progress, folded},
+    runtime::block_on,
+    terminal::{Progress, wrap},
 };
 
 /// Without `--all`, the most rows of one kind under a node.
@@ -87,7 +87,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     }
     let unwell = all.iter().filter(|(_, s)| s.as_ref().ok().is_none_or(|s| s.fault.is_some()));
     let count = unwell.count();
-    ensure!(count == 0, "{count} of {} not ready", counted(all.len(), "agent"));
+    ensure!(count == 0, "{count} of {} not ready", pluralize(all.len(), "agent"));
     Ok(())
 }
 
@@ -108,7 +108,7 @@ fn text(
     let about = status.as_ref().map_or(String::new(), |status| {
         let synced =
             status.synced_seconds_ago.map_or("not synced".into(), |s| format!("synced {s} s ago"));
-        format!(", {synced}, {}, rhumb {}", counted(status.services, "Service"), status.version)
+        format!(", {synced}, {}, rhumb {}", pluralize(status.services, "Service"), status.version)
     });
     let escaped = crate::terminal::escaped;
     writeln!(out, "{bold}{}{bold:#}  {style}{word}{style:#}{}", escaped(name), escaped(&about))?;
@@ -117,7 +117,7 @@ fn text(
             let rest = texts.split_off(LISTED - 1).len();
             texts.push(format!("and {rest} more; --all lists them"));
         }
-        let lines = texts.iter().flat_map(|text| folded(text, 12, "  "));
+        let lines = texts.iter().flat_map(|text| wrap(text, 12, "  "));
         lines.enumerate().try_for_each(|(i, line)| {
             writeln!(out, "  {style}{:<9}{style:#} {line}", if i == 0 { label } else { "" })
         })
@@ -132,8 +132,7 @@ fn text(
     rows("problem", yellow, disabled.into_iter().chain(status.problems.clone()).collect())?;
     let policies = Some(status.policies.join(", ")).filter(|names| !names.is_empty());
     rows("policy", plain, vec![policies.unwrap_or("none".into())])?;
-    let listed =
-        status.pods.iter().filter(|pod| all || !["enrolled", "observed"].contains(&state(pod)));
+    let listed = status.pods.iter().filter(|pod| all || needs_attention(pod));
     rows("pods", plain, [summary(&status.pods)].into_iter().chain(listed.map(describe)).collect())?;
     let earlier = status.earlier_masquerades.iter().filter(|_| status.decides_sources);
     rows(
@@ -153,16 +152,17 @@ fn text(
     rows("observed", yellow, findings.chain(left_out).collect())
 }
 
-/// The first word of its status.
-fn state(pod: &PodStatus) -> &str {
-    pod.status.split(':').next().unwrap_or_default()
+fn needs_attention(pod: &PodStatus) -> bool {
+    use EnrolmentStatus::{BesideSidecar, Enrolled, Observed};
+    !matches!(pod.enrolment(), Enrolled | BesideSidecar | Observed)
 }
 
 fn summary(pods: &[PodStatus]) -> String {
-    let mutual = pods.iter().filter(|pod| pod.identity.is_some()).count();
+    let with_mtls = pods.iter().filter(|pod| pod.identity.is_some()).count();
     let counts = ["enrolled", "observed", "degraded", "failed", "skipped"]
-        .map(|word| (pods.iter().filter(|pod| state(pod) == word).count(), word));
-    let counts = counts.into_iter().chain([(mutual, "with mTLS")]).filter(|(count, _)| *count > 0);
+        .map(|word| (pods.iter().filter(|pod| pod.enrolment().label() == word).count(), word));
+    let counts =
+        counts.into_iter().chain([(with_mtls, "with mTLS")]).filter(|(count, _)| *count > 0);
     let parts: Vec<_> = counts.map(|(count, word)| format!("{count} {word}")).collect();
     if parts.is_empty() { "none enrolled or observed".into() } else { parts.join(", ") }
 }

@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, IsTerminal, Write},
+    io,
+    io::{IsTerminal, Write},
     net::SocketAddr,
     num::NonZero,
     time::{Duration, SystemTime},
@@ -10,15 +11,18 @@ use std::{
 
 use anstyle::{AnsiColor, Style};
 use anyhow::bail;
-use rhumb_destination::{Name, check::counted};
+use rhumb_destination::{Name, check::pluralize};
 use rhumb_proxy::report::{Decision, Event, Lookup};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    agents::{AgentFlags, follow, object_name},
-    block_on,
+    admin_client::{
+        fan_out::follow,
+        flags::{AgentFlags, object_name},
+    },
     flags::Output,
-    terminal::{escaped, folded, remark},
+    runtime::block_on,
+    terminal::{escaped, warn, wrap},
 };
 
 /// Stream each new outbound flow, the name that was looked up, and what rhumb decided
@@ -73,17 +77,17 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             match &event {
                 None => {
                     tapped.remove(&node);
-                    remark(&format!("lost the agent at {node}; connecting again"));
+                    warn(&format!("lost the agent at {node}; connecting again"));
                 }
                 Some(Event::Pulse { pods, lost }) => {
                     let is_first = tapped.insert(node.clone(), *pods).is_none();
                     let advice =
                         if *pods == 0 { "; only enrolled and observed pods can be" } else { "" };
                     if is_first {
-                        remark(&format!("tapping {} at {node}{advice}", counted(*pods, "pod")));
+                        warn(&format!("tapping {} at {node}{advice}", pluralize(*pods, "pod")));
                     }
                     if *lost > 0 {
-                        remark(&format!("{lost} events at {node} came too fast, and were lost"));
+                        warn(&format!("{lost} events at {node} came too fast, and were lost"));
                     }
                 }
                 Some(event @ Event::Flow(Decision { class, .. }))
@@ -131,7 +135,7 @@ fn print(output: Output, node: &str, event: &Event) -> anyhow::Result<()> {
     // In a pipe each event is one line, for grep.
     let text = match io::stdout().is_terminal() {
         true => {
-            [folded(&what, 18, "  "), folded(&why, 18, "  ")].concat().join(&format!("\n{:18}", ""))
+            [wrap(&what, 18, "  "), wrap(&why, 18, "  ")].concat().join(&format!("\n{:18}", ""))
         }
         false => escaped(&format!("{what}; {why}")),
     };

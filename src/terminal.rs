@@ -32,7 +32,7 @@ impl Drop for Progress {
 }
 
 /// The lines of `text`, folded to stand `indent` columns in. Later ones hang by `hang` more.
-pub fn folded(text: &str, indent: usize, hang: &str) -> Vec<String> {
+pub fn wrap(text: &str, indent: usize, hang: &str) -> Vec<String> {
     let options = Options::new(WIDTH - indent)
         .subsequent_indent(hang)
         .word_separator(WordSeparator::AsciiSpace)
@@ -41,8 +41,8 @@ pub fn folded(text: &str, indent: usize, hang: &str) -> Vec<String> {
 }
 
 /// Prints a remark on standard error.
-pub fn remark(text: &str) {
-    let _ = writeln!(stderr(), "{}", folded(text, 0, "  ").join("\n"));
+pub fn warn(text: &str) {
+    let _ = writeln!(stderr(), "{}", wrap(text, 0, "  ").join("\n"));
 }
 
 /// Text from a file or a cluster must not steer the terminal.

@@ -6,9 +6,11 @@ use rhumb_sandbox::{Agent, KubeProxy, Overlap, Result, WEB};
 
 use crate::{
     load::Load,
-    plan::{Build, Plan, paired},
+    paired::paired,
+    plan::{Build, Plan},
     results::{Metric, Sample, Series},
-    rig::{Mode, counted},
+    rig::counted,
+    setup::Mode,
 };
 
 const LOAD: Load = Load { mode: Mode::Http1, clients: 32, rate: Some(1000) };

@@ -10,7 +10,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::rig::Mode;
+use crate::setup::Mode;
 
 /// How many clients share an HTTP/2 connection.
 pub const STREAMS: usize = 8;

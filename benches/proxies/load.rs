@@ -20,7 +20,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{client::Client, cpus::Cpus, rig::Mode};
+use crate::{client::Client, cpus::Cpus, setup::Mode};
 
 /// How long a run may overrun before what is left of it counts as failed.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -5,7 +5,8 @@ use std::{fs, process::Stdio, thread, time::Duration};
 use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Process, Result};
 
 use crate::{
-    plan::{Build, Plan, paired},
+    paired::paired,
+    plan::{Build, Plan},
     results::{DIRECT, Metric, Sample, Series},
 };
 

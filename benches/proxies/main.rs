@@ -1,17 +1,19 @@
 //! rhumb beside HAProxy, nginx and no proxy at all. `make bench` runs it; docs/performance.md has the method.
 
 mod balancing;
+mod baselines;
 mod chart;
 mod client;
 mod cpus;
 mod load;
 mod lookups;
 mod memory;
+mod paired;
 mod plan;
 mod report;
 mod results;
 mod rig;
-mod rivals;
+mod setup;
 mod targets;
 mod traffic;
 
@@ -26,7 +28,7 @@ use clap::{Parser, value_parser};
 use plan::{Build, Plan};
 use results::{Case, OTHER, RHUMB, Results};
 use rhumb_sandbox::{Result, raise_descriptor_limit, seal};
-use rig::Mode;
+use setup::Mode;
 use traffic::Traffic;
 
 /// With no option, it rewrites the results in docs/.
@@ -93,7 +95,7 @@ fn run(args: &Args) -> Result<()> {
         return report::publish(&Results::read(file)?);
     }
     let (cases, plan) = (select(&args.only)?, args.plan()?);
-    raise_descriptor_limit(rivals::DESCRIPTORS)?;
+    raise_descriptor_limit(baselines::DESCRIPTORS)?;
     seal()?;
     if let Some(seconds) = args.hold {
         let [(_, Work::Traffic(traffic))] = &cases[..] else {

@@ -5,9 +5,11 @@ use std::{process::Command, thread};
 use rhumb_sandbox::{Agent, Cluster, HttpClient, KubeProxy, Process, Result, Service};
 
 use crate::{
-    plan::{Build, Plan, paired},
+    paired::paired,
+    plan::{Build, Plan},
     results::{Metric, Sample, Series},
-    rig::{Contender, Mode, PORT, Rig, Setup},
+    rig::{Contender, Rig},
+    setup::{Mode, PORT, Setup},
 };
 
 /// These connections also pay for code and buffers that all share, and are left out.

@@ -11,39 +11,15 @@ use std::{
 use rhumb_sandbox::{Agent, Cluster, EXCLUDED, Host, KubeProxy, Process, Result, Service};
 
 use crate::{
+    baselines,
     plan::{Build, Plan},
     results::{DIRECT, DNAT, HAPROXY, NGINX},
-    rivals,
+    setup::{Mode, PORT, Setup},
 };
 
-/// Of the Service, the backend and the proxy alike.
-pub const PORT: u16 = 8000;
 const CLUSTER_IP: [u8; 4] = [10, 0, 1, 1];
 /// The on-prem host's address inside the Service range.
 const CONTESTED: [u8; 4] = [10, 0, 121, 215];
-
-/// What is sent, and how a proxy is to treat it.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Mode {
-    /// Small HTTP/1.1 exchanges, relayed as bytes.
-    Tcp,
-    Http1,
-    Http2,
-    /// As TCP, with large replies.
-    Bulk,
-    /// As TCP, with a connection for each request.
-    Connect,
-    /// As TCP, to the on-prem host.
-    External,
-}
-
-#[derive(Clone, Copy)]
-pub struct Setup {
-    pub mode: Mode,
-    pub workers: usize,
-    /// Whether rhumb has an agent at each end. The others stay plain.
-    pub mtls: bool,
-}
 
 #[derive(Clone, Copy)]
 pub enum Contender<'a> {
@@ -60,7 +36,7 @@ pub struct Rig {
     pub target: SocketAddr,
     /// The client's first.
     agents: Vec<Agent>,
-    rivals: Vec<Process>,
+    baselines: Vec<Process>,
     /// The backend, and the destination service.
     helpers: Vec<Process>,
     backend: Host,
@@ -93,7 +69,7 @@ impl Rig {
         client.sysctl("ipv4/tcp_max_tw_buckets", "1000")?;
         server.sysctl("ipv4/tcp_max_tw_buckets", "1000")?;
         let (cpus, dir, to) = (&plan.cpus, cluster.scratch.path().to_owned(), server.addresses[0]);
-        let helpers = vec![rivals::backend(cpus, server, &dir, setup.mode)?];
+        let helpers = vec![baselines::backend(cpus, server, &dir, setup.mode)?];
         let is_http = matches!(setup.mode, Mode::Http1 | Mode::Http2);
         let port_name = if is_http { "http" } else { "tcp" }.into();
         cluster.services = vec![
@@ -107,13 +83,13 @@ impl Rig {
             Contender::Rhumb(_) if setup.mode == Mode::External => CONTESTED.into(),
             _ => CLUSTER_IP.into(),
         };
-        let rivals = match contender {
-            Contender::HaProxy => vec![rivals::haproxy(cpus, &client, &dir, setup, to)?],
-            Contender::Nginx => rivals::nginx(cpus, &client, &dir, setup, to)?,
+        let baselines = match contender {
+            Contender::HaProxy => vec![baselines::haproxy(cpus, &client, &dir, setup, to)?],
+            Contender::Nginx => baselines::nginx(cpus, &client, &dir, setup, to)?,
             _ => Vec::new(),
         };
-        if !rivals.is_empty() {
-            rivals::redirect(&client, address)?;
+        if !baselines.is_empty() {
+            baselines::redirect(&client, address)?;
         }
         let (name, target) = (contender.name(), (address, PORT).into());
         let mut rig = Self {
@@ -121,7 +97,7 @@ impl Rig {
             client,
             target,
             agents: Vec::new(),
-            rivals,
+            baselines,
             helpers,
             backend,
             second_node: None,
@@ -173,7 +149,7 @@ impl Rig {
 
     /// The processes that carry the traffic.
     pub fn proxies(&self) -> impl Iterator<Item = &Process> {
-        self.rivals.iter().chain(self.agents.iter().map(|agent| &agent.process))
+        self.baselines.iter().chain(self.agents.iter().map(|agent| &agent.process))
     }
 
     pub fn cpu(&self) -> Result<Duration> {

@@ -7,12 +7,15 @@ use rhumb_sandbox::Result;
 use crate::{
     client::STREAMS,
     load::{Load, Tally},
-    plan::{Plan, paired},
+    paired::paired,
+    plan::Plan,
     results::{Metric, Sample, Series},
     rig::{
-        Contender::{self, Direct, Dnat, HaProxy, Nginx},
-        Mode, Rig, Setup,
+        Contender,
+        Contender::{Direct, Dnat, HaProxy, Nginx},
+        Rig,
     },
+    setup::{Mode, Setup},
 };
 
 const CLIENTS: usize = 32;

@@ -2,10 +2,11 @@
 
 use std::{io, thread, time::Duration};
 
+use rhumb_destination_core::{Change, Collision, Name, Object, Settings, Uid};
 use rhumb_policy::Identity;
 use tokio::sync::{mpsc, watch};
 
-use crate::{Change, Collision, Name, Settings, Signer, Uid};
+use crate::signer::Signer;
 
 /// A running source. It stops when this is dropped.
 #[derive(Debug)]
@@ -60,7 +61,7 @@ pub struct PodReport {
 }
 
 /// A source's ends of a [`Feed`].
-pub(crate) struct Outlet {
+pub(crate) struct FeedSender {
     pub(crate) updates: mpsc::Sender<Update>,
     pub(crate) reports: watch::Receiver<Reports>,
 }
@@ -74,12 +75,12 @@ impl Feed {
     /// Runs a source on a thread of its own, so that its reader is free to block.
     pub(crate) fn spawn(
         name: &str,
-        source: impl AsyncFnOnce(Outlet) + Send + 'static,
+        source: impl AsyncFnOnce(FeedSender) + Send + 'static,
     ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let ((sender, updates), (reports, receiver)) =
             (mpsc::channel(1), watch::channel(Reports::default()));
-        let outlet = Outlet { updates: sender.clone(), reports: receiver };
+        let outlet = FeedSender { updates: sender.clone(), reports: receiver };
         let run = move || {
             runtime.block_on(async {
                 tokio::select! { () = source(outlet) => {}, () = sender.closed() => {} }
@@ -90,27 +91,10 @@ impl Feed {
     }
 }
 
-/// Pauses between attempts: longer each time, up to 5 s, and spread so that nodes do not keep step.
-#[derive(Default)]
-pub(crate) struct Backoff(u32);
-
-impl Backoff {
-    pub(crate) async fn pause(&mut self) {
-        let longest = (100u64 << self.0.min(6)).min(5000);
-        self.0 += 1;
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(longest / 2..=longest))).await;
+/// Logs what is wrong with an object's annotations, unless it was wrong with `old` too.
+pub(crate) fn log_annotation_errors(object: &Object, old: Option<&Object>) {
+    let already_logged = old.map_or(&[][..], Object::annotation_errors);
+    for error in object.annotation_errors().iter().filter(|error| !already_logged.contains(error)) {
+        tracing::warn!("{}: {error}", object.key());
     }
-}
-
-/// An error and its causes, which the network crates leave out of their own messages.
-pub(crate) fn describe(error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
-    for cause in
-        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string)
-    {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
 }

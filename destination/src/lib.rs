@@ -1,46 +1,42 @@
-//! What an address is: a Service, a pod endpoint or something external.
+//! The destination service, its client, and the sources that keep a [`Snapshot`] up to date.
 //!
-//! The core ([`Snapshot`], [`Config`], [`classify`]) is pure. Three sources make a [`Feed`]
-//! of it: [`manifests`], a [`cluster`], and the destination service over [`grpc`].
+//! Every source is a [`Feed`] of updates, so an agent cannot tell them apart. There are three:
+//! [`manifests`] on disk, the Kubernetes API in [`kube`], and the destination service over [`grpc`].
+//! [`masquerade`] and the certificate [`Authority`] each wrap a feed, and add to its settings.
+//!
+//! What an address is, is decided in `rhumb-destination-core`, whose types are re-exported here.
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 
-mod alias;
-mod annotations;
-pub mod check;
-mod classify;
-pub mod cluster;
-mod config;
-mod endpoints;
-mod explain;
+mod backoff;
+mod ca;
+mod compat;
+mod error_chain;
 mod feed;
 pub mod grpc;
-mod inbound;
-mod k8s;
+pub mod kube;
 pub mod manifests;
 pub mod masquerade;
-mod name;
-mod names;
-mod object;
+mod shared;
 mod signer;
-mod snapshot;
 
-pub use alias::{AliasError, AliasPrefixes, AliasRange};
-pub use annotations::{Annotations, Membership, Overrides};
-pub use classify::{Caller, Class, Path, Reason, Rule, Target, Verdict, classify};
-pub use config::{Config, Problem, Settings};
-pub use endpoints::Backend;
-pub use explain::{Explanation, UnknownPod, explain};
+pub use ca::{authority::Authority, error::IssuerError, source::IssuerSource};
+#[allow(deprecated, reason = "the released names")]
+pub use compat::{
+    Authorization, Caller, Path, Place, Policy, Question, Refusal, Slice, Steward, Stub, Subject,
+    Told, cluster,
+};
 pub use feed::{Feed, PodReport, Reports, Update};
-pub use inbound::{Decision, Inbound, PlaintextRule, Refusal};
-pub use name::{Name, Uid};
-pub use names::{
-    Answer, Collision, ExplainError, Question, Resolver, Rewritten, Stub, Subject, Told, failure,
+pub use rhumb_destination_check as check;
+pub use rhumb_destination_core::{
+    AliasError, AliasPrefixes, AliasRange, Annotations, Answer, AppProtocol, AuthorizationPolicy,
+    Backend, Change, Class, Collision, Config, Decision, DenyReason, Disposition, DnsRewrite,
+    EndpointSlice, EnrolmentStatus, ExplainError, ExplainTarget, Explanation, HandledBy, Hints,
+    Inbound, Key, Kind, Membership, Name, Namespace, Node, Object, OutboundPolicy, Overrides,
+    PlaintextRule, Pod, PodDetails, Problem, Protocol, QueryAction, Reason, ResolvConf, Resolver,
+    Rewritten, Rule, Service, ServiceCidr, ServicePort, Settings, SliceEndpoint, SlicePort,
+    Snapshot, Source, Target, Topology, Trust, Uid, UnknownPod, Verdict, classify, explain,
+    failure,
 };
-pub use object::{
-    AppProtocol, Authorization, Change, Hints, Key, Kind, Namespace, Node, Object, Place, Pod,
-    PodDetails, Policy, Protocol, Service, ServiceCidr, ServicePort, Slice, SliceEndpoint,
-    SlicePort, Steward,
-};
-pub use signer::{Authority, Chain, IssuerError, IssuerSource, SignError, Signer, Trust};
-pub use snapshot::Snapshot;
+pub use shared::SharedSnapshot;
+pub use signer::{Chain, SignError, Signer};

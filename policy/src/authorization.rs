@@ -5,7 +5,13 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cidr, FieldError, Identity, PortRange, Selector, identity::is_name};
+use crate::{
+    cidr::Cidr,
+    error::FieldError,
+    identity::{Identity, is_name},
+    ports::PortRange,
+    selector::Selector,
+};
 
 /// Who may open TCP connections to some pods of this namespace. Policies add up.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

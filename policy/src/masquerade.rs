@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use serde::{Deserialize, de};
 
-use crate::{Cidr, IpSet};
+use crate::{cidr::Cidr, ipset::IpSet};
 
 const PRIVATE: [&str; 3] = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"];
 const LINK_LOCAL: [&str; 2] = ["169.254.0.0/16", "fe80::/10"];

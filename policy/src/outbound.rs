@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cidr, Domain, IpSet, Selector};
+use crate::{cidr::Cidr, domain::Domain, error::FieldError, ipset::IpSet, selector::Selector};
 
 /// Which addresses belong to the network outside the cluster, and for which pods.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -36,16 +36,6 @@ pub struct Exclusion {
     /// Parts of the CIDR that stay with the cluster.
     #[serde(default)]
     pub except: Vec<Cidr>,
-}
-
-/// A field whose value is well formed, but wrong.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{path}: {cause}")]
-pub struct FieldError {
-    /// The field, such as `spec.exclude[0].except[1]`.
-    pub path: String,
-    /// What is wrong with it.
-    pub cause: String,
 }
 
 impl OutboundSpec {

@@ -4,7 +4,7 @@ use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use serde::{Deserialize, Serialize, de};
 
-use crate::lookalike;
+use crate::cidr::lookalike;
 
 /// A port, or a range of them such as `8000-8100`. Never empty, and never holds port 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,7 +37,7 @@ impl PortSet {
         let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
         let ranges = entries.filter_map(|entry| {
             let by_name = named(entry).and_then(|port| PortRange::new(port, port));
-            by_name.or_else(|| entry.parse().map_err(|fault| faults.push(fault)).ok())
+            by_name.or_else(|| entry.parse().map_err(|error| faults.push(error)).ok())
         });
         (ranges.collect(), faults)
     }

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::{FieldError, lookalike};
+use crate::{cidr::lookalike, error::FieldError};
 
 /// The labels of a pod or namespace.
 pub type Labels = BTreeMap<SmolStr, SmolStr>;
@@ -48,10 +48,10 @@ impl Selector {
     /// Checks what the types cannot. `path` is the selector's own field.
     pub fn validate(&self, path: &str) -> Result<(), FieldError> {
         let labels = self.match_labels.iter().filter_map(|(key, value)| {
-            Some(("matchLabels".into(), key_fault(key).or_else(|| value_fault(value))?))
+            Some(("matchLabels".into(), key_error(key).or_else(|| value_error(value))?))
         });
         let requirements = (self.match_expressions.iter().enumerate())
-            .filter_map(|(i, r)| Some((format!("matchExpressions[{i}]"), r.fault()?)));
+            .filter_map(|(i, r)| Some((format!("matchExpressions[{i}]"), r.error()?)));
         labels.chain(requirements).next().map_or(Ok(()), |(field, cause): (String, _)| {
             Err(FieldError { path: format!("{path}.{field}"), cause })
         })
@@ -79,7 +79,7 @@ impl Selector {
 }
 
 impl Requirement {
-    fn fault(&self) -> Option<String> {
+    fn error(&self) -> Option<String> {
         match (self.operator, self.values.is_empty()) {
             (Operator::In | Operator::NotIn, true) => {
                 Some("In and NotIn need at least one value".into())
@@ -87,13 +87,13 @@ impl Requirement {
             (Operator::Exists | Operator::DoesNotExist, false) => {
                 Some("Exists and DoesNotExist take no values".into())
             }
-            _ => key_fault(&self.key).or_else(|| self.values.iter().find_map(|v| value_fault(v))),
+            _ => key_error(&self.key).or_else(|| self.values.iter().find_map(|v| value_error(v))),
         }
     }
 }
 
 /// No object can have a label that Kubernetes refuses, so such a selector is a mistake.
-fn key_fault(key: &str) -> Option<String> {
+fn key_error(key: &str) -> Option<String> {
     let is_prefix = |prefix: &str| {
         prefix.len() <= 253
             && !prefix.contains(|c: char| c.is_ascii_uppercase() || c == '_')
@@ -104,7 +104,7 @@ fn key_fault(key: &str) -> Option<String> {
     (!is_valid).then(|| blame(key, "key such as team or corp.example/team"))
 }
 
-fn value_fault(value: &str) -> Option<String> {
+fn value_error(value: &str) -> Option<String> {
     let is_valid = value.is_empty() || (value.len() <= 63 && is_word(value));
     (!is_valid).then(|| blame(value, "value: up to 63 letters and digits, with - _ . between them"))
 }
@@ -120,6 +120,18 @@ fn blame(text: &str, expected: &str) -> String {
     match text.chars().find_map(lookalike) {
         Some(character) => format!("{text:?} contains {character}"),
         None => format!("{text:?} is not a label's {expected}"),
+    }
+}
+
+impl Operator {
+    /// The operator as Kubernetes spells it. The destination protocol sends this spelling.
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::In => "In",
+            Self::NotIn => "NotIn",
+            Self::Exists => "Exists",
+            Self::DoesNotExist => "DoesNotExist",
+        }
     }
 }
 

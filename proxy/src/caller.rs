@@ -256,7 +256,7 @@ impl Caller {
         mark: u32,
         make: impl FnOnce() -> io::Result<socket2::Socket>,
     ) -> io::Result<socket2::Socket> {
-        self.netns.settle()?;
+        self.netns.enter_sticky()?;
         let socket = make()?;
         socket.set_mark(mark).map(|()| socket)
     }

@@ -84,12 +84,12 @@ impl Workers {
     pub(crate) fn start(
         count: usize,
         directory: &Directory,
-        home: &Arc<Netns>,
+        host_netns: &Arc<Netns>,
     ) -> io::Result<Self> {
         let start = |index| {
             let (assign, mut assignments) = mpsc::unbounded_channel::<Job>();
             let (started, has_started) = std::sync::mpsc::channel();
-            let (directory, home) = (directory.clone(), home.clone());
+            let (directory, host_netns) = (directory.clone(), host_netns.clone());
             thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 match Builder::new_current_thread()
                     .enable_all()
@@ -99,7 +99,9 @@ impl Workers {
                     Ok(runtime) => runtime.block_on(async move {
                         drop(started);
                         while let Some(job) = assignments.recv().await {
-                            tokio::task::spawn_local(job.run(directory.clone(), home.clone()));
+                            tokio::task::spawn_local(
+                                job.run(directory.clone(), host_netns.clone()),
+                            );
                         }
                     }),
                 }
@@ -155,14 +157,14 @@ impl Workers {
 }
 
 impl Job {
-    async fn run(self, directory: Directory, home: Arc<Netns>) {
+    async fn run(self, directory: Directory, host_netns: Arc<Netns>) {
         match self {
             Self::Connections(assignment) => Box::pin(serve(assignment, directory)).await,
             Self::Lookups(service) => Box::pin(service.run()).await,
             Self::Inbound(service) => Box::pin(service.run()).await,
         }
         // A worker stays in the pod where it last made a socket, and would keep a deleted one alive.
-        let _ = home.settle();
+        let _ = host_netns.enter_sticky();
     }
 }
 

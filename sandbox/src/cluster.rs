@@ -15,7 +15,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use rhumb_capture::nft::{Action, Chain, Firewall, Hook, Match, Port, Rule, TCP, Table, UDP};
+use rhumb_capture::nft::{Action, Chain, Hook, Match, Nftables, Port, Rule, TCP, Table, UDP};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -177,7 +177,7 @@ impl Cluster {
 
     /// Gives the pods and Services to the stand-in for kube-proxy, and writes them as manifests.
     pub fn publish(&self) -> Result<()> {
-        self.node.run(Firewall::open)?.apply(self.kube_proxy()?)?;
+        self.node.run(Nftables::open)?.apply(self.kube_proxy()?)?;
         let pods = self.pods.iter().map(|(name, node, addresses)| {
             let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
             json!({

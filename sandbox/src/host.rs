@@ -62,7 +62,7 @@ impl Host {
     ///
     /// Outside the sandbox, where the thread has no right to enter.
     pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
-        let visited = Netns::current().and_then(|home| self.netns.visit(&home, work));
+        let visited = Netns::current().and_then(|host_netns| self.netns.run_in(&host_netns, work));
         visited.expect("the sandbox's maker can enter its hosts")
     }
 

@@ -2,11 +2,11 @@
 
 use std::{fmt::Write, net::SocketAddr, time::Duration};
 
-use rhumb_destination::{Subject, Target};
+use rhumb_destination::{ExplainTarget, Target};
 use rhumb_policy::Domain;
 use rhumb_proxy::report::Explained;
 
-use super::Args;
+use super::args::Args;
 use crate::terminal::Progress;
 
 pub async fn ask(args: &Args) -> anyhow::Result<Explained> {
@@ -28,11 +28,11 @@ pub async fn ask(args: &Args) -> anyhow::Result<Explained> {
             .flat_map(|text| text.parse::<Domain>())
             .try_for_each(|d| add("search", &d))?;
         pod.ndots.iter().try_for_each(|ndots| add("ndots", ndots))?;
-        if let (Subject::Name(name, port, protocol), None) = (&args.target, args.address)
+        if let (ExplainTarget::Name(name, port, protocol), None) = (&args.target, args.address)
             && let Some((_, address)) = pod.hosts.iter().find(|(host, _)| host == name.as_str())
         {
             let address = SocketAddr::new(*address, *port);
-            target = Subject::Address(Target { address, protocol: *protocol });
+            target = ExplainTarget::Address(Target { address, protocol: *protocol });
             note = Some(format!(
                 "{name} is in the pod's hostAliases, so it is never looked up or given an alias"
             ));

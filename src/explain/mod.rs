@@ -1,6 +1,7 @@
 //! `rhumb explain`
 
 mod agent;
+mod args;
 
 use std::{
     io::{IsTerminal, Write, stdout},
@@ -9,58 +10,24 @@ use std::{
 
 use anstyle::Style;
 use anyhow::{anyhow, bail};
+pub use args::Args;
 use rhumb_destination::{
-    Config, ExplainError, Explanation, Name, Settings, Snapshot, Subject, Update, cluster,
-    grpc::LinkError, manifests, masquerade::Masquerade,
+    Config, ExplainError, ExplainTarget, Explanation, Settings, Snapshot, Update,
+    grpc::ClientError, kube, manifests, masquerade::Masquerade,
 };
 use rhumb_proxy::report::{Explained, Resolution, Source};
 use serde_json::json;
 
 use crate::{
-    BadInput,
-    agents::{AgentFlags, NoAgent},
-    bad_input, block_on,
-    flags::{Output, PolicyFlags, SourceFlags},
-    terminal::{escaped, folded, remark},
+    admin_client::flags::NoAgent,
+    error::{BadInput, bad_input},
+    flags::Output,
+    runtime::block_on,
+    terminal::{escaped, warn, wrap},
 };
 
 /// The most endpoints that the text form lists.
 const LISTED: usize = 3;
-
-/// Say where a connection would go, and why
-#[derive(clap::Args)]
-#[command(
-    after_help = "It asks the agent that serves the pod, which looks a name up as that pod would.
-With --manifests, --destination or a policy flag, or where no agent runs, it
-works the answer out itself, and the chart's own values have to be given again.
-
-Examples:
-  rhumb explain bar.onprem:443 --from shop/test
-  rhumb explain 10.0.121.215:53/udp -o json
-  rhumb explain --manifests dump.yaml bar.onprem:443 --from shop/test"
-)]
-pub struct Args {
-    /// ADDRESS:PORT or NAME:PORT, and optionally /tcp, /udp or /sctp
-    target: Subject,
-    /// What the name resolves to, in place of a lookup
-    #[arg(long, value_name = "IP")]
-    address: Option<IpAddr>,
-    /// Have the agent ask this nameserver, in place of the pod's own
-    #[arg(long, value_name = "IP", conflicts_with = "address")]
-    nameserver: Vec<IpAddr>,
-    /// The calling pod. Without it, only policies with no selector apply
-    #[arg(long, value_name = "NS/POD")]
-    from: Option<Name>,
-    /// How to print the answer
-    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Output,
-    #[command(flatten)]
-    agents: AgentFlags,
-    #[command(flatten)]
-    source: SourceFlags,
-    #[command(flatten)]
-    policy: PolicyFlags,
-}
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let (explanation, source, resolution) = match ask_agent(args)? {
@@ -111,7 +78,7 @@ fn ask_agent(args: &Args) -> anyhow::Result<Option<Explained>> {
     };
     match block_on(agent::ask(args)) {
         Err(error) if !needs_agent && can_do_without(&error) => {
-            remark(
+            warn(
                 "no agent can answer, so this is from the API's objects, without the chart's values",
             );
             Ok(None)
@@ -135,8 +102,8 @@ fn ask(args: &Args) -> anyhow::Result<Explanation> {
     let once = |resolved| match &link {
         Some(link) => block_on(async {
             match link.classify(from, &args.target, resolved).await {
-                Err(LinkError::Unresolved(_)) => Ok(None),
-                Err(error @ LinkError::Input(_)) => Err(bad_input(error)),
+                Err(ClientError::Unresolved(_)) => Ok(None),
+                Err(error @ ClientError::Input(_)) => Err(bad_input(error)),
                 answer => answer
                     .map(Some)
                     .map_err(|error| anyhow!("cannot ask the destination service: {error}")),
@@ -149,7 +116,7 @@ fn ask(args: &Args) -> anyhow::Result<Explanation> {
     };
     match (once(args.address)?, &args.target) {
         (Some(explanation), _) => Ok(explanation),
-        (None, Subject::Name(name, ..)) => {
+        (None, ExplainTarget::Name(name, ..)) => {
             let found = (name.as_str(), 0).to_socket_addrs().ok().and_then(|mut all| all.next());
             let unknown = || {
                 bad_input(format!(
@@ -158,13 +125,13 @@ fn ask(args: &Args) -> anyhow::Result<Explanation> {
             };
             once(Some(found.ok_or_else(unknown)?.ip()))?.ok_or_else(unknown)
         }
-        (None, Subject::Address(_)) => bail!("the destination service gave no explanation"),
+        (None, ExplainTarget::Address(_)) => bail!("the destination service gave no explanation"),
     }
 }
 
 async fn read_cluster(settings: Settings) -> anyhow::Result<(Snapshot, Config)> {
-    let options = cluster::Options { impatient: true, ..cluster::Options::new(settings) };
-    match cluster::follow(crate::kubeconfig::access().await.map_err(bad_input)?, options)?
+    let options = kube::Options { impatient: true, ..kube::Options::new(settings) };
+    match kube::follow(crate::kubeconfig::access().await.map_err(bad_input)?, options)?
         .updates
         .recv()
         .await
@@ -222,7 +189,7 @@ fn text(
         source.map(|s| format!("agent on node {}, synced {} s ago", s.node, s.synced_seconds_ago));
     // In a pipe each row is one line, for grep.
     let lay_out = |text: &str| match stdout().is_terminal() {
-        true => folded(text, 11, "  ").join(&format!("\n{:11}", "")),
+        true => wrap(text, 11, "  ").join(&format!("\n{:11}", "")),
         false => escaped(text),
     };
     let rows: String = (rows.chain([("source", source)]))

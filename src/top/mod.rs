@@ -9,16 +9,20 @@ use std::{
 };
 
 use anyhow::bail;
-use rhumb_destination::check::counted;
+use rhumb_destination::check::pluralize;
 use rhumb_proxy::report::Traffic;
 use serde_json::json;
 use table::Table;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    agents::{Agent, AgentFlags, answered, ask_all, follow, object_name},
-    block_on,
+    admin_client::{
+        conn::Agent,
+        fan_out::{answered, ask_all, follow},
+        flags::{AgentFlags, object_name},
+    },
     flags::Output,
+    runtime::block_on,
     terminal::Progress,
 };
 
@@ -95,7 +99,7 @@ async fn live(agents: Vec<Agent>, page: (&str, Duration)) -> anyhow::Result<()> 
         }
         let (width, height) = size();
         let (heard, seconds) = (latest.values().flatten(), page.1.as_secs());
-        let nodes = format!("{} of {}", heard.clone().count(), counted(count, "node"));
+        let nodes = format!("{} of {}", heard.clone().count(), pluralize(count, "node"));
         let mut lines = vec![format!("{nodes}, the last {seconds} s. Ctrl-C quits.")];
         lines.extend(Table::new(heard).lines(width, height.saturating_sub(2)));
         let mut text = lines.join("\x1b[K\n");

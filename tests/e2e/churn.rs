@@ -1,16 +1,12 @@
 //! A cluster whose objects keep being replaced.
 
-#[allow(dead_code, reason = "the benchmarks use the rest")]
-#[path = "../../benches/objects/mod.rs"]
-mod objects;
-
 use std::{net::Ipv4Addr, sync::Arc, thread};
 
-use objects::{name, pod_address, service, slice};
 use rhumb_destination::{
     Change, Name, Object, Pod, Settings, Update,
-    grpc::{Hub, serve},
+    grpc::{SnapshotStore, serve},
 };
+use rhumb_fixtures::objects::{name, pod_address, service, slice};
 use rhumb_sandbox::{Agent, Cluster, KubeProxy, Server, Transport::Tcp, seal};
 
 use crate::support::{eventually, metric, rhumb};
@@ -29,7 +25,7 @@ fn memory_and_metric_series_level_off_as_50_000_pods_come_and_go() {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let bind = || runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:8443"));
-    let hub = Hub::default();
+    let hub = SnapshotStore::default();
     let serving = serve(cluster.node.run(bind).unwrap(), hub.clone(), None);
     thread::spawn(move || runtime.block_on(serving));
     let service_cidrs = vec!["10.0.0.0/16".parse().unwrap()];

@@ -19,9 +19,12 @@ use rhumb_sandbox::{
 };
 use serde_json::json;
 
-use crate::pki::{Issuer, Pair, edit_app};
-use crate::support::{
-    APP, Rig, accept, carries, ending, enrol, eventually, metric, overlap, read_head, rhumb, run,
+use crate::{
+    pki::{Issuer, Pair, edit_app},
+    support::{
+        APP, Rig, accept, carries, ending, enrol, eventually, metric, overlap, read_head, rhumb,
+        run,
+    },
 };
 
 const FOO: ([u8; 4], u16) = (CELLS[0].address, 80);

@@ -3,11 +3,11 @@
 use rhumb_policy::{Allow, AuthorizationSpec, Enforcement};
 
 use super::{
-    convert::{decode_selector, encode_selector, parsed, texts},
+    fields::{decode_selector, encode_selector, parsed, texts},
     wire,
 };
 
-pub(super) fn encode(spec: &AuthorizationSpec) -> wire::AuthorizationPolicy {
+pub(crate) fn encode(spec: &AuthorizationSpec) -> wire::AuthorizationPolicy {
     wire::AuthorizationPolicy {
         pod_selector: Some(encode_selector(&spec.pod_selector)),
         ports: texts(&spec.ports),
@@ -20,7 +20,7 @@ pub(super) fn encode(spec: &AuthorizationSpec) -> wire::AuthorizationPolicy {
 
 /// Never fails, since a policy that was skipped would leave its ports open. One that a later
 /// release wrote allows nobody wherever it might apply.
-pub(super) fn decode(policy: wire::AuthorizationPolicy) -> AuthorizationSpec {
+pub(crate) fn decode(policy: wire::AuthorizationPolicy) -> AuthorizationSpec {
     let selector = decode_selector(policy.pod_selector.unwrap_or_default());
     let ports = parsed(&policy.ports);
     let allow = match selector.as_ref().and(ports.as_ref()) {

@@ -1,71 +1,55 @@
 //! Follows a destination service, through restarts and from one replica to another.
 
 use std::{
-    cmp::Ordering,
     collections::BTreeSet,
     convert::Infallible,
     fs, io,
     path::PathBuf,
-    sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
 
+use rhumb_destination_core::{Collision, ExplainTarget, Explanation, Name};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, timeout},
 };
 use tonic::{
-    Code, Request, Status,
+    Code, Request,
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri},
 };
 
 use super::{
-    HEARTBEAT, convert,
-    wire::{self, destination_client::DestinationClient},
+    error::{ClientError, SILENCE_TIMEOUT, within},
+    watch::WatchState,
+    wire,
+    wire::destination_client::DestinationClient as Rpc,
 };
 use crate::{
-    Chain, Change, Collision, Explanation, Feed, Key, Name, Object, PodReport, Reports, Settings,
-    SignError, Signer, Subject, Update,
-    feed::{Backoff, Outlet, describe},
-    signer::{self, Job},
+    backoff::Backoff,
+    error_chain::describe,
+    feed::{Feed, FeedSender, PodReport, Reports, Update},
+    signer::{Chain, SIGN_TIMEOUT, SignError, SignJob, Signer},
 };
 
-/// A server that is silent for this long is given up.
-const SILENCE: Duration = HEARTBEAT.saturating_mul(3);
-/// So is one that has been out of touch with its own source for this long.
-const STALE: Duration = Duration::from_secs(30);
-const CONNECT: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How to reach a destination service. The files are read for each connection, since they rotate.
 #[derive(Clone, Debug)]
-pub struct Link {
+pub struct DestinationClient {
     url: Uri,
     ca: Option<PathBuf>,
     token: Option<PathBuf>,
 }
 
-/// Why a call to the destination service failed.
-#[derive(Debug, thiserror::Error)]
-pub enum LinkError {
-    /// The question or the flags are wrong.
-    #[error("{0}")]
-    Input(String),
-    /// The question is about a name that only DNS can resolve.
-    #[error("{0}")]
-    Unresolved(String),
-    /// The service cannot be reached, or refuses.
-    #[error("{0}")]
-    Service(String),
-    /// The service is of a release that lacks the call.
-    #[error("this release of the destination service has no such call")]
-    Unimplemented,
-}
-
-impl Link {
+impl DestinationClient {
     /// `ca` is a PEM file, which `https` needs. `token` is a file with a ServiceAccount token.
-    pub fn new(url: &str, ca: Option<PathBuf>, token: Option<PathBuf>) -> Result<Self, LinkError> {
+    pub fn new(
+        url: &str,
+        ca: Option<PathBuf>,
+        token: Option<PathBuf>,
+    ) -> Result<Self, ClientError> {
         let parsed = url.parse::<Uri>().ok().filter(|url| url.host().is_some());
-        let fault = match (parsed.as_ref().and_then(Uri::scheme_str), &ca, &token) {
+        let problem = match (parsed.as_ref().and_then(Uri::scheme_str), &ca, &token) {
             (Some("https"), None, _) => "https needs --destination-ca",
             (Some("http"), Some(_), _) | (Some("http"), _, Some(_)) => {
                 "a certificate or token needs https"
@@ -74,8 +58,8 @@ impl Link {
             _ => "expected a URL such as https://rhumb-destination.rhumb-system.svc:8443",
         };
         let url = parsed
-            .filter(|_| fault.is_empty())
-            .ok_or_else(|| LinkError::Input(format!("--destination {url:?}: {fault}")))?;
+            .filter(|_| problem.is_empty())
+            .ok_or_else(|| ClientError::Input(format!("--destination {url:?}: {problem}")))?;
         Ok(Self { url, ca, token })
     }
 
@@ -83,42 +67,39 @@ impl Link {
     pub async fn classify(
         &self,
         from: Option<&Name>,
-        subject: &Subject,
+        subject: &ExplainTarget,
         resolved: Option<std::net::IpAddr>,
-    ) -> Result<Explanation, LinkError> {
+    ) -> Result<Explanation, ClientError> {
         let question = wire::ClassifyRequest {
             target: subject.to_string(),
             resolved: resolved.map(|address| address.to_string()),
             from: from.map(Name::to_string).unwrap_or_default(),
         };
         let mut client = self.connect().await?;
-        Ok(within(SILENCE, client.classify(self.request(question)?)).await?.into_inner())
+        Ok(within(SILENCE_TIMEOUT, client.classify(self.request(question)?)).await?.into_inner())
     }
 
     /// Follows the service as the agent of `node`. While it is away, the last state stands.
     pub fn follow(self, node: &str) -> io::Result<Feed> {
-        let mut follower = Follower {
-            node: node.into(),
-            known: BTreeSet::new(),
-            position: None,
-            settings: None,
-            fresh_at: Instant::now(),
-        };
+        let node = node.to_owned();
+        let mut state = WatchState::new();
         let (signer, mut jobs) = Signer::remote();
-        let feed = Feed::spawn("destination", async move |Outlet { updates, mut reports }| {
+        let feed = Feed::spawn("destination", async move |FeedSender { updates, mut reports }| {
             let (mut backoff, mut last_error) = (Backoff::default(), None);
             loop {
-                let (position, started) = (follower.position, Instant::now());
+                let (position, started) = (state.position, Instant::now());
                 let session = async {
                     let client = self.connect().await?;
+                    let request =
+                        self.request(wire::WatchRequest { node: node.clone(), position })?;
                     tokio::select! {
-                        result = follower.watch(&self, client.clone(), &updates) => result,
+                        result = state.watch(request, client.clone(), &updates) => result,
                         never = self.sign_all(client.clone(), &mut jobs) => match never {},
                         never = self.report(client, &mut reports) => match never {},
                     }
                 };
                 let error = session.await.err().map(|error| error.to_string());
-                if follower.position != position || started.elapsed() > SILENCE {
+                if state.position != position || started.elapsed() > SILENCE_TIMEOUT {
                     (backoff, last_error) = (Backoff::default(), None);
                 }
                 if error.is_some() && error != last_error {
@@ -128,7 +109,7 @@ impl Link {
                     );
                 }
                 last_error = error;
-                let _ = updates.send(Update::Age(follower.fresh_at.elapsed())).await;
+                let _ = updates.send(Update::Age(state.fresh_at.elapsed())).await;
                 backoff.pause().await;
             }
         })?;
@@ -138,10 +119,10 @@ impl Link {
     /// Each request has a task of its own, since the service may wait for its pod.
     async fn sign_all(
         &self,
-        client: DestinationClient<Channel>,
-        jobs: &mut mpsc::Receiver<Job>,
+        client: Rpc<Channel>,
+        jobs: &mut mpsc::Receiver<SignJob>,
     ) -> Infallible {
-        while let Some(Job { pod, csr, answer }) = jobs.recv().await {
+        while let Some(SignJob { pod, csr, answer }) = jobs.recv().await {
             if !answer.is_closed() {
                 let request = self.request(wire::SignRequest { pod: pod.to_string(), csr });
                 let client = client.clone();
@@ -153,10 +134,10 @@ impl Link {
 
     async fn report(
         &self,
-        mut client: DestinationClient<Channel>,
+        mut client: Rpc<Channel>,
         reports: &mut watch::Receiver<Reports>,
     ) -> Infallible {
-        let mut told = BTreeSet::new();
+        let mut sent = BTreeSet::new();
         while reports.changed().await.is_ok() {
             let status = |r: &PodReport| wire::PodStatus {
                 name: r.name.to_string(),
@@ -165,8 +146,8 @@ impl Link {
                 accepts_mtls: r.identity.is_some(),
             };
             let Reports { pods, mut collisions } = reports.borrow_and_update().clone();
-            told.retain(|collision| collisions.contains(collision));
-            collisions.retain(|collision| !told.contains(collision));
+            sent.retain(|collision| collisions.contains(collision));
+            collisions.retain(|collision| !sent.contains(collision));
             if pods.is_empty() && collisions.is_empty() {
                 continue;
             }
@@ -179,10 +160,11 @@ impl Link {
                 collisions: collisions.iter().map(collision).collect(),
             };
             // The agent repeats a report until it sees the annotation.
-            let sent = async { within(SILENCE, client.report(self.request(report)?)).await };
-            match sent.await {
-                Ok(_) => told.extend(collisions),
-                Err(LinkError::Unimplemented) => {
+            let call =
+                async { within(SILENCE_TIMEOUT, client.report(self.request(report)?)).await };
+            match call.await {
+                Ok(_) => sent.extend(collisions),
+                Err(ClientError::Unimplemented) => {
                     tracing::warn!("this release of the destination service takes no reports");
                     break;
                 }
@@ -192,26 +174,26 @@ impl Link {
         std::future::pending().await
     }
 
-    async fn connect(&self) -> Result<DestinationClient<Channel>, LinkError> {
+    async fn connect(&self) -> Result<Rpc<Channel>, ClientError> {
         let failed = |error: tonic::transport::Error| {
-            LinkError::Service(format!("{}: {}", self.url, describe(&error)))
+            ClientError::Service(format!("{}: {}", self.url, describe(&error)))
         };
-        let mut endpoint = Endpoint::from(self.url.clone()).connect_timeout(CONNECT);
+        let mut endpoint = Endpoint::from(self.url.clone()).connect_timeout(CONNECT_TIMEOUT);
         if let Some(ca) = &self.ca {
             let tls = ClientTlsConfig::new()
                 .ca_certificate(Certificate::from_pem(read(ca)?))
-                .timeout(CONNECT);
+                .timeout(CONNECT_TIMEOUT);
             endpoint = endpoint.tls_config(tls).map_err(failed)?;
         }
-        Ok(DestinationClient::new(endpoint.connect().await.map_err(failed)?))
+        Ok(Rpc::new(endpoint.connect().await.map_err(failed)?))
     }
 
-    fn request<T>(&self, message: T) -> Result<Request<T>, LinkError> {
+    fn request<T>(&self, message: T) -> Result<Request<T>, ClientError> {
         let mut request = Request::new(message);
         if let Some(file) = &self.token {
             let header = format!("Bearer {}", read(file)?.trim()).parse();
-            let header =
-                header.map_err(|_| LinkError::Input(format!("{file:?} does not hold a token")))?;
+            let header = header
+                .map_err(|_| ClientError::Input(format!("{file:?} does not hold a token")))?;
             request.metadata_mut().insert("authorization", header);
         }
         Ok(request)
@@ -219,12 +201,12 @@ impl Link {
 }
 
 async fn sign(
-    mut client: DestinationClient<Channel>,
-    request: Result<Request<wire::SignRequest>, LinkError>,
+    mut client: Rpc<Channel>,
+    request: Result<Request<wire::SignRequest>, ClientError>,
 ) -> Result<Chain, SignError> {
     let unavailable = |error: &dyn std::fmt::Display| SignError::Unavailable(error.to_string());
     let call = client.sign(request.map_err(|error| unavailable(&error))?);
-    let answer = timeout(signer::PATIENCE, call).await.map_err(|error| unavailable(&error))?;
+    let answer = timeout(SIGN_TIMEOUT, call).await.map_err(|error| unavailable(&error))?;
     let wire::SignResponse { chain, expires_seconds } = answer
         .map_err(|status| match (status.code(), status.message().escape_debug().to_string()) {
             (Code::Unimplemented, _) => SignError::NoIssuer,
@@ -237,165 +219,7 @@ async fn sign(
     Ok(Chain { certificates: chain.into_iter().map(Into::into).collect(), expires })
 }
 
-fn read(file: &PathBuf) -> Result<String, LinkError> {
+fn read(file: &PathBuf) -> Result<String, ClientError> {
     fs::read_to_string(file)
-        .map_err(|error| LinkError::Input(format!("cannot read {file:?}: {error}")))
-}
-
-async fn within<T>(
-    limit: Duration,
-    call: impl Future<Output = Result<T, Status>>,
-) -> Result<T, LinkError> {
-    let result = timeout(limit, call)
-        .await
-        .map_err(|_| LinkError::Service(format!("silent for {} s", limit.as_secs())))?;
-    result.map_err(|status| match (status.code(), status.message().escape_debug().to_string()) {
-        (Code::InvalidArgument | Code::NotFound, message) => LinkError::Input(message),
-        (Code::FailedPrecondition, message) => LinkError::Unresolved(message),
-        (Code::Unimplemented, _) => LinkError::Unimplemented,
-        (code, message) => LinkError::Service(format!("{code:?}: {message}")),
-    })
-}
-
-struct Follower {
-    node: String,
-    /// What the reader has, so that a new snapshot reaches it as the few changes that it is.
-    known: BTreeSet<ByKey>,
-    position: Option<wire::Position>,
-    settings: Option<Arc<Settings>>,
-    /// When the state was last known to be current.
-    fresh_at: Instant,
-}
-
-impl Follower {
-    /// Returns when the server ends the stream.
-    async fn watch(
-        &mut self,
-        link: &Link,
-        mut client: DestinationClient<Channel>,
-        updates: &mpsc::Sender<Update>,
-    ) -> Result<(), LinkError> {
-        let request =
-            link.request(wire::WatchRequest { node: self.node.clone(), position: self.position })?;
-        let mut stream = within(SILENCE, client.watch(request)).await?.into_inner();
-        tracing::info!("watching the destination service");
-        let (mut changes, mut unchanged) = (Vec::new(), BTreeSet::new());
-        let mut places = convert::Places::new();
-        let (mut told_age_at, started) = (None, Instant::now());
-        while let Some(response) = within(SILENCE, stream.message()).await? {
-            for object in response.put {
-                let decoded = convert::decode(object, &mut places);
-                let Some(object) = decoded.and_then(|d| d.map_or_else(|e| self.last(e), Some))
-                else {
-                    continue;
-                };
-                match self.known.get(&ByKey(object.clone())).filter(|known| known.0 == object) {
-                    Some(known) if response.snapshot => drop(unchanged.insert(known.clone())),
-                    Some(_) => {}
-                    None => changes.push(Change::Put(object)),
-                }
-            }
-            changes
-                .extend(response.delete.iter().filter_map(convert::decode_key).map(Change::Delete));
-            let (Some(position), Some(settings)) = (response.position, response.settings) else {
-                continue;
-            };
-            let settings =
-                Arc::new(convert::decode_settings(&settings).map_err(LinkError::Service)?);
-            let changes = self.commit(
-                std::mem::take(&mut changes),
-                response.snapshot.then(|| std::mem::take(&mut unchanged)),
-            );
-            if !changes.is_empty() || self.settings.as_ref() != Some(&settings) {
-                let _ =
-                    updates.send(Update::Changes { settings: (*settings).clone(), changes }).await;
-            }
-            (self.position, self.settings) = (Some(position), Some(settings));
-            let (age, now) = (Duration::from_millis(response.age_milliseconds), Instant::now());
-            self.fresh_at = now.checked_sub(age).unwrap_or(now);
-            // Another replica may be in touch with the API server. If not, resuming costs nothing.
-            if age > STALE && now - started > STALE {
-                break;
-            }
-            if told_age_at.is_none_or(|at| now - at >= HEARTBEAT / 2) {
-                told_age_at = Some(now);
-                let _ = updates.send(Update::Age(age)).await;
-            }
-        }
-        Ok(())
-    }
-
-    /// The last form of an object that cannot be read, as when a later release wrote it.
-    fn last(&self, (key, cause): (Key, String)) -> Option<Object> {
-        let object = key.to_string();
-        tracing::warn!(object, cause, "cannot read an object; its last form, if any, stands");
-        self.known.get(&ByKey(Object::placeholder(&key))).map(|known| known.0.clone())
-    }
-
-    /// Records a whole batch, and adds the deletions that a snapshot implies.
-    fn commit(
-        &mut self,
-        mut changes: Vec<Change>,
-        unchanged_in_snapshot: Option<BTreeSet<ByKey>>,
-    ) -> Vec<Change> {
-        let before =
-            unchanged_in_snapshot.map(|unchanged| std::mem::replace(&mut self.known, unchanged));
-        for change in &changes {
-            match change {
-                Change::Put(object) => drop(self.known.replace(ByKey(object.clone()))),
-                Change::Delete(key) => drop(self.known.remove(&ByKey(Object::placeholder(key)))),
-            }
-        }
-        let gone = before.iter().flat_map(|before| before.difference(&self.known));
-        changes.extend(gone.map(|object| Change::Delete(object.0.key())));
-        changes
-    }
-}
-
-/// An object that compares by its key alone. A set of these is a third the size of a map.
-#[derive(Clone)]
-struct ByKey(Object);
-
-impl Ord for ByKey {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.id().cmp(&other.0.id())
-    }
-}
-
-impl PartialOrd for ByKey {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for ByKey {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.id() == other.0.id()
-    }
-}
-
-impl Eq for ByKey {}
-
-impl Object {
-    /// An empty object with this key.
-    fn placeholder(Key { kind, name }: &Key) -> Self {
-        use crate::{
-            Authorization, Kind, Namespace, Node, Pod, Policy, Service, ServiceCidr, Slice,
-        };
-        let name = name.clone();
-        match kind {
-            Kind::Service => Self::Service(Arc::new(Service { name, ..Default::default() })),
-            Kind::EndpointSlice => Self::Slice(Arc::new(Slice { name, ..Default::default() })),
-            Kind::Pod => Self::Pod(Arc::new(Pod { name, ..Default::default() })),
-            Kind::Node => Self::Node(Arc::new(Node { name, ..Default::default() })),
-            Kind::Namespace => Self::Namespace(Arc::new(Namespace { name, ..Default::default() })),
-            Kind::ServiceCIDR => {
-                Self::ServiceCidr(Arc::new(ServiceCidr { name, ..Default::default() }))
-            }
-            Kind::OutboundPolicy => Self::Policy(Arc::new(Policy { name, ..Default::default() })),
-            Kind::AuthorizationPolicy => {
-                Self::Authorization(Arc::new(Authorization { name, ..Default::default() }))
-            }
-        }
-    }
+        .map_err(|error| ClientError::Input(format!("cannot read {file:?}: {error}")))
 }

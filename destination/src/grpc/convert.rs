@@ -1,25 +1,25 @@
 //! Between the snapshot's types and the protocol's.
 
-use std::{collections::HashSet, fmt::Display, str::FromStr, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use rhumb_policy::{
-    Exclusion, Identity, Labels, MtlsMode, Operator, OutboundSpec, PortSet, Requirement, Selector,
+use rhumb_destination_core::{
+    AliasPrefixes, Annotations, AppProtocol, AuthorizationPolicy, EndpointSlice, HandledBy, Hints,
+    Key, Kind, Name, Namespace, Node, Object, OutboundPolicy, Overrides, Pod, PodDetails, Protocol,
+    Service, ServiceCidr, ServicePort, Settings, SliceEndpoint, SlicePort, Topology, Trust, Uid,
+    masquerade::Masquerade,
 };
+use rhumb_policy::{Exclusion, Identity, Labels, MtlsMode, OutboundSpec, PortSet};
 use smol_str::SmolStr;
 
 use super::{
     authorization,
-    wire::{self, object::Kind as Body, port, service},
-};
-use crate::{
-    AliasPrefixes, Annotations, AppProtocol, Authorization, Hints, Key, Kind, Name, Namespace,
-    Node, Object, Overrides, Place, Pod, PodDetails, Policy, Protocol, Service, ServiceCidr,
-    ServicePort, Settings, Slice, SliceEndpoint, SlicePort, Steward, Trust, Uid,
-    masquerade::Masquerade,
+    fields::{decode_selector, each, encode_selector, parse, parsed, texts},
+    wire,
+    wire::{object::Kind as Body, port, service},
 };
 
 /// An object as the agent on `node` needs it: other nodes' pods are only names and addresses.
-pub(super) fn encode(object: &Object, node: &str) -> wire::Object {
+pub(crate) fn encode(object: &Object, node: &str) -> wire::Object {
     let body = match object {
         Object::Service(o) => Body::Service(wire::Service {
             cluster_ips: texts(&o.cluster_ips),
@@ -29,9 +29,9 @@ pub(super) fn encode(object: &Object, node: &str) -> wire::Object {
                 .map(|p| encode_port(&p.name, p.number, p.protocol, p.app))
                 .collect(),
             steward: match o.steward {
-                Steward::Mesh => service::Steward::Mesh,
-                Steward::Cluster => service::Steward::Cluster,
-                Steward::OtherProxy => service::Steward::OtherProxy,
+                HandledBy::Mesh => service::Steward::Mesh,
+                HandledBy::Cluster => service::Steward::Cluster,
+                HandledBy::OtherProxy => service::Steward::OtherProxy,
             } as i32,
             affinity_seconds: o.affinity.map(|affinity| affinity.as_secs()),
             node_local: o.node_local,
@@ -98,9 +98,9 @@ pub(super) fn encode(object: &Object, node: &str) -> wire::Object {
 }
 
 /// None for a kind that a later release added. The error is an object that this one cannot read.
-pub(super) fn decode(
+pub(crate) fn decode(
     wire::Object { name, kind }: wire::Object,
-    places: &mut Places,
+    topologies: &mut Topologies,
 ) -> Option<Result<Object, (Key, String)>> {
     let body = kind?;
     let kind = match body {
@@ -114,10 +114,10 @@ pub(super) fn decode(
         Body::AuthorizationPolicy(_) => Kind::AuthorizationPolicy,
     };
     let name = Name::from(name.as_str());
-    Some(decode_body(name.clone(), body, places).map_err(|cause| (Key { kind, name }, cause)))
+    Some(decode_body(name.clone(), body, topologies).map_err(|cause| (Key { kind, name }, cause)))
 }
 
-fn decode_body(name: Name, body: Body, places: &mut Places) -> Result<Object, String> {
+fn decode_body(name: Name, body: Body, topologies: &mut Topologies) -> Result<Object, String> {
     if !name.as_str().splitn(2, '/').all(Name::is_valid_part) {
         return Err("that is not a name".into());
     }
@@ -128,15 +128,15 @@ fn decode_body(name: Name, body: Body, places: &mut Places) -> Result<Object, St
             cluster_ips: parsed(&o.cluster_ips)?,
             ports: decode_ports(&o.ports)?,
             steward: match o.steward.try_into() {
-                Ok(service::Steward::Mesh) => Steward::Mesh,
-                Ok(service::Steward::Cluster) => Steward::Cluster,
-                Ok(service::Steward::OtherProxy) | Err(_) => Steward::OtherProxy,
+                Ok(service::Steward::Mesh) => HandledBy::Mesh,
+                Ok(service::Steward::Cluster) => HandledBy::Cluster,
+                Ok(service::Steward::OtherProxy) | Err(_) => HandledBy::OtherProxy,
             },
             affinity: o.affinity_seconds.map(Duration::from_secs),
             node_local: o.node_local,
             annotations: decode_annotations(o.annotations),
         })),
-        Body::EndpointSlice(o) => Object::Slice(Arc::new(Slice {
+        Body::EndpointSlice(o) => Object::Slice(Arc::new(EndpointSlice {
             name,
             service: o.service.as_str().into(),
             ports: each(&decode_ports(&o.ports)?, |p| {
@@ -151,8 +151,12 @@ fn decode_body(name: Name, body: Body, places: &mut Places) -> Result<Object, St
                     ready: e.ready,
                     draining: e.draining,
                     place: shared(
-                        places,
-                        Place { node: e.node.as_str().into(), zone: e.zone.as_str().into(), hints },
+                        topologies,
+                        Topology {
+                            node: e.node.as_str().into(),
+                            zone: e.zone.as_str().into(),
+                            hints,
+                        },
                     ),
                 })
             })?,
@@ -202,35 +206,36 @@ fn decode_body(name: Name, body: Body, places: &mut Places) -> Result<Object, St
                 cloak: o.cloak,
                 external_domains: parsed(&o.external_domains)?,
             };
-            Object::Policy(Arc::new(Policy { name, spec }))
+            Object::Policy(Arc::new(OutboundPolicy { name, spec }))
         }
-        Body::AuthorizationPolicy(o) => {
-            Object::Authorization(Arc::new(Authorization { name, spec: authorization::decode(o) }))
-        }
+        Body::AuthorizationPolicy(o) => Object::Authorization(Arc::new(AuthorizationPolicy {
+            name,
+            spec: authorization::decode(o),
+        })),
     })
 }
 
 /// The places that decoded endpoints share: a large cluster has few.
-pub(super) type Places = HashSet<Arc<Place>>;
+pub(crate) type Topologies = HashSet<Arc<Topology>>;
 
-fn shared(places: &mut Places, place: Place) -> Arc<Place> {
-    places.get(&place).cloned().unwrap_or_else(|| {
+fn shared(topologies: &mut Topologies, place: Topology) -> Arc<Topology> {
+    topologies.get(&place).cloned().unwrap_or_else(|| {
         let place = Arc::new(place);
-        places.insert(place.clone());
+        topologies.insert(place.clone());
         place
     })
 }
 
-pub(super) fn encode_key(key: &Key) -> wire::Key {
-    wire::Key { kind: format!("{:?}", key.kind), name: key.name.to_string() }
+pub(crate) fn encode_key(key: &Key) -> wire::Key {
+    wire::Key { kind: key.kind.as_str().into(), name: key.name.to_string() }
 }
 
-pub(super) fn decode_key(key: &wire::Key) -> Option<Key> {
-    let kind = Kind::ALL.into_iter().find(|kind| format!("{kind:?}") == key.kind)?;
+pub(crate) fn decode_key(key: &wire::Key) -> Option<Key> {
+    let kind = Kind::ALL.into_iter().find(|kind| kind.as_str() == key.kind)?;
     Some(Key { kind, name: key.name.as_str().into() })
 }
 
-pub(super) fn encode_settings(settings: &Settings) -> wire::Settings {
+pub(crate) fn encode_settings(settings: &Settings) -> wire::Settings {
     wire::Settings {
         mtls: encode_mode(settings.mtls),
         trust_domain: Some(settings.trust_domain.to_string()),
@@ -258,7 +263,7 @@ pub(super) fn encode_settings(settings: &Settings) -> wire::Settings {
     }
 }
 
-pub(super) fn decode_settings(settings: &wire::Settings) -> Result<Settings, String> {
+pub(crate) fn decode_settings(settings: &wire::Settings) -> Result<Settings, String> {
     let (external, service) =
         (parsed(&settings.external_alias_prefixes)?, parsed(&settings.service_alias_prefixes)?);
     Ok(Settings {
@@ -373,27 +378,6 @@ fn decode_mode(mode: i32) -> MtlsMode {
     }
 }
 
-pub(super) fn encode_selector(selector: &Selector) -> wire::Selector {
-    let requirement = |r: &Requirement| wire::Requirement {
-        key: r.key.clone(),
-        operator: format!("{:?}", r.operator),
-        values: r.values.clone(),
-    };
-    wire::Selector {
-        match_labels: selector.match_labels.clone(),
-        match_expressions: selector.match_expressions.iter().map(requirement).collect(),
-    }
-}
-
-pub(super) fn decode_selector(selector: wire::Selector) -> Result<Selector, String> {
-    let match_expressions = each(&selector.match_expressions, |r| {
-        let operator: Operator =
-            serde_json::from_value(r.operator.as_str().into()).map_err(|e| e.to_string())?;
-        Ok(Requirement { key: r.key.clone(), operator, values: r.values.clone() })
-    })?;
-    Ok(Selector { match_labels: selector.match_labels, match_expressions })
-}
-
 type WireLabels = std::collections::BTreeMap<String, String>;
 
 fn encode_labels(labels: &Labels) -> WireLabels {
@@ -402,26 +386,4 @@ fn encode_labels(labels: &Labels) -> WireLabels {
 
 fn decode_labels(labels: WireLabels) -> Labels {
     labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
-}
-
-pub(super) fn texts<T: Display>(items: &[T]) -> Vec<String> {
-    items.iter().map(T::to_string).collect()
-}
-
-fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|error| format!("{text:?}: {error}"))
-}
-
-pub(super) fn parsed<T: FromStr<Err: Display>>(texts: &[String]) -> Result<Vec<T>, String> {
-    each(texts, |text| parse(text))
-}
-
-/// Unlike `collect` over results, this leaves no spare capacity, which a large snapshot would feel.
-fn each<A, B>(
-    items: &[A],
-    mut convert: impl FnMut(&A) -> Result<B, String>,
-) -> Result<Vec<B>, String> {
-    let mut converted = Vec::with_capacity(items.len());
-    items.iter().try_for_each(|item| convert(item).map(|item| converted.push(item)))?;
-    Ok(converted)
 }

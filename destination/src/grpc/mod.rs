@@ -1,22 +1,23 @@
 //! The destination service, and its client. `proto/destination.proto` defines the protocol.
+//!
+//! A source's updates go into the [`SnapshotStore`]. [`serve`] streams that to each agent, as a snapshot
+//! and then deltas, and [`DestinationClient`] turns the stream back into a [`crate::Feed`].
 
-mod authorization;
-mod client;
-mod convert;
-mod hub;
-mod server;
+pub(crate) mod auth;
+pub(crate) mod authorization;
+pub(crate) mod client;
+pub(crate) mod convert;
+pub(crate) mod error;
+pub(crate) mod fields;
+pub(crate) mod server;
+pub(crate) mod store;
+pub(crate) mod watch;
+pub(crate) mod wire;
 
-pub use client::{Link, LinkError};
-pub use hub::Hub;
-pub use server::{Guard, ServeError, serve};
+pub use client::DestinationClient;
+pub use error::ClientError;
+pub use server::{ServeError, ServerAuth, serve};
+pub use store::SnapshotStore;
 
-#[allow(missing_docs, unused_qualifications, clippy::all, reason = "generated")]
-pub(crate) mod wire {
-    tonic::include_proto!("rhumb.destination.v1");
-
-    pub(crate) const DESCRIPTORS: &[u8] =
-        include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-}
-
-/// How long a quiet stream goes between heartbeats.
-const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(5);
+#[allow(deprecated, reason = "the released names")]
+pub use crate::compat::grpc::*;

@@ -1,4 +1,4 @@
-//! Serves a [`Hub`].
+//! Serves a [`SnapshotStore`].
 
 use std::{
     net::SocketAddr,
@@ -6,6 +6,9 @@ use std::{
 };
 
 use prost::Message;
+use rhumb_destination_core::{
+    Change, Collision, Config, ExplainError, ExplainTarget, Explanation, Name, Uid,
+};
 use tokio::{
     net::TcpListener,
     sync::mpsc,
@@ -18,23 +21,25 @@ use tonic::{
 };
 
 use super::{
-    HEARTBEAT, Hub, convert,
-    hub::Batch,
-    wire::{self, destination_server as generated},
+    auth::{AuthError, Authorizer, Verb},
+    convert,
+    store::{Batch, SnapshotStore},
+    wire,
+    wire::{HEARTBEAT, destination_server as generated},
 };
 use crate::{
-    Chain, Change, Collision, Config, ExplainError, Name, SignError, Subject, Uid,
-    cluster::{Api, Denial, Gate, Verb},
-    feed::describe,
+    error_chain::describe,
+    kube::api::Api,
+    signer::{Chain, SignError},
 };
 
 /// A response is closed once it has this many bytes of objects.
 const RESPONSE_BYTES: usize = 64 << 10;
 /// A stream is ended after about this long, so that its caller's token is checked again.
-const STREAM_LIFE: Duration = Duration::from_secs(1800);
+const STREAM_LIFETIME: Duration = Duration::from_secs(1800);
 
 /// What makes the service safe to expose: a certificate, and an API server to check callers with.
-pub struct Guard {
+pub struct ServerAuth {
     /// The API server.
     pub api: Api,
     /// The certificate and its key, in PEM.
@@ -49,21 +54,21 @@ pub struct ServeError(String);
 /// Serves until the future is dropped. With no guard, it is plaintext and open to every caller.
 pub async fn serve(
     listener: TcpListener,
-    hub: Hub,
-    guard: Option<Guard>,
+    store: SnapshotStore,
+    auth: Option<ServerAuth>,
 ) -> Result<(), ServeError> {
     let failed = |error: &dyn std::error::Error| ServeError(describe(error));
     let mut server = Server::builder().http2_keepalive_interval(Some(4 * HEARTBEAT));
-    let mut gate = None;
-    if let Some(Guard { api, identity: (certificate, key) }) = guard {
+    let mut authorizer = None;
+    if let Some(ServerAuth { api, identity: (certificate, key) }) = auth {
         let tls = ServerTlsConfig::new()
             .identity(Identity::from_pem(certificate, key))
             .timeout(2 * HEARTBEAT);
         server = server.tls_config(tls).map_err(|error| failed(&error))?;
-        gate = Some(Gate::new(api));
+        authorizer = Some(Authorizer::new(api));
     }
     let (reporter, health) = tonic_health::server::health_reporter();
-    let mut state = hub.state.subscribe();
+    let mut state = store.state.subscribe();
     let report = async |status| {
         for service in ["", generated::SERVICE_NAME] {
             reporter.set_service_status(service, status).await;
@@ -84,7 +89,7 @@ pub async fn serve(
         .add_service(health)
         .add_service(reflection().build_v1().map_err(|error| failed(&error))?)
         .add_service(reflection().build_v1alpha().map_err(|error| failed(&error))?)
-        .add_service(generated::DestinationServer::new(Service { hub, gate }))
+        .add_service(generated::DestinationServer::new(Service { store, authorizer }))
         .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
     tokio::select! {
         biased;
@@ -94,8 +99,8 @@ pub async fn serve(
 }
 
 struct Service {
-    hub: Hub,
-    gate: Option<Gate>,
+    store: SnapshotStore,
+    authorizer: Option<Authorizer>,
 }
 
 #[tonic::async_trait]
@@ -113,11 +118,11 @@ impl generated::Destination for Service {
         }
         // Room for one response: a slow reader holds up only its own task.
         let (sender, responses) = mpsc::channel(1);
-        let hub = self.hub.clone();
+        let store = self.store.clone();
         tokio::spawn(async move {
-            hub.subscribers.inc();
-            tokio::select! { _ = stream(&hub, &node, position, &sender) => {}, () = sender.closed() => {} }
-            hub.subscribers.dec();
+            store.subscribers.inc();
+            tokio::select! { _ = stream(&store, &node, position, &sender) => {}, () = sender.closed() => {} }
+            store.subscribers.dec();
         });
         Ok(Response::new(responses.into()))
     }
@@ -125,10 +130,10 @@ impl generated::Destination for Service {
     async fn classify(
         &self,
         request: Request<wire::ClassifyRequest>,
-    ) -> Result<Response<wire::Explanation>, Status> {
+    ) -> Result<Response<Explanation>, Status> {
         self.admit(&request, Verb::Get).await?;
         let wire::ClassifyRequest { target, from, resolved } = request.into_inner();
-        let subject: Subject = target.parse().map_err(Status::invalid_argument)?;
+        let subject: ExplainTarget = target.parse().map_err(Status::invalid_argument)?;
         let resolved = resolved
             .map(|text| text.parse())
             .transpose()
@@ -137,7 +142,7 @@ impl generated::Destination for Service {
             .then(|| from.parse::<Name>())
             .transpose()
             .map_err(Status::invalid_argument)?;
-        let state = self.hub.state.borrow();
+        let state = self.store.state.borrow();
         let config =
             Config::resolve(state.settings.as_ref().ok_or_else(not_synced)?, &state.snapshot);
         let explanation = subject.explain(&state.snapshot, &config, from.as_ref(), resolved);
@@ -154,31 +159,31 @@ impl generated::Destination for Service {
         let node = self.admit_agent(&request).await?;
         let wire::ReportRequest { pods, collisions } = request.into_inner();
         for wire::Collision { name, address } in collisions {
-            let Some(gate) = &self.gate else { break };
+            let Some(authorizer) = &self.authorizer else { break };
             let (Ok(name), Ok(address)) = (name.parse(), address.parse()) else { continue };
             let Some(service) =
-                self.hub.state.borrow().snapshot.service_at(address).map(|s| s.name.clone())
+                self.store.state.borrow().snapshot.service_at(address).map(|s| s.name.clone())
             else {
                 continue;
             };
             let announced =
-                gate.api.announce_collision(&Collision { name, address, service }).await;
+                authorizer.api.announce_collision(&Collision { name, address, service }).await;
             announced.map_err(|error| Status::unavailable(error.to_string()))?;
         }
         for wire::PodStatus { name, uid, status, accepts_mtls } in pods {
-            let pod = self.hub.state.borrow().snapshot.pod(&name.as_str().into()).cloned();
+            let pod = self.store.state.borrow().snapshot.pod(&name.as_str().into()).cloned();
             let Some(pod) = pod.filter(|pod| pod.uid == Uid(uid)) else { continue };
             if let Some(node) = node.as_ref().filter(|node| pod.node != **node) {
                 let reason = format!("pod {} is not on node {node}", pod.name);
                 return Err(Status::permission_denied(reason));
             }
             let status = status.as_deref();
-            match &self.gate {
+            match &self.authorizer {
                 _ if (pod.status.as_deref(), pod.accepts_mtls) == (status, accepts_mtls) => {}
-                None => self.hub.overlay(&pod, status, accepts_mtls),
-                Some(Gate { api, .. }) => {
+                None => self.store.overlay(&pod, status, accepts_mtls),
+                Some(Authorizer { api, .. }) => {
                     let settings =
-                        self.hub.state.borrow().settings.clone().ok_or_else(not_synced)?;
+                        self.store.state.borrow().settings.clone().ok_or_else(not_synced)?;
                     let identity = pod.identity.as_ref().filter(|_| accepts_mtls);
                     let uri = identity.map(|identity| identity.uri(&settings.trust_domain));
                     let annotated = api.annotate(&pod.name, status, uri).await;
@@ -194,14 +199,14 @@ impl generated::Destination for Service {
         request: Request<wire::SignRequest>,
     ) -> Result<Response<wire::SignResponse>, Status> {
         let no_issuer = || Status::unimplemented(SignError::NoIssuer.to_string());
-        let authority = self.hub.authority.as_ref().ok_or_else(no_issuer)?;
+        let authority = self.store.authority.as_ref().ok_or_else(no_issuer)?;
         let wire::SignRequest { pod, csr } = request.get_ref();
         let checked = self.admit_agent(&request).await.and_then(|node| {
             let bad_name = |_| Status::invalid_argument("the pod is not NAMESPACE/NAME");
             Ok((node, pod.parse::<Name>().map_err(bad_name)?))
         });
         let (node, pod) = checked.inspect_err(|status| authority.refuse(pod, status.message()))?;
-        match authority.sign(&pod, csr, node.as_deref()).await {
+        match authority.sign_for(&pod, csr, node.as_deref()).await {
             Ok(Chain { certificates, expires }) => Ok(Response::new(wire::SignResponse {
                 chain: certificates.iter().map(|certificate| certificate.to_vec()).collect(),
                 expires_seconds: expires.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
@@ -217,7 +222,7 @@ impl Service {
     /// Checks that the caller is an agent, and returns its node. None only if nobody is checked.
     async fn admit_agent<T>(&self, request: &Request<T>) -> Result<Option<String>, Status> {
         match self.admit(request, Verb::Update).await?.filter(|node| !node.is_empty()) {
-            None if self.gate.is_some() => {
+            None if self.authorizer.is_some() => {
                 Err(Status::permission_denied("the token is not bound to a pod on a node"))
             }
             node => Ok(node),
@@ -226,22 +231,21 @@ impl Service {
 
     /// Checks the caller, and returns the node of the pod that its token is bound to, if any.
     async fn admit<T>(&self, request: &Request<T>, verb: Verb) -> Result<Option<String>, Status> {
-        if !self.hub.is_synced() {
+        if !self.store.is_synced() {
             return Err(not_synced());
         }
-        let Some(gate) = &self.gate else { return Ok(None) };
+        let Some(authorizer) = &self.authorizer else { return Ok(None) };
         let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
         let token = header
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let admitted = gate.admit(token.map(|(_, token)| token), verb).await;
-        let Some((name, uid)) =
-            admitted.map_err(|denial| refusal(&denial, request.remote_addr()))?
+        let admitted = authorizer.admit(token.map(|(_, token)| token), verb).await;
+        let Some((name, uid)) = admitted.map_err(|error| refusal(&error, request.remote_addr()))?
         else {
             return Ok(None);
         };
         let node = self
-            .hub
+            .store
             .state
             .borrow()
             .snapshot
@@ -253,16 +257,16 @@ impl Service {
     }
 }
 
-fn refusal(denial: &Denial, peer: Option<SocketAddr>) -> Status {
+fn refusal(error: &AuthError, peer: Option<SocketAddr>) -> Status {
     tracing::warn!(
         peer = peer.map(tracing::field::display),
-        reason = denial.to_string(),
+        reason = error.to_string(),
         "refused a caller"
     );
-    match denial {
-        Denial::NoToken | Denial::BadToken => Status::unauthenticated(denial.to_string()),
-        Denial::Forbidden { .. } => Status::permission_denied(denial.to_string()),
-        Denial::Api(_) => Status::unavailable(denial.to_string()),
+    match error {
+        AuthError::NoToken | AuthError::BadToken => Status::unauthenticated(error.to_string()),
+        AuthError::Forbidden { .. } => Status::permission_denied(error.to_string()),
+        AuthError::Api(_) => Status::unavailable(error.to_string()),
     }
 }
 
@@ -271,13 +275,13 @@ fn not_synced() -> Status {
 }
 
 async fn stream(
-    hub: &Hub,
+    store: &SnapshotStore,
     node: &str,
     mut position: Option<wire::Position>,
     sender: &mpsc::Sender<Result<wire::WatchResponse, Status>>,
 ) -> Option<()> {
-    let mut state = hub.state.subscribe();
-    let end = Instant::now() + STREAM_LIFE.mul_f64(0.5 + fastrand::f64());
+    let mut state = store.state.subscribe();
+    let end = Instant::now() + STREAM_LIFETIME.mul_f64(0.5 + fastrand::f64());
     while Instant::now() < end {
         // The batch is made only once there is room for it, so it is as late as it can be.
         drop(sender.reserve().await.ok()?);
@@ -302,7 +306,7 @@ async fn stream(
         position = Some(reached);
         (response.position, response.settings) =
             (position, Some(convert::encode_settings(&settings)));
-        response.age_milliseconds = hub.age().as_millis() as u64;
+        response.age_milliseconds = store.age().as_millis() as u64;
         sender.send(Ok(response)).await.ok()?;
         let _ = timeout(HEARTBEAT, state.changed()).await;
     }

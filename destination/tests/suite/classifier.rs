@@ -46,7 +46,7 @@ fn model(
     match alias.filter(|_| in_range) {
         Some(241) => (Reason::ExternalAlias, None),
         Some(_) => (Reason::ServiceAlias, name),
-        None if service.is_some_and(|s| s.steward == Steward::Cluster) => {
+        None if service.is_some_and(|s| s.steward == HandledBy::Cluster) => {
             (Reason::ClusterService, name)
         }
         None if !pods.is_empty() => (Reason::PodAddress, Some(pods[0].1.clone())),
@@ -66,7 +66,7 @@ proptest! {
         prop_assert_eq!(&config.problems, &[]);
         let pod = CALLER.into();
         for (target, index, alias) in targets() {
-            let verdict = classify(&snapshot, &config, Caller { pod: Some(&pod), node: Some(NODE) }, target);
+            let verdict = classify(&snapshot, &config, Source { pod: Some(&pod), node: Some(NODE) }, target);
             prop_assert_eq!(verdict.rule.is_some(), verdict.reason == Reason::Excluded);
             let got = (verdict.reason, verdict.service.or(verdict.pod));
             prop_assert_eq!(got, model(&world, target, index, alias), "{:?}", target);

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use rhumb_destination::{Config, Settings, cluster};
+use rhumb_destination::{Config, Settings, kube};
 use serde_json::{Value, json};
 
 use crate::{Reader, load, runtime};
@@ -61,7 +61,7 @@ fn answer(mut stream: TcpStream, phase: &AtomicU8) {
 fn a_silent_api_server_ages_the_state_and_a_relist_drops_what_was_deleted() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let access =
-        cluster::Access::at(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        kube::Access::at(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
     let phase = Arc::new(AtomicU8::new(SILENT));
     let shared = phase.clone();
     thread::spawn(move || {
@@ -70,11 +70,11 @@ fn a_silent_api_server_ages_the_state_and_a_relist_drops_what_was_deleted() {
             thread::spawn(move || answer(stream, &phase));
         }
     });
-    let options = cluster::Options {
+    let options = kube::Options {
         watch_period: Duration::from_secs(1),
-        ..cluster::Options::new(Settings::default())
+        ..kube::Options::new(Settings::default())
     };
-    let (mut reader, runtime) = (Reader::new(cluster::follow(access, options).unwrap()), runtime());
+    let (mut reader, runtime) = (Reader::new(kube::follow(access, options).unwrap()), runtime());
     reader.until_aged(&runtime, Duration::from_secs(2));
     assert_eq!(reader.snapshot.services().len(), 2);
     phase.store(EXPIRED, Relaxed);
@@ -115,7 +115,7 @@ fn pod_ranges_come_from_nodes_and_flags_or_else_from_live_pods() {
 fn the_charts_definition_is_the_generated_one() {
     assert_eq!(
         include_str!("../../../deploy/helm/rhumb/templates/crd.yaml"),
-        cluster::crd(),
+        kube::crd(),
         "run `make crd`"
     );
 }

@@ -55,7 +55,7 @@ fn inbound(text: &str, mode: MtlsMode) -> Inbound {
 }
 
 fn refused_by(policy: &str) -> Decision {
-    Decision::Refused(Refusal::Policy(policy.into()))
+    Decision::Refused(DenyReason::Policy(policy.into()))
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn strict_mode_refuses_plaintext_but_for_the_node_and_exempt_ports() {
     let policy = "allow: {cidrs: [10.1.0.0/16]}";
     let inbound = inbound(&cluster(namespace, &[policy]), MtlsMode::Strict);
     let plaintext = |source: &str, port| inbound.authorize(None, source.parse().unwrap(), port);
-    assert_eq!(plaintext("10.1.0.9", 80), Decision::Refused(Refusal::Strict));
+    assert_eq!(plaintext("10.1.0.9", 80), Decision::Refused(DenyReason::Strict));
     assert_eq!(plaintext("10.2.0.1", 80), Decision::Allowed);
     assert_eq!(plaintext("10.1.0.9", 9090), Decision::Allowed);
     assert_eq!(plaintext("10.3.0.9", 9090), refused_by("db/p0"));
@@ -203,7 +203,7 @@ proptest! {
     fn the_plaintext_rules_agree_with_authorize(
         specs in prop::collection::vec(spec(), 0..5), exempt in ranges(), strict: bool, node in 0..32u8,
     ) {
-        let policy = |(i, spec)| Arc::new(Authorization { name: Name::new("db", &format!("p{i}")), spec });
+        let policy = |(i, spec)| Arc::new(AuthorizationPolicy { name: Name::new("db", &format!("p{i}")), spec });
         let inbound = Inbound {
             mode: if strict { MtlsMode::Strict } else { MtlsMode::Permissive },
             plaintext_ports: exempt.into_iter().collect(),

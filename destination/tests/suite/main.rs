@@ -13,11 +13,11 @@ mod pki;
 mod service;
 mod signer;
 mod skew;
-mod world;
 
 use std::time::Duration;
 
 use rhumb_destination::{Feed, Settings, Snapshot, Update};
+use rhumb_fixtures::world;
 use tokio::runtime::Runtime;
 
 /// Loads one file with these bytes. An error's text starts with `m.yaml:`.

@@ -35,7 +35,7 @@ fn a_real_dump_reads_alike_as_yaml_and_json() {
     let dns = snapshot.service_at([10, 0, 0, 10].into()).unwrap();
     assert_eq!(
         (dns.name.as_str(), dns.steward),
-        ("kube-system/kube-dns", rhumb_destination::Steward::Cluster)
+        ("kube-system/kube-dns", rhumb_destination::HandledBy::Cluster)
     );
     let backends = snapshot.backends(dns, dns.cluster_ips[0], &dns.ports[0], None);
     let pod = snapshot.pod_at(backends[0].address.ip()).unwrap();

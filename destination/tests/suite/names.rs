@@ -51,7 +51,7 @@ fn resolved(mut world: World) -> (Snapshot, Config) {
 fn model(snapshot: &Snapshot, config: &Config, owner: &str, address: IpAddr) -> Option<IpAddr> {
     let pod = CALLER.into();
     let target = Target { address: (address, 1).into(), protocol: Protocol::Udp };
-    let verdict = classify(snapshot, config, Caller { pod: Some(&pod), node: Some(NODE) }, target);
+    let verdict = classify(snapshot, config, Source { pod: Some(&pod), node: Some(NODE) }, target);
     let Some(aliases) = config.aliases_of(address).filter(|_| verdict.reason != Reason::PodAddress)
     else {
         return Some(address);
@@ -64,7 +64,7 @@ fn model(snapshot: &Snapshot, config: &Config, owner: &str, address: IpAddr) -> 
         Some(service) => {
             let service =
                 snapshot.service_at(address).filter(|found| found.name.local() == service)?;
-            Some(if service.steward == Steward::Cluster {
+            Some(if service.steward == HandledBy::Cluster {
                 address
             } else {
                 aliases.service_alias(address)
@@ -111,7 +111,7 @@ proptest! {
             if let Some(flags) = message.get_mut(2) {
                 *flags &= 0x7f;
             }
-            if let Question::Answered(answer) = resolver.question(&message, true) {
+            if let QueryAction::Answered(answer) = resolver.question(&message, true) {
                 prop_assert_eq!(&answer[..2], &message[..2]);
             }
         }

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use proptest::prelude::*;
 use rhumb_destination::{
-    grpc::{Hub, Link, serve},
+    grpc::{DestinationClient, SnapshotStore, serve},
     *,
 };
 use tokio::{net::TcpListener, runtime::Runtime};
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Runs a replica until the runtime is dropped, connections and all.
-fn replica(address: SocketAddr, hub: &Hub) -> (Runtime, SocketAddr) {
+fn replica(address: SocketAddr, hub: &SnapshotStore) -> (Runtime, SocketAddr) {
     let runtime = runtime();
     let listener = runtime.block_on(TcpListener::bind(address)).unwrap();
     let address = listener.local_addr().unwrap();
@@ -24,12 +24,17 @@ fn replica(address: SocketAddr, hub: &Hub) -> (Runtime, SocketAddr) {
 }
 
 pub fn reader(address: SocketAddr) -> Reader {
-    Reader::new(Link::new(&format!("http://{address}"), None, None).unwrap().follow(NODE).unwrap())
+    Reader::new(
+        DestinationClient::new(&format!("http://{address}"), None, None)
+            .unwrap()
+            .follow(NODE)
+            .unwrap(),
+    )
 }
 
 /// What an agent has once the service has sent it this state.
 pub fn relayed(snapshot: &Snapshot, settings: &Settings) -> Reader {
-    let (hub, changes) = (Hub::default(), snapshot.objects().map(Change::Put).collect());
+    let (hub, changes) = (SnapshotStore::default(), snapshot.objects().map(Change::Put).collect());
     hub.apply(Update::Changes { settings: settings.clone(), changes }).unwrap();
     let (server, address) = replica(ANY_PORT.into(), &hub);
     let mut reader = reader(address);
@@ -37,7 +42,7 @@ pub fn relayed(snapshot: &Snapshot, settings: &Settings) -> Reader {
     reader
 }
 
-fn send(hub: &Hub, changes: impl IntoIterator<Item = Change>) {
+fn send(hub: &SnapshotStore, changes: impl IntoIterator<Item = Change>) {
     hub.apply(Update::Changes {
         settings: Settings::default(),
         changes: changes.into_iter().collect(),
@@ -51,14 +56,14 @@ fn slice(name: u32, version: u32) -> Object {
         uid: Uid(version.into()),
         ready: true,
         draining: false,
-        place: Arc::new(Place {
+        place: Arc::new(Topology {
             node: NODE.into(),
             zone: "east".into(),
             hints: Hints { zones: vec!["east".into()], nodes: Vec::new() },
         }),
     };
     let name = Name::new("default", &format!("s{name}"));
-    Object::Slice(Arc::new(Slice {
+    Object::Slice(Arc::new(EndpointSlice {
         service: name.clone(),
         name,
         ports: Vec::new(),
@@ -70,7 +75,7 @@ const ANY_PORT: ([u8; 4], u16) = ([127, 0, 0, 1], 0);
 
 #[test]
 fn a_subscriber_that_never_reads_holds_up_nobody_and_ends_at_the_final_state() {
-    let hub = Hub::default();
+    let hub = SnapshotStore::default();
     send(&hub, [Change::Put(slice(0, 0))]);
     let (server, address) = replica(ANY_PORT.into(), &hub);
     let (mut eager, mut idle) = (reader(address), reader(address));
@@ -90,7 +95,7 @@ fn a_subscriber_that_never_reads_holds_up_nobody_and_ends_at_the_final_state() {
 
 #[test]
 fn another_replica_costs_the_reader_only_what_differs() {
-    let (first, second) = (Hub::default(), Hub::default());
+    let (first, second) = (SnapshotStore::default(), SnapshotStore::default());
     send(&first, (0..500).map(|n| Change::Put(slice(n, 0))));
     send(&second, (1..500).map(|n| Change::Put(slice(n, u32::from(n == 7)))));
     let (server, address) = replica(ANY_PORT.into(), &first);
@@ -108,7 +113,7 @@ proptest! {
 
     #[test]
     fn an_agent_classifies_as_the_service_does(old in world(), new in world()) {
-        let hub = Hub::default();
+        let hub = SnapshotStore::default();
         let (server, address) = replica(ANY_PORT.into(), &hub);
         let before: Snapshot = old.objects.into_iter().collect();
         send(&hub, before.objects().map(Change::Put));

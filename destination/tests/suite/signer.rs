@@ -11,7 +11,7 @@ use std::{
 
 use prometheus_client::{encoding::text::encode, registry::Registry};
 use rhumb_destination::{
-    grpc::{Guard, Hub, Link, serve},
+    grpc::{DestinationClient, ServerAuth, SnapshotStore, serve},
     *,
 };
 use serde_json::{Value, json};
@@ -90,13 +90,13 @@ impl Agent {
     fn remote(guarded: Option<&Pki>) -> Self {
         let (authority, runtime) = (Authority::new(HOUR), runtime());
         let (mut feed, source) = attach(&authority, IssuerSource::Throwaway).unwrap();
-        let hub = Hub::signing_with(authority);
+        let hub = SnapshotStore::signing_with(authority);
         let guard = guarded.map(|pki| {
             let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
             fs::write(pki.at("ca.crt"), made.cert.pem()).unwrap();
             fs::write(pki.at("token"), "bound").unwrap();
             let identity = (made.cert.pem().into(), made.signing_key.serialize_pem().into());
-            Guard { api: runtime.block_on(async { api_server().api().unwrap() }), identity }
+            ServerAuth { api: runtime.block_on(async { api_server().api().unwrap() }), identity }
         });
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let scheme = if guard.is_some() { "https" } else { "http" };
@@ -110,7 +110,7 @@ impl Agent {
             }
         });
         let file = |name| guarded.map(|pki| pki.at(name));
-        let link = Link::new(&url, file("ca.crt"), file("token")).unwrap();
+        let link = DestinationClient::new(&url, file("ca.crt"), file("token")).unwrap();
         let mut reader = Reader::new(link.follow("here").unwrap());
         reader.until(&runtime, |snapshot| snapshot.objects().count() > 0);
         Self { runtime, reader, source, registry, url }
@@ -149,7 +149,7 @@ impl Agent {
 }
 
 /// Allows everything, and says that the token `bound` is the agent pod's.
-fn api_server() -> cluster::Access {
+fn api_server() -> kube::Access {
     let answer = |mut stream: TcpStream| {
         let mut reader = BufReader::new(&stream);
         let head =
@@ -166,7 +166,7 @@ fn api_server() -> cluster::Access {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || listener.incoming().flatten().for_each(answer));
-    cluster::Access::at(url.parse().unwrap())
+    kube::Access::at(url.parse().unwrap())
 }
 
 #[test]
@@ -302,8 +302,9 @@ fn a_bundle_holds_two_roots_however_it_was_saved() {
 #[test]
 fn with_no_api_server_other_agents_still_see_what_one_reports() {
     let agent = Agent::remote(None);
-    let mut other =
-        Reader::new(Link::new(&agent.url, None, None).unwrap().follow("there").unwrap());
+    let mut other = Reader::new(
+        DestinationClient::new(&agent.url, None, None).unwrap().follow("there").unwrap(),
+    );
     let (name, address) = (Name::from("shop/test"), "10.1.0.9".parse().unwrap());
     let pod = agent.reader.snapshot.pod(&name).unwrap();
     let report = |identity| {

@@ -163,7 +163,7 @@ fn what_a_newer_service_adds_is_skipped_or_read_with_caution() {
     let Reader { snapshot, settings, .. } = &release.reader;
     let web = snapshot.service(&"default/web".into()).unwrap();
     assert_eq!(web.ports, [ServicePort { number: 80, ..ServicePort::default() }]);
-    assert_eq!((web.steward, settings.cloak), (Steward::OtherProxy, true));
+    assert_eq!((web.steward, settings.cloak), (HandledBy::OtherProxy, true));
     assert_eq!(snapshot.objects().count(), 3);
 
     let before: Vec<_> = snapshot.policies().cloned().collect();
@@ -203,5 +203,5 @@ fn a_mode_or_policy_that_cannot_be_read_opens_nothing() {
     let inbound = snapshot.inbound(settings, &"shop/test".into(), "here");
     assert_eq!(inbound.mode, MtlsMode::Strict);
     let decision = inbound.authorize("shop/web".parse().ok().as_ref(), [10, 1, 0, 5].into(), 80);
-    assert_eq!(decision, Decision::Refused(Refusal::Policy("shop/p".into())));
+    assert_eq!(decision, Decision::Refused(DenyReason::Policy("shop/p".into())));
 }

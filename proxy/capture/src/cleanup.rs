@@ -7,12 +7,17 @@ use std::{
 };
 
 use crate::{
-    BASE_TABLE, DELIVERY_TABLE, Error, INBOUND_TABLE, MASQUERADE_TABLE, NODE_TABLE, Netns,
-    netlink::Socket,
-    nft::Firewall,
-    pod::{LIVE_TABLES, node_comment},
-    presence::is_agent_running,
-    route_to_loopback,
+    error::Error,
+    leader::is_agent_running,
+    netlink::{route::route_to_loopback, socket::Socket},
+    netns::Netns,
+    nft::nftables::Nftables,
+    rules::{
+        common::LIVE_TABLES,
+        inbound::{DELIVERY_TABLE, INBOUND_TABLE},
+        node::{MASQUERADE_TABLE, NODE_TABLE},
+        pod::{BASE_TABLE, node_comment},
+    },
 };
 
 /// A table that [`cleanup`] removed.
@@ -27,8 +32,8 @@ pub struct Removed {
 /// Removes rhumb's tables from the calling thread's namespace, from the `named` ones, and from
 /// every other that was enrolled from here and is mounted or has a process.
 pub fn cleanup(named: &[PathBuf]) -> Result<Vec<Removed>, Error> {
-    let home = Netns::current()?;
-    let mut node = Firewall::open()?;
+    let host_netns = Netns::current()?;
+    let mut node = Nftables::open()?;
     if is_agent_running(&node)? {
         return Err(Error::AgentRunning);
     }
@@ -36,11 +41,11 @@ pub fn cleanup(named: &[PathBuf]) -> Result<Vec<Removed>, Error> {
     for path in named {
         pods.push((path.clone(), Netns::open(path)?));
     }
-    pods.extend(abandoned(&home, &[]));
+    pods.extend(abandoned(&host_netns, &[]));
     // Pods first: without the node's table, their aliases would lead nowhere.
     let mut removed = Vec::new();
     for (path, netns) in pods {
-        if restore(&netns, &home)? {
+        if restore(&netns, &host_netns)? {
             removed.push(Removed { table: BASE_TABLE, netns: Some(path) });
         }
     }
@@ -53,29 +58,30 @@ pub fn cleanup(named: &[PathBuf]) -> Result<Vec<Removed>, Error> {
 }
 
 /// Removes what outlives an agent in a pod, and says whether it had a base table.
-pub fn restore(pod: &Netns, home: &Netns) -> Result<bool, Error> {
-    pod.visit(home, || {
+pub fn restore(pod: &Netns, host_netns: &Netns) -> Result<bool, Error> {
+    pod.run_in(host_netns, || {
         Socket::route()
             .and_then(|socket| route_to_loopback(&socket, false))
             .map_err(Error::Route)?;
-        let mut firewall = Firewall::open()?;
-        firewall.remove(DELIVERY_TABLE)?;
-        firewall.remove(INBOUND_TABLE)?;
-        firewall.remove(BASE_TABLE)
+        let mut nftables = Nftables::open()?;
+        nftables.remove(DELIVERY_TABLE)?;
+        nftables.remove(INBOUND_TABLE)?;
+        nftables.remove(BASE_TABLE)
     })?
 }
 
 /// The namespaces that were enrolled from `home` and that no agent serves now, among those that
 /// are `named`, are mounted or have a process.
-pub fn abandoned(home: &Netns, named: &[PathBuf]) -> Vec<(PathBuf, Netns)> {
-    let mut seen = BTreeSet::from([home.id()]);
+pub fn abandoned(host_netns: &Netns, named: &[PathBuf]) -> Vec<(PathBuf, Netns)> {
+    let mut seen = BTreeSet::from([host_netns.id()]);
     let ours = named.iter().cloned().chain(visible()).filter_map(|path| {
         // What cannot be opened or entered has ended, or was never ours.
         let netns = Netns::open(&path).ok().filter(|netns| seen.insert(netns.id()))?;
-        let firewall = netns.visit(home, Firewall::open).ok()?.ok()?;
-        let tables = firewall.tables().ok()?;
+        let nftables = netns.run_in(host_netns, Nftables::open).ok()?.ok()?;
+        let tables = nftables.tables().ok()?;
         let served = tables.keys().any(|name| name.starts_with(LIVE_TABLES));
-        (!served && *tables.get(BASE_TABLE)? == node_comment(home.id())).then_some((path, netns))
+        (!served && *tables.get(BASE_TABLE)? == node_comment(host_netns.id()))
+            .then_some((path, netns))
     });
     ours.collect()
 }

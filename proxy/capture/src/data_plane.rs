@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::{
-    netlink::{Request, Socket},
-    nft::Firewall,
+    netlink::{request::Request, socket::Socket},
+    nft::nftables::Nftables,
 };
 
 /// A way of carrying Services that rhumb does not work with.
@@ -18,7 +18,7 @@ pub enum Unsupported {
 
 impl Unsupported {
     /// Looks at the calling thread's namespace, whose nftables are `node`.
-    pub fn detect(node: &Firewall) -> Option<Self> {
+    pub fn detect(node: &Nftables) -> Option<Self> {
         let has_kube_proxy = || {
             // Legacy iptables cannot be read here, but it does list its tables.
             let legacy = std::fs::read_to_string("/proc/thread-self/net/ip_tables_names");

@@ -2,7 +2,8 @@
 
 use std::{
     cell::Cell,
-    fs::{self, File},
+    fs,
+    fs::File,
     io,
     net::IpAddr,
     os::{
@@ -12,15 +13,17 @@ use std::{
     path::Path,
 };
 
+use netlink_bindings::{
+    rt_addr,
+    rt_addr::{Ifaddrmsg, OpGetaddrDump},
+    traits::NetlinkRequest,
+};
 use rustix::{
     fs::{Mode, OFlags},
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
-use crate::{
-    Error,
-    netlink::{Request, Socket, address, attribute},
-};
+use crate::{error::Error, netlink::socket::Socket};
 
 /// An open network namespace, which lives at least as long as this does.
 #[derive(Debug)]
@@ -65,44 +68,43 @@ impl Netns {
     /// # Panics
     ///
     /// If the thread cannot return: carrying on would make sockets in the wrong pod.
-    pub fn visit<T>(&self, home: &Self, work: impl FnOnce() -> T) -> Result<T, Error> {
+    pub fn run_in<T>(&self, host_netns: &Self, work: impl FnOnce() -> T) -> Result<T, Error> {
         self.enter().map_err(|error| match error.kind() {
             io::ErrorKind::InvalidInput => Error::NotNetwork,
             _ => Error::Enter(error),
         })?;
         let result = work();
-        home.enter().expect("a thread that could leave its network namespace can return to it");
+        host_netns
+            .enter()
+            .expect("a thread that could leave its network namespace can return to it");
         Ok(result)
     }
 
     /// Moves the calling thread here, unless this call last did. It is for a thread that makes
     /// sockets only just after calling it, and saves that two system calls for most of them.
-    pub fn settle(&self) -> io::Result<()> {
+    pub fn enter_sticky(&self) -> io::Result<()> {
         // The thread keeps its namespace alive, so no other can have taken the id.
-        if SETTLED.get() != self.id {
+        if STICKY_NETNS.get() != self.id {
             self.enter()?;
-            SETTLED.set(self.id);
+            STICKY_NETNS.set(self.id);
         }
         Ok(())
     }
 
     fn enter(&self) -> io::Result<()> {
-        SETTLED.set(0);
+        STICKY_NETNS.set(0);
         Ok(move_into_link_name_space(self.file.as_fd(), Some(LinkNameSpaceType::Network))?)
     }
 
     /// The namespace's own addresses, other than loopback and link-local ones.
-    pub fn addresses(&self, home: &Self) -> Result<Vec<IpAddr>, Error> {
-        const IFADDRMSG: usize = 8;
-        let mut request = Request::default();
-        request.message(libc::RTM_GETADDR, libc::NLM_F_DUMP, &[0; IFADDRMSG], |m| m);
-        let replies = self.visit(home, || Socket::route()?.call(&request))?.map_err(Error::Read)?;
+    pub fn addresses(&self, host_netns: &Self) -> Result<Vec<IpAddr>, Error> {
+        let dump = rt_addr::Request::new().op_getaddr_dump(&Ifaddrmsg::new());
+        let replies =
+            self.run_in(host_netns, || Socket::route()?.execute(&dump))?.map_err(Error::Read)?;
         let own = replies.iter().filter_map(|reply| {
-            let attributes = reply.get(IFADDRMSG..)?;
-            // On a point-to-point link, IFA_ADDRESS is the peer's.
-            let bytes = attribute(attributes, libc::IFA_LOCAL)
-                .or(attribute(attributes, libc::IFA_ADDRESS))?;
-            address(bytes)
+            let (_, attributes) = OpGetaddrDump::decode_reply(reply);
+            // On a point-to-point link, `address` is the peer's.
+            attributes.get_local().or(attributes.get_address()).ok()
         });
         let link_local = |a: &IpAddr| matches!(a, IpAddr::V6(a) if a.is_unicast_link_local());
         let mut own: Vec<_> = own.filter(|a| !a.is_loopback() && !link_local(a)).collect();
@@ -111,8 +113,8 @@ impl Netns {
     }
 
     /// Whether a program in the namespace has a UDP socket open.
-    pub fn has_udp_sockets(&self, home: &Self) -> Result<bool, Error> {
-        self.visit(home, || {
+    pub fn has_udp_sockets(&self, host_netns: &Self) -> Result<bool, Error> {
+        self.run_in(host_netns, || {
             ["/proc/thread-self/net/udp", "/proc/thread-self/net/udp6"]
                 .iter()
                 .any(|table| fs::read_to_string(table).is_ok_and(|text| text.lines().count() > 1))
@@ -120,7 +122,7 @@ impl Netns {
     }
 }
 
-thread_local!(static SETTLED: Cell<u64> = const { Cell::new(0) });
+thread_local!(static STICKY_NETNS: Cell<u64> = const { Cell::new(0) });
 
 const CURRENT: &str = "/proc/thread-self/ns/net";
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rhumb_destination::check::{
     Finding,
     Level::{self, Fail, Warn},
-    counted,
+    pluralize,
 };
 
 use super::report::Status;
@@ -52,7 +52,9 @@ pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding>
         "rules",
         "something has changed rhumb's rules on these nodes; they were restored",
         "see the agent's log for when, and keep that program off tables named rhumb_*",
-        by_node(&|s| Vec::from_iter((s.repairs > 0).then(|| counted(s.repairs as usize, "time")))),
+        by_node(&|s| {
+            Vec::from_iter((s.repairs > 0).then(|| pluralize(s.repairs as usize, "time")))
+        }),
     );
     add(
         Warn,
@@ -86,7 +88,7 @@ pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding>
     let certified = pods.filter(|pod| pod.certificate_seconds_left > Some(0)).count();
     if let count @ 1.. = statuses().filter(is_well).count() {
         let (agents, certificates) =
-            (counted(count, "agent"), counted(certified, "valid pod certificate"));
+            (pluralize(count, "agent"), pluralize(certified, "valid pod certificate"));
         let message = format!("{agents} answered: synced, rules in place, {certificates}");
         found.insert(0, Finding::new(Level::Ok, "status", message));
     }

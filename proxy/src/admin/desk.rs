@@ -3,7 +3,7 @@
 use std::{error::Error, str::FromStr, sync::Arc, time::Duration};
 
 use hyper::StatusCode;
-use rhumb_capture::nft::Firewall;
+use rhumb_capture::nft::Nftables;
 use rhumb_destination::Name;
 use serde::Serialize;
 use tokio::{
@@ -64,7 +64,7 @@ impl Desk {
         match page {
             "/status" => {
                 let mut status = self.ask(Inquiry::Status).await?;
-                let chains = spawn_blocking(|| Ok(Firewall::open()?.earlier_masquerades()?));
+                let chains = spawn_blocking(|| Ok(Nftables::open()?.earlier_masquerades()?));
                 let chains: Result<_, Box<dyn Error + Send + Sync>> =
                     chains.await.unwrap_or_else(|e| Err(e.into()));
                 match chains {

@@ -7,7 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rhumb_destination::{Answer, Membership, Name, Question, Resolver, Stub, Subject};
+use rhumb_destination::{
+    Answer, ExplainTarget, Membership, Name, QueryAction, ResolvConf, Resolver,
+};
 use rhumb_policy::Domain;
 use socket2::{Socket, Type};
 use tokio::sync::watch;
@@ -23,7 +25,7 @@ const PATIENCE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_s
 
 /// What `/explain` is asked.
 pub(super) struct Asked {
-    subject: Subject,
+    subject: ExplainTarget,
     pub(super) from: Option<Name>,
     /// What the name is to be taken to resolve to.
     address: Option<IpAddr>,
@@ -61,7 +63,7 @@ impl Asked {
             )));
         }
         let found = match (&self.subject, self.address) {
-            (Subject::Name(name, ..), None) => {
+            (ExplainTarget::Name(name, ..), None) => {
                 Some(self.resolve(name, caller.as_deref(), known)?)
             }
             _ => None,
@@ -107,12 +109,14 @@ impl Asked {
     }
 
     /// The pod's `resolv.conf`, put together as kubelet does.
-    fn stub(&self, Known { snapshot, config }: &Known, own: &str) -> Stub {
+    fn stub(&self, Known { snapshot, config }: &Known, own: &str) -> ResolvConf {
         let namespace = self.from.as_ref().map_or("default", Name::namespace);
         let mut stub =
-            Stub::cluster_first(own, snapshot, &config.settings.cluster_domain, namespace);
+            ResolvConf::cluster_first(own, snapshot, &config.settings.cluster_domain, namespace);
         match self.dns_policy.as_deref() {
-            Some("None") => stub = Stub { nameservers: Vec::new(), search: Vec::new(), ndots: 1 },
+            Some("None") => {
+                stub = ResolvConf { nameservers: Vec::new(), search: Vec::new(), ndots: 1 }
+            }
             Some("Default") => {
                 (stub.search, stub.ndots) = (stub.search.split_off(3.min(stub.search.len())), 1)
             }
@@ -122,7 +126,7 @@ impl Asked {
         }
         stub.nameservers.extend(&self.nameservers);
         stub.search.extend(self.search.iter().map(Domain::to_string));
-        Stub { ndots: self.ndots.unwrap_or(stub.ndots), ..stub }
+        ResolvConf { ndots: self.ndots.unwrap_or(stub.ndots), ..stub }
     }
 
     /// The first answer that has an address, and who gave it.
@@ -138,7 +142,10 @@ impl Asked {
         let has =
             |ipv6| caller.is_none_or(|c| c.addresses.load().iter().any(|a| a.is_ipv6() == ipv6));
         let queries = candidates.iter().flat_map(|name| {
-            [false, true].into_iter().filter(|v6| has(*v6)).filter_map(|v6| Stub::query(name, v6))
+            [false, true]
+                .into_iter()
+                .filter(|v6| has(*v6))
+                .filter_map(|v6| ResolvConf::query(name, v6))
         });
         let (start, mut fault) = (Instant::now(), None);
         for query in queries {
@@ -146,7 +153,7 @@ impl Asked {
                 let Known { snapshot, config } = &*known.borrow();
                 Resolver { snapshot, config, pod: self.from.as_ref() }.question(&query, false)
             };
-            if let Question::Answered(reply) = question {
+            if let QueryAction::Answered(reply) = question {
                 match Answer::read(&reply).filter(|answer| !answer.addresses.is_empty()) {
                     Some(answer) => return Ok((None, answer)),
                     None => continue,

@@ -7,7 +7,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use rhumb_destination::Explanation;
+use rhumb_destination::{EnrolmentStatus, Explanation};
 use serde::{Deserialize, Serialize};
 
 /// One agent's state.
@@ -169,4 +169,11 @@ pub struct Resolution {
     pub names: Vec<String>,
     /// What the nameserver gave. The first is the one that is explained.
     pub addresses: Vec<IpAddr>,
+}
+
+impl PodStatus {
+    /// Its `status`, parsed.
+    pub fn enrolment(&self) -> EnrolmentStatus {
+        self.status.as_str().into()
+    }
 }

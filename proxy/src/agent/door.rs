@@ -2,7 +2,7 @@
 
 use std::{io, time::Duration};
 
-use rhumb_capture::cni::{Admission, Arrival, Installation, Roster};
+use rhumb_capture::cni::{CniAddReply, CniAddRequest, HoldList, Installation};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
@@ -17,9 +17,9 @@ const MOST_BYTES: u64 = 16 << 10;
 
 /// A pod that the plugin is holding.
 pub(super) struct Visitor {
-    pub(super) arrival: Arrival,
+    pub(super) arrival: CniAddRequest,
     pub(super) deadline: Instant,
-    pub(super) answer: oneshot::Sender<Admission>,
+    pub(super) answer: oneshot::Sender<CniAddReply>,
 }
 
 pub(super) struct Door {
@@ -28,7 +28,7 @@ pub(super) struct Door {
     /// The task that listens for the plugin, once this agent has installed it.
     porter: Option<JoinHandle<()>>,
     /// What the plugin should go by, and whether it has been written.
-    roster: Option<(Roster, bool)>,
+    hold_list: Option<(HoldList, bool)>,
     /// Why new pods are not being held, if they are not.
     pub(super) fault: Option<String>,
 }
@@ -36,14 +36,14 @@ pub(super) struct Door {
 impl Door {
     /// Sends on each pod that the plugin holds. Nothing is installed before [`Self::tend`].
     pub(super) fn new(installation: Installation, visitors: mpsc::Sender<Visitor>) -> Self {
-        Self { installation, visitors, porter: None, roster: None, fault: None }
+        Self { installation, visitors, porter: None, hold_list: None, fault: None }
     }
 
     /// Takes a roster for [`Self::tend`] to write, and says whether it is a new one.
-    pub(super) fn post(&mut self, roster: Roster) -> bool {
-        let is_new = self.roster.as_ref().is_none_or(|(posted, _)| *posted != roster);
+    pub(super) fn post(&mut self, hold_list: HoldList) -> bool {
+        let is_new = self.hold_list.as_ref().is_none_or(|(posted, _)| *posted != hold_list);
         if is_new {
-            self.roster = Some((roster, false));
+            self.hold_list = Some((hold_list, false));
         }
         is_new
     }
@@ -51,7 +51,7 @@ impl Door {
     /// Leaves the plugin to a newer agent. [`Self::tend`] takes it back.
     pub(super) fn step_aside(&mut self) {
         self.porter.take().iter().for_each(JoinHandle::abort);
-        self.roster.iter_mut().for_each(|(_, written)| *written = false);
+        self.hold_list.iter_mut().for_each(|(_, written)| *written = false);
     }
 
     /// Keeps the plugin on the node and in the chain, which the main CNI may rewrite at any time.
@@ -67,18 +67,18 @@ impl Door {
     }
 
     fn mend(&mut self) -> io::Result<()> {
-        let is_whole = self.installation.is_whole();
+        let is_complete = self.installation.is_complete();
         // Before the first sync, only an earlier agent's roster can say whom to hold.
-        if !is_whole && self.roster.is_none() {
+        if !is_complete && self.hold_list.is_none() {
             return Ok(());
         }
-        if let Some((roster, written)) =
-            self.roster.as_mut().filter(|(_, written)| !(*written && is_whole))
+        if let Some((hold_list, written)) =
+            self.hold_list.as_mut().filter(|(_, written)| !(*written && is_complete))
         {
-            self.installation.write_roster(roster)?;
+            self.installation.write_hold_list(hold_list)?;
             *written = true;
         }
-        let installed = if is_whole && self.porter.is_some() { Ok(()) } else { self.install() };
+        let installed = if is_complete && self.porter.is_some() { Ok(()) } else { self.install() };
         if self.installation.chain()? && installed.is_ok() {
             tracing::info!("put the CNI plugin into the network configuration");
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rhumb_destination::cluster::Access;
+use rhumb_destination::kube::Access;
 use tokio::time::{Instant, sleep};
 
 use super::{Agent, Error};

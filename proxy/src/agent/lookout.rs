@@ -2,7 +2,7 @@
 
 use std::{error::Error, sync::Arc};
 
-use rhumb_capture::{Flow, FlowLog, LogRules, nft::Firewall};
+use rhumb_capture::{FlowLog, LogRules, LoggedFlow, nft::Nftables};
 use tokio::{io::Interest, task::JoinHandle};
 
 use super::{member::Surroundings, reception::Reception};
@@ -23,7 +23,7 @@ impl Lookout {
     pub(super) fn post(
         &mut self,
         rules: LogRules,
-        firewall: &mut Firewall,
+        nftables: &mut Nftables,
         (reception, witness): (&Reception, &Arc<Witness>),
         site: &Surroundings,
     ) {
@@ -36,7 +36,7 @@ impl Lookout {
             if self.task.is_none() {
                 self.task = Some(listen(rules.id, reception, witness.clone(), site)?);
             }
-            Ok(firewall.apply(rules.clone().table())?)
+            Ok(nftables.apply(rules.clone().table())?)
         };
         if let Err(error) = start() {
             let fault = format!("cannot log its flows, which needs nfnetlink_log: {error}");
@@ -57,11 +57,11 @@ fn listen(
     witness: Arc<Witness>,
     site: &Surroundings,
 ) -> Result<JoinHandle<()>, Box<dyn Error>> {
-    let log = reception.caller.netns.visit(&site.home, || FlowLog::open(id))??;
+    let log = reception.caller.netns.run_in(&site.host_netns, || FlowLog::open(id))??;
     let log = socket::register(log, Interest::READABLE)?;
     let (orders, record) = (reception.orders.subscribe(), reception.caller.record.clone());
     let known = site.known.clone();
-    let seen = move |flow @ Flow { is_inbound, source, destination, .. }| {
+    let seen = move |flow @ LoggedFlow { is_inbound, source, destination, .. }| {
         if !is_inbound {
             return witness.dialled(flow, &known.borrow());
         }

@@ -10,7 +10,7 @@ use std::{
 
 use rhumb_capture::{
     BASE_TABLE, BaseRules, DnsRules, LiveRules, LogRules, Netns, forget_closed, netlink,
-    nft::{Firewall, Ports},
+    nft::{Nftables, Ports},
     route_to_loopback,
 };
 use rhumb_destination::{Inbound, Name, Signer};
@@ -66,7 +66,7 @@ pub(super) struct Member {
     pub(super) path: PathBuf,
     /// The plan last applied.
     pub(super) plan: PodPlan,
-    firewall: Firewall,
+    nftables: Nftables,
     pub(super) witness: Arc<Witness>,
     pub(super) lookout: Lookout,
     dns: Option<dns::Capture>,
@@ -78,7 +78,7 @@ pub(super) struct Member {
 
 /// What every member needs of its node.
 pub(super) struct Surroundings {
-    pub(super) home: Arc<Netns>,
+    pub(super) host_netns: Arc<Netns>,
     pub(super) workers: Workers,
     pub(super) dns: dns::Context,
     pub(super) known: watch::Receiver<Known>,
@@ -102,24 +102,24 @@ impl Member {
         name: &Name,
         path: &Path,
         (netns, is_observed): (Netns, bool),
-        Surroundings { home, workers, capacity, peers, journal, .. }: &Surroundings,
+        Surroundings { host_netns, workers, capacity, peers, journal, .. }: &Surroundings,
     ) -> Result<Self, Error> {
-        if netns.id() == home.id() {
+        if netns.id() == host_netns.id() {
             return Err(Error::HostNetwork);
         }
-        let addresses = netns.addresses(home)?;
-        let mut firewall = netns.visit(home, Firewall::open)??;
+        let addresses = netns.addresses(host_netns)?;
+        let mut nftables = netns.run_in(host_netns, Nftables::open)??;
         let caller = Arc::new(Caller::new(capacity.usage(name, netns.id()), netns, peers.clone()));
         caller.addresses.store(addresses.into());
         let serving =
-            caller.netns.visit(home, || workers.serve(&caller))?.map_err(Error::Listen)?;
+            caller.netns.run_in(host_netns, || workers.serve(&caller))?.map_err(Error::Listen)?;
         // A base table left by an earlier agent stays in force until it is replaced.
-        let is_adopted = firewall.tables()?.contains_key(BASE_TABLE);
+        let is_adopted = nftables.tables()?.contains_key(BASE_TABLE);
         if !is_adopted {
-            firewall.apply(BaseRules { node: home.id(), ..BaseRules::default() }.table())?;
+            nftables.apply(BaseRules { node: host_netns.id(), ..BaseRules::default() }.table())?;
         }
         Ok(Self {
-            reception: Reception::new(caller.clone(), &firewall)?,
+            reception: Reception::new(caller.clone(), &nftables)?,
             lookout: Lookout::default(),
             witness: Witness::new(name.clone(), is_observed, journal.clone()).into(),
             caller,
@@ -127,7 +127,7 @@ impl Member {
             bypassed: IpSet::default(),
             plan: PodPlan::default(),
             path: path.into(),
-            firewall,
+            nftables,
             dns: None,
             // That agent may have given it one a moment ago.
             alias_given: Arc::new((is_adopted && !is_observed).then(Instant::now).into()),
@@ -154,8 +154,8 @@ impl Member {
         // Once it has left, the pod's next member is the one to tell of its flows.
         let outbound = self.witness.is_wanted() && !self.has_left;
         let log = LogRules { id: self.live_id(), gates: gates(&rules), outbound };
-        self.lookout.post(log, &mut self.firewall, (&self.reception, &self.witness), site);
-        self.reception.apply(rules, is_announced, &mut self.firewall, site)
+        self.lookout.post(log, &mut self.nftables, (&self.reception, &self.witness), site);
+        self.reception.apply(rules, is_announced, &mut self.nftables, site)
     }
 
     /// Names are mended before an exclusion starts, and for as long as lookups are refused.
@@ -168,7 +168,7 @@ impl Member {
         self.plan = plan.clone();
         let (listeners, neighbours) =
             (&self.serving.listeners, self.reception.identity().map(|_| neighbours));
-        self.firewall.apply(planner.live(plan, self.live_id(), listeners, neighbours).table())?;
+        self.nftables.apply(planner.live(plan, self.live_id(), listeners, neighbours).table())?;
         // A witness needs the names, and where there is no rule no answer is changed.
         let captures_dns =
             plan.captures_dns || (self.witness.is_wanted() && !planner.is_dns(&self.caller.name));
@@ -176,8 +176,9 @@ impl Member {
             self.capture_dns(site)?;
         }
         let refuse_lookups = plan.has_overlap_rule && site.refuse_lookups;
-        self.firewall
-            .apply(BaseRules { refuse_lookups, ..planner.base(plan, site.home.id()) }.table())?;
+        self.nftables.apply(
+            BaseRules { refuse_lookups, ..planner.base(plan, site.host_netns.id()) }.table(),
+        )?;
         self.now_bypasses(plan.bypass.clone(), site)?;
         if captures_dns { Ok(()) } else { self.release_dns() }
     }
@@ -187,7 +188,7 @@ impl Member {
         if bypass != self.bypassed {
             let has_changed = |address| bypass.contains(address) != self.bypassed.contains(address);
             if let Err(error) =
-                self.caller.netns.visit(&site.home, || forget_closed(has_changed))?
+                self.caller.netns.run_in(&site.host_netns, || forget_closed(has_changed))?
             {
                 tracing::warn!(pod = %self.caller.name, %error, "cannot forget closed connections");
             }
@@ -212,13 +213,13 @@ impl Member {
                 route_to_loopback(&netlink::Socket::route()?, true)?;
                 site.workers.serve_dns(service).map(|()| capture)
             };
-            self.dns = Some(self.caller.netns.visit(&site.home, open)?.map_err(Error::Dns)?);
+            self.dns = Some(self.caller.netns.run_in(&site.host_netns, open)?.map_err(Error::Dns)?);
         }
         let rules = self
             .dns
             .iter()
             .map(|capture| DnsRules { sidecar: self.plan.sidecar, ..capture.rules.clone() });
-        Ok(rules.into_iter().try_for_each(|rules| self.firewall.apply(rules.table()))?)
+        Ok(rules.into_iter().try_for_each(|rules| self.nftables.apply(rules.table()))?)
     }
 
     /// Captures no more lookups. Those under way are still answered.
@@ -226,7 +227,7 @@ impl Member {
         Ok(self
             .dns
             .take()
-            .map_or(Ok(false), |capture| self.firewall.remove(&capture.rules.name()))
+            .map_or(Ok(false), |capture| self.nftables.remove(&capture.rules.name()))
             .map(drop)?)
     }
 
@@ -240,12 +241,12 @@ impl Member {
     }
 
     pub(super) fn defer(&mut self, defers: bool) {
-        self.firewall.defer(defers);
+        self.nftables.set_standby(defers);
     }
 
     /// Puts back what someone has changed, and returns the tables' names.
     pub(super) fn repair(&mut self) -> Result<Vec<String>, Error> {
-        Ok(self.firewall.repair()?)
+        Ok(self.nftables.repair()?)
     }
 
     /// Ends its exclusions and its DNS capture. Conntrack and NAT stay on, for the connections that
@@ -258,8 +259,8 @@ impl Member {
         self.has_left = true;
         self.aliases_until = lock(&self.alias_given).map(|given| given + site.alias_grace);
         let mut restore = || {
-            let bare = BaseRules { node: site.home.id(), ..BaseRules::default() };
-            self.firewall.apply(bare.table())?;
+            let bare = BaseRules { node: site.host_netns.id(), ..BaseRules::default() };
+            self.nftables.apply(bare.table())?;
             self.now_bypasses(IpSet::default(), site)?;
             self.release_dns()?;
             self.linger(planner, site)
@@ -279,7 +280,7 @@ impl Member {
     ) -> Result<(), Error> {
         match self.holds_aliases() {
             true => {
-                self.firewall.apply(planner.live(&self.plan, self.live_id(), &[], None).table())?
+                self.nftables.apply(planner.live(&self.plan, self.live_id(), &[], None).table())?
             }
             false => self.drain()?,
         }
@@ -289,7 +290,7 @@ impl Member {
 
     /// Takes no more mTLS.
     pub(super) fn close(&mut self) -> Result<(), Error> {
-        self.reception.close(&mut self.firewall)
+        self.reception.close(&mut self.nftables)
     }
 
     /// Whether the connections that it made, and those that it accepted, have all ended.
@@ -304,7 +305,7 @@ impl Member {
     /// Gives new connections back to kube-proxy, and asks the open ones to end.
     pub(super) fn drain(&mut self) -> Result<(), Error> {
         let name = LiveRules { id: self.live_id(), ..LiveRules::default() }.name();
-        let removed = self.firewall.remove(&name);
+        let removed = self.nftables.remove(&name);
         self.serving.drain();
         self.reception.enter(Phase::Leaving);
         Ok(removed.map(drop)?)

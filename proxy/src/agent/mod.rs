@@ -17,8 +17,8 @@ use door::{Door, Visitor};
 use kernel::Kernel;
 use member::Surroundings;
 pub use options::{Error, Options};
-use rhumb_capture::{Netns, Presence, can_set_window, cni::Admission, nft::Firewall};
-use rhumb_destination::{Collision, Feed, Membership, Name, Pod, Policy, Update};
+use rhumb_capture::{LeaderLock, Netns, can_set_window, cni::CniAddReply, nft::Nftables};
+use rhumb_destination::{Collision, Feed, Membership, Name, OutboundPolicy, Pod, Update};
 use roll::Roll;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -56,7 +56,7 @@ pub fn run(options: Options, feed: Feed) -> Result<(), Error> {
     let descriptors =
         getrlimit(Resource::Nofile).current.map_or(usize::MAX, |count| count as usize);
     let capacity = Capacity::new(descriptors, options.connections_per_pod);
-    let presence = Presence::announce(fastrand::u32(..))?;
+    let leader_lock = LeaderLock::announce(fastrand::u32(..))?;
     let (view, journal) = (View::new(&options.node, routes.clone()), Arc::<Journal>::default());
     let mut registry = metrics.registry(routes.clone(), capacity.clone(), &journal);
     feed.signer.register(&mut registry);
@@ -69,7 +69,7 @@ pub fn run(options: Options, feed: Feed) -> Result<(), Error> {
     };
     let server = Admin::start(registry, ready, Some(desk))?;
     // During an upgrade the old agent has the address, until it starts to drain.
-    let (admin, listening) = (server.listen(options.admin, presence.has_company()))
+    let (admin, listening) = (server.listen(options.admin, leader_lock.has_peer_agent()))
         .map_err(|error| Error::Admin(options.admin, error))?;
     if let Some(path) = &options.admin_socket {
         server.listen_at(path).map_err(|error| Error::AdminSocket(path.clone(), error))?;
@@ -77,19 +77,19 @@ pub fn run(options: Options, feed: Feed) -> Result<(), Error> {
     let (noticed, collisions) = mpsc::channel(64);
     let (directory, certified) =
         (Directory { routes, known: view.known.subscribe() }, Arc::<Notify>::default());
-    let home = Arc::new(Netns::current()?);
+    let host_netns = Arc::new(Netns::current()?);
     let kernel = Kernel::open(
         options.node.clone(),
-        presence,
+        leader_lock,
         Surroundings {
             capacity,
             peers: view.peers.clone(),
             signer: feed.signer.clone(),
             anchors: watch::Sender::default(),
             certified: certified.clone(),
-            sets_window: can_set_window(&Firewall::open()?),
-            workers: Workers::start(options.workers.get(), &directory, &home)?,
-            home,
+            sets_window: can_set_window(&Nftables::open()?),
+            workers: Workers::start(options.workers.get(), &directory, &host_netns)?,
+            host_netns,
             dns: dns::Context::new(view.known.subscribe(), noticed, metrics.clone()),
             known: view.known.subscribe(),
             journal: journal.clone(),
@@ -149,7 +149,7 @@ struct Agent {
     heard: (Instant, Duration),
     journal: Arc<Journal>,
     /// The policies that the journal's findings were made under.
-    judged_by: Vec<Arc<Policy>>,
+    judged_by: Vec<Arc<OutboundPolicy>>,
 }
 
 impl Agent {
@@ -241,12 +241,12 @@ impl Agent {
             };
             match snapshot.pod(&name).filter(known) {
                 None if self.synced && !is_late => self.waiting.push(visitor),
-                None => drop(visitor.answer.send(Admission::Unknown)),
+                None => drop(visitor.answer.send(CniAddReply::Unknown)),
                 Some(pod) if self.roll.selects(snapshot, pod) => due.push((name, visitor.answer)),
                 // An observed pod is not held, so its very first flows may go unseen.
                 Some(pod) => {
                     is_observed |= self.roll.membership(snapshot, pod) == Membership::Observe;
-                    drop(visitor.answer.send(Admission::Start));
+                    drop(visitor.answer.send(CniAddReply::Start));
                 }
             }
         }
@@ -256,7 +256,8 @@ impl Agent {
             self.sync().await;
         }
         for (name, answer) in due {
-            let _ = answer.send(self.fault_of(&name).map_or(Admission::Start, Admission::Failed));
+            let _ =
+                answer.send(self.fault_of(&name).map_or(CniAddReply::Start, CniAddReply::Failed));
         }
     }
 
@@ -283,17 +284,18 @@ impl Agent {
         let known = self.view.known.borrow();
         let snapshot = &known.snapshot;
         if let Some(door) = &mut self.door
-            && door.post(self.roll.roster(snapshot, self.view.local_pods(snapshot)))
+            && door.post(self.roll.hold_list(snapshot, self.view.local_pods(snapshot)))
             && !self.kernel.superseded
         {
             door.tend();
         }
-        let arrivals = self.door.iter().flat_map(|door| door.installation.arrivals()).collect();
+        let arrivals =
+            self.door.iter().flat_map(|door| door.installation.recorded_pods()).collect();
         let mut wanted = self.roll.wanted(
             snapshot,
             self.view.local_pods(snapshot),
             arrivals,
-            self.kernel.home(),
+            self.kernel.host_netns(),
         );
         self.kernel.recall(&mut wanted);
         let written = self.kernel.sync(&self.view.planner(&known), &wanted).await;

@@ -3,8 +3,8 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use rhumb_capture::{
-    DELIVERY_TABLE, Gate, INBOUND_TABLE, InboundRules, accepting_table, close_accepted,
-    delivery_table, netlink, nft::Firewall, route_to_loopback,
+    DELIVERY_TABLE, INBOUND_TABLE, InboundRules, PlaintextFilter, accepting_table, close_accepted,
+    delivery_table, netlink, nft::Nftables, route_to_loopback,
 };
 use rhumb_destination::{Decision, Inbound};
 use rhumb_policy::{Identity, MtlsMode};
@@ -43,8 +43,8 @@ pub(super) struct Reception {
 }
 
 impl Reception {
-    pub(super) fn new(caller: Arc<Caller>, firewall: &Firewall) -> Result<Self, Error> {
-        let tables = firewall.tables()?;
+    pub(super) fn new(caller: Arc<Caller>, nftables: &Nftables) -> Result<Self, Error> {
+        let tables = nftables.tables()?;
         *lock(&caller.has_deliveries) = tables.contains_key(DELIVERY_TABLE);
         Ok(Self {
             keeps_deliveries: false,
@@ -110,7 +110,7 @@ impl Reception {
         &mut self,
         rules: Inbound,
         is_announced: bool,
-        firewall: &mut Firewall,
+        nftables: &mut Nftables,
         site: &Surroundings,
     ) -> Result<(), Error> {
         let (is_wanted, gates) = (rules.mode != MtlsMode::Off, gates(&rules));
@@ -121,25 +121,25 @@ impl Reception {
         self.has_table |= is_wanted || !gates.is_empty();
         let is_stricter = is_changed && gates.iter().any(|gate| gate.enforced);
         if self.has_table {
-            firewall.apply(InboundRules { gates }.table())?;
+            nftables.apply(InboundRules { gates }.table())?;
         }
         self.keeps_deliveries = *lock(&self.caller.has_deliveries);
         if self.keeps_deliveries {
-            firewall.apply(delivery_table())?;
+            nftables.apply(delivery_table())?;
         }
         if is_stricter {
             self.close_forbidden(site)?;
         }
         if is_wanted && self.caller.record.credentials.load().is_some() {
             self.leaving = None;
-            self.open(firewall, site)?;
+            self.open(nftables, site)?;
         } else if self.is_open {
             let (since, announced) = self.leaving.get_or_insert((Instant::now(), Instant::now()));
             if is_announced && since.elapsed() < GRACE.1 {
                 *announced = Instant::now();
             }
             if announced.elapsed() >= GRACE.0 {
-                self.shut(firewall)?;
+                self.shut(nftables)?;
             }
         }
         self.caller.set_mutual(self.identity().is_some());
@@ -171,9 +171,9 @@ impl Reception {
     }
 
     /// Takes no more connections, for good.
-    pub(super) fn close(&mut self, firewall: &mut Firewall) -> Result<(), Error> {
+    pub(super) fn close(&mut self, nftables: &mut Nftables) -> Result<(), Error> {
         // First, since idle listeners close soon after they are told.
-        let shut = self.shut(firewall);
+        let shut = self.shut(nftables);
         self.enter(Phase::Closing);
         shut
     }
@@ -183,23 +183,23 @@ impl Reception {
         self.orders.receiver_count() <= others
     }
 
-    fn open(&mut self, firewall: &mut Firewall, site: &Surroundings) -> Result<(), Error> {
+    fn open(&mut self, nftables: &mut Nftables, site: &Surroundings) -> Result<(), Error> {
         if self.listeners.is_empty() {
             let listen = || {
                 route_to_loopback(&netlink::Socket::route()?, true)?;
                 site.workers.serve_inbound(&self.caller, &self.orders)
             };
-            let listeners: io::Result<_> = self.caller.netns.visit(&site.home, listen)?;
+            let listeners: io::Result<_> = self.caller.netns.run_in(&site.host_netns, listen)?;
             self.listeners = listeners.map_err(Error::Listen)?;
         }
-        firewall.apply(accepting_table(&self.listeners))?;
+        nftables.apply(accepting_table(&self.listeners))?;
         self.is_open = true;
         Ok(())
     }
 
-    fn shut(&mut self, firewall: &mut Firewall) -> Result<(), Error> {
+    fn shut(&mut self, nftables: &mut Nftables) -> Result<(), Error> {
         if self.is_open {
-            firewall.remove(&accepting_table(&self.listeners).name)?;
+            nftables.remove(&accepting_table(&self.listeners).name)?;
         }
         self.is_open = false;
         Ok(())
@@ -210,7 +210,7 @@ impl Reception {
         let (rules, pod) = (self.orders.borrow().rules.clone(), &self.caller.name);
         let forbids =
             |source, port| matches!(rules.authorize(None, source, port), Decision::Refused(_));
-        match self.caller.netns.visit(&site.home, || close_accepted(forbids))? {
+        match self.caller.netns.run_in(&site.host_netns, || close_accepted(forbids))? {
             Ok(0) => {}
             Ok(count) => {
                 tracing::warn!(%pod, count, "closed plaintext connections that are now forbidden")
@@ -223,8 +223,8 @@ impl Reception {
     }
 }
 
-pub(super) fn gates(rules: &Inbound) -> Vec<Gate> {
-    let gates = rules.plaintext_rules().into_iter().map(|rule| Gate {
+pub(super) fn gates(rules: &Inbound) -> Vec<PlaintextFilter> {
+    let gates = rules.plaintext_rules().into_iter().map(|rule| PlaintextFilter {
         ports: rule.ports,
         allowed: rule.allowed.ranges().collect(),
         enforced: matches!(rule.otherwise, Decision::Refused(_)),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::SystemTime};
 
-use rhumb_destination::{Collision, Membership, Name, PodReport, Reports, Resolver, Told};
+use rhumb_destination::{Collision, DnsRewrite, Membership, Name, PodReport, Reports, Resolver};
 
 use super::{Agent, Kernel, Known};
 use crate::{
@@ -102,7 +102,7 @@ impl Agent {
         let mut enrolled = self.kernel.members.keys().filter(|p| !self.kernel.observed.contains(p));
         enrolled.any(|pod| {
             let resolver = Resolver { snapshot, config, pod: Some(pod) };
-            matches!(resolver.judge(name.as_str(), *address), Told::Collision(_))
+            matches!(resolver.classify_record(name.as_str(), *address), DnsRewrite::Collision(_))
         })
     }
 

@@ -10,7 +10,7 @@ use std::{
 
 use rhumb_capture::{
     Netns,
-    cni::{Arrival, Roster},
+    cni::{CniAddRequest, HoldList},
 };
 use rhumb_destination::{Membership, Name, Pod, Settings, Snapshot};
 
@@ -69,10 +69,10 @@ impl Roll {
         &mut self,
         snapshot: &Snapshot,
         local: impl Iterator<Item = &'a Pod>,
-        mut arrivals: Vec<Arrival>,
-        home: &Netns,
+        mut arrivals: Vec<CniAddRequest>,
+        host_netns: &Netns,
     ) -> Wanted {
-        for Arrival { netns, .. } in &mut arrivals {
+        for CniAddRequest { netns, .. } in &mut arrivals {
             // The runtime's path to the folder need not be the agent's.
             let mounted =
                 self.folder.as_ref().zip(netns.file_name()).map(|(folder, name)| folder.join(name));
@@ -103,7 +103,7 @@ impl Roll {
             }
             let Some(&address) = pod.addresses.first() else { continue };
             if !std::mem::replace(&mut scanned, true) {
-                self.scan(home);
+                self.scan(host_netns);
             }
             // The API goes on showing an address that a pod has lost, and another may have it now.
             let mut claims = snapshot.pods_in(address..=address);
@@ -125,30 +125,30 @@ impl Roll {
     }
 
     /// Whom the plugin should hold when no agent can say.
-    pub(super) fn roster<'a>(
+    pub(super) fn hold_list<'a>(
         &self,
         snapshot: &Snapshot,
         local: impl Iterator<Item = &'a Pod>,
-    ) -> Roster {
+    ) -> HoldList {
         let labelled = snapshot
             .namespaces()
             .filter(|namespace| namespace.membership(&self.settings) == Membership::Enrolled);
-        let mut roster = Roster {
+        let mut hold_list = HoldList {
             namespaces: labelled.map(|namespace| namespace.name.to_string()).collect(),
-            ..Roster::default()
+            ..HoldList::default()
         };
         // The agent finds the destination service by name, so it must never hold the cluster DNS.
         let is_holdable = |namespace: &str| {
             namespace != "kube-system" && Some(namespace) != self.own_namespace.as_deref()
         };
-        roster.namespaces.retain(|namespace| is_holdable(namespace));
+        hold_list.namespaces.retain(|namespace| is_holdable(namespace));
         for pod in local.filter(|pod| is_holdable(pod.name.namespace())) {
             let held = self.selects(snapshot, pod);
-            if held != roster.namespaces.contains(pod.name.namespace()) {
-                roster.pods.insert(pod.name.to_string(), held);
+            if held != hold_list.namespaces.contains(pod.name.namespace()) {
+                hold_list.pods.insert(pod.name.to_string(), held);
             }
         }
-        roster
+        hold_list
     }
 
     /// Forgets the namespaces' addresses, so that they are read again.
@@ -156,7 +156,7 @@ impl Roll {
         self.addresses.clear();
     }
 
-    fn scan(&mut self, home: &Netns) {
+    fn scan(&mut self, host_netns: &Netns) {
         let mut known = std::mem::take(&mut self.addresses);
         for entry in
             self.folder.iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten()
@@ -165,7 +165,7 @@ impl Roll {
             else {
                 continue;
             };
-            let read = || Netns::open(&key.0).and_then(|netns| netns.addresses(home)).ok();
+            let read = || Netns::open(&key.0).and_then(|netns| netns.addresses(host_netns)).ok();
             if let Some(addresses) =
                 known.remove(&key).filter(|addresses| !addresses.is_empty()).or_else(read)
             {
@@ -176,7 +176,7 @@ impl Roll {
 }
 
 /// Whether this is the pod that arrived, and not an earlier one of the same name.
-pub(super) fn is_of(arrival: &Arrival, pod: &Pod) -> bool {
+pub(super) fn is_of(arrival: &CniAddRequest, pod: &Pod) -> bool {
     arrival.pod == pod.name.as_str()
         && arrival.uid.as_deref().is_none_or(|uid| pod.uid == uid.into())
 }

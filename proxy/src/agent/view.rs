@@ -7,9 +7,8 @@ use std::{
 };
 
 use rhumb_destination::{
-    Change, Config, Name, Object, Pod, Protocol, Service, Settings, Snapshot, Steward,
+    Change, Config, HandledBy, Name, Object, Pod, Protocol, Service, Settings, Snapshot,
 };
-
 use tokio::sync::watch;
 
 use crate::{
@@ -248,7 +247,7 @@ impl View {
             let now = known
                 .snapshot
                 .service_at(address)
-                .filter(|service| service.steward == Steward::Mesh);
+                .filter(|service| service.steward == HandledBy::Mesh);
             for port in old
                 .ports
                 .iter()
@@ -261,7 +260,7 @@ impl View {
 
     fn put_routes(&self, known: &Known, address: IpAddr) {
         let Some(service) =
-            known.snapshot.service_at(address).filter(|s| s.steward == Steward::Mesh)
+            known.snapshot.service_at(address).filter(|s| s.steward == HandledBy::Mesh)
         else {
             return;
         };

@@ -12,7 +12,7 @@ use std::{
 };
 
 use rhumb_capture::DnsRules;
-use rhumb_destination::{Collision, Question, Resolver, failure};
+use rhumb_destination::{Collision, QueryAction, Resolver, failure};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::JoinSet,
@@ -123,17 +123,17 @@ impl Service {
 }
 
 impl Lookups {
-    fn question(&self, query: &[u8], udp: bool) -> Question {
+    fn question(&self, query: &[u8], udp: bool) -> QueryAction {
         self.context.metrics.dns_queries.inc();
         if self.witness.is_observed {
-            return Question::Forward;
+            return QueryAction::Forward;
         }
         let question = self.resolver(&self.context.known.borrow()).question(query, udp);
-        if let Question::Answered(reply) = &question {
+        if let QueryAction::Answered(reply) = &question {
             self.witness.answered(reply, None);
         }
         // A locality name's address may be an alias, and it is cheaper to assume so than to look.
-        self.note_alias(matches!(question, Question::Answered(_)));
+        self.note_alias(matches!(question, QueryAction::Answered(_)));
         question
     }
 

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::HashMap, future::poll_fn, io, net::SocketAddr, rc::Rc};
 
-use rhumb_destination::{Question, Resolver};
+use rhumb_destination::{QueryAction, Resolver};
 use tokio::{
     io::Interest,
     sync::{Mutex, SetOnce},
@@ -46,12 +46,14 @@ async fn carry(lookups: Rc<Lookups>, client: Socket, nameserver: SocketAddr) -> 
         let mut unread = Vec::new();
         while let Some(query) = read(&client, &mut unread).await? {
             let query = match lookups.question(&query, false) {
-                Question::Answered(answer) => {
+                QueryAction::Answered(answer) => {
                     reply(&answer).await?;
                     continue;
                 }
-                Question::Mapped(other) => (mapped.borrow_mut().insert(id(&query), query), other).1,
-                Question::Forward => query,
+                QueryAction::Mapped(other) => {
+                    (mapped.borrow_mut().insert(id(&query), query), other).1
+                }
+                QueryAction::Forward => query,
             };
             if !server.initialized() {
                 let socket = lookups.caller.socket(|| socket::tcp(nameserver))?;

@@ -14,7 +14,7 @@ use nix::sys::socket::{
     sockopt,
 };
 use rhumb_capture::{REPLY_MARK, netlink::octets, nft::UDP};
-use rhumb_destination::{Question, Resolver};
+use rhumb_destination::{QueryAction, Resolver};
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::{
     io::Interest,
@@ -99,9 +99,9 @@ impl Listener {
 impl Lookups {
     async fn resolve(&self, query: &[u8], nameserver: SocketAddr) -> Option<Vec<u8>> {
         let mapped = match self.question(query, true) {
-            Question::Answered(reply) => return Some(reply),
-            Question::Mapped(mapped) => Some(mapped),
-            Question::Forward => None,
+            QueryAction::Answered(reply) => return Some(reply),
+            QueryAction::Mapped(mapped) => Some(mapped),
+            QueryAction::Forward => None,
         };
         // Silence is passed on as silence.
         match timeout(PATIENCE, self.ask(mapped.as_deref().unwrap_or(query), nameserver))

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use rhumb_capture::{DELIVERY_MARK, delivery_table, nft::Firewall};
+use rhumb_capture::{DELIVERY_MARK, delivery_table, nft::Nftables};
 use rhumb_destination::Inbound;
 use rustix::io::Errno;
 use tokio::{
@@ -206,8 +206,8 @@ impl Host {
     fn prepare(&self) -> io::Result<()> {
         let mut has_deliveries = lock(&self.caller.has_deliveries);
         if !*has_deliveries {
-            self.caller.netns.settle()?;
-            let written = Firewall::open().and_then(|mut pod| pod.apply(delivery_table()));
+            self.caller.netns.enter_sticky()?;
+            let written = Nftables::open().and_then(|mut pod| pod.apply(delivery_table()));
             written.map_err(io::Error::other)?;
             *has_deliveries = true;
         }

@@ -17,7 +17,7 @@ pub(crate) use credentials::{Anchors, Credentials};
 use dashmap::DashMap;
 pub(crate) use record::{Record, Refusal, Side};
 pub(crate) use renewal::Renewal;
-use rhumb_capture::MUTUAL_DSCP;
+use rhumb_capture::MTLS_DSCP;
 use rhumb_policy::Identity;
 
 use crate::socket::Socket;
@@ -51,7 +51,7 @@ impl Peers {
 
 /// Marks the packets of a socket, and so its SYN, as opening mTLS, or stops marking them.
 pub(crate) fn mark(socket: &socket2::Socket, to: SocketAddr, is_marked: bool) -> io::Result<()> {
-    let class = if is_marked { u32::from(MUTUAL_DSCP) << 2 } else { 0 };
+    let class = if is_marked { u32::from(MTLS_DSCP) << 2 } else { 0 };
     match to {
         SocketAddr::V4(_) => socket.set_tos_v4(class),
         SocketAddr::V6(_) => socket.set_tclass_v6(class),

@@ -119,8 +119,8 @@ impl Record {
         let refusal = match decision {
             Decision::Allowed => return true,
             Decision::Audited(_) => Refusal::Audit,
-            Decision::Refused(rhumb_destination::Refusal::Strict) => Refusal::Plaintext,
-            Decision::Refused(rhumb_destination::Refusal::Policy(_)) => Refusal::Policy,
+            Decision::Refused(rhumb_destination::DenyReason::Strict) => Refusal::Plaintext,
+            Decision::Refused(rhumb_destination::DenyReason::Policy(_)) => Refusal::Policy,
         };
         self.refused(
             refusal,

@@ -12,7 +12,9 @@ use rhumb_capture::{
     Aliases, BaseRules, Cloaked, LiveRules, NodeRules, PodGroup,
     nft::{Port, Ports, TCP, UDP},
 };
-use rhumb_destination::{Config, Name, Path, Protocol, Service, ServicePort, Snapshot, Steward};
+use rhumb_destination::{
+    Config, Disposition, HandledBy, Name, Protocol, Service, ServicePort, Snapshot,
+};
 use rhumb_policy::IpSet;
 
 /// Every Service port, sorted by what happens to it. Kept up to date one Service at a time.
@@ -71,14 +73,15 @@ impl ServicePorts {
         for (service, port) in
             service.iter().flat_map(|s| s.ports.iter().map(move |port| (s, port)))
         {
-            let balanced = snapshot.path_to(service, address, port, Some(node)) == Path::Balanced;
+            let balanced =
+                snapshot.path_to(service, address, port, Some(node)) == Disposition::Balanced;
             let served =
                 balanced || !snapshot.backends(service, address, port, Some(node)).is_empty();
-            let proxied = service.steward != Steward::OtherProxy;
+            let proxied = service.steward != HandledBy::OtherProxy;
             let member = [
                 balanced,
                 !balanced,
-                service.steward == Steward::Cluster,
+                service.steward == HandledBy::Cluster,
                 proxied && !served,
                 snapshot.pod_at(address).is_some(),
             ];

@@ -1,14 +1,11 @@
 //! The generated tables, run by a small model of netfilter, against the classifier.
 
-#[path = "../../../destination/tests/suite/world.rs"]
-mod world;
-
 use std::net::SocketAddr;
 
 use proptest::prelude::*;
 use rhumb_capture::nft::{Action, Hook, Match, Table};
-use rhumb_destination::{Caller, Class, Object, Target, classify};
-use world::{CALLER, NODE, World, address, targets, world};
+use rhumb_destination::{Class, Object, Source, Target, classify};
+use rhumb_fixtures::world::{self, CALLER, NODE, World, address, targets, world};
 
 use super::*;
 
@@ -132,7 +129,7 @@ impl Model {
     /// Whether kube-proxy knows this port, and if so whether it has endpoints for it.
     fn kube_proxy(&self, address: IpAddr, target: Target) -> Option<bool> {
         let service =
-            self.snapshot.service_at(address).filter(|s| s.steward != Steward::OtherProxy)?;
+            self.snapshot.service_at(address).filter(|s| s.steward != HandledBy::OtherProxy)?;
         let port = service.port(target.address.port(), target.protocol)?;
         Some(!self.snapshot.backends(service, address, port, Some(NODE)).is_empty())
     }
@@ -201,17 +198,17 @@ proptest! {
         let model = Model::new(world, iptables);
         let pod = CALLER.into();
         for (target, ..) in targets() {
-            let verdict = classify(&model.snapshot, &model.config, Caller { pod: Some(&pod), node: Some(NODE) }, target);
+            let verdict = classify(&model.snapshot, &model.config, Source { pod: Some(&pod), node: Some(NODE) }, target);
             let (to, aliased) = (verdict.address, verdict.address != target.address.ip());
             let cloaked = model.plan.cloak.contains(to);
             let wanted = match (verdict.path, model.unmeshed(to, target)) {
-                (Path::Balanced, _) => Fate::Agent,
-                (Path::Refused, _) => Fate::Refused,
-                (Path::PastKubeProxy, _) if !cloaked && model.kube_proxy_refuses(to, target) => Fate::Refused,
-                (Path::PastKubeProxy, _) => Fate::Network { to, masqueraded: !model.plan.keep_address.contains(to) },
+                (Disposition::Balanced, _) => Fate::Agent,
+                (Disposition::Refused, _) => Fate::Refused,
+                (Disposition::PastKubeProxy, _) if !cloaked && model.kube_proxy_refuses(to, target) => Fate::Refused,
+                (Disposition::PastKubeProxy, _) => Fate::Network { to, masqueraded: !model.plan.keep_address.contains(to) },
                 // A flow for a Service that no proxy took must not reach the address's other owner.
-                (Path::KubeProxy, Fate::Network { .. }) if model.plan.bypass.contains(to) => Fate::Refused,
-                (Path::KubeProxy | Path::AsDialled | Path::Sidecar, unmeshed) => unmeshed,
+                (Disposition::KubeProxy, Fate::Network { .. }) if model.plan.bypass.contains(to) => Fate::Refused,
+                (Disposition::KubeProxy | Disposition::AsDialled | Disposition::Sidecar, unmeshed) => unmeshed,
             };
             prop_assert_eq!(&model.fate(POD, &[&model.base, &model.live], target), &wanted, "{:?} {:?}", target, verdict);
 

@@ -17,12 +17,12 @@ use journal::Kind;
 pub(crate) use journal::{Filter, Journal};
 use names::Names;
 use rhumb_capture::{
-    Flow,
+    LoggedFlow,
     nft::{TCP, UDP},
 };
 use rhumb_destination::{
-    Answer, Caller, Collision, Name, Path, Protocol, Reason, Resolver, Target, Told, Verdict,
-    classify,
+    Answer, Collision, Disposition, DnsRewrite, Name, Protocol, Reason, Resolver, Source, Target,
+    Verdict, classify,
 };
 
 use crate::{
@@ -67,17 +67,18 @@ impl Witness {
             return;
         };
         for (owner, address) in addresses {
-            let told = resolver.map_or(Told::Same, |resolver| resolver.judge(&owner, address));
-            let meant = if let Told::Alias(alias) = told { alias } else { address };
+            let told = resolver
+                .map_or(DnsRewrite::Same, |resolver| resolver.classify_record(&owner, address));
+            let meant = if let DnsRewrite::Alias(alias) = told { alias } else { address };
             lock(&self.names).note(if self.is_observed { address } else { meant }, &name, meant);
             let (kind, finding, alias, collides_with) = match told {
-                Told::Same | Told::Unsure => continue,
-                Told::Alias(alias) => {
+                DnsRewrite::Same | DnsRewrite::Unsure => continue,
+                DnsRewrite::Alias(alias) => {
                     let finding =
                         format!("{name} resolves to {address}, and would get the alias {alias}");
                     (Kind::Alias, finding, Some(alias.to_string()), None)
                 }
-                Told::Collision(service) => {
+                DnsRewrite::Collision(service) => {
                     let Ok(name) = owner.parse() else { continue };
                     let other = Some(service.to_string());
                     (Kind::Collision, Collision { name, address, service }.to_string(), None, other)
@@ -100,7 +101,7 @@ impl Witness {
     }
 
     /// Takes the start of an outbound flow, as the application sent it.
-    pub(crate) fn dialled(&self, flow: Flow, Known { snapshot, config }: &Known) {
+    pub(crate) fn dialled(&self, flow: LoggedFlow, Known { snapshot, config }: &Known) {
         let protocol = match flow.protocol {
             TCP => Protocol::Tcp,
             UDP => Protocol::Udp,
@@ -111,7 +112,7 @@ impl Witness {
         let (name, meant) = lock(&self.names).find(dialled.ip()).unzip();
         let address = SocketAddr::new(meant.unwrap_or(dialled.ip()), dialled.port());
         let pod = snapshot.pod(&self.pod);
-        let caller = Caller { pod: Some(&self.pod), node: pod.map(|pod| pod.node.as_str()) };
+        let caller = Source { pod: Some(&self.pod), node: pod.map(|pod| pod.node.as_str()) };
         let verdict = classify(snapshot, config, caller, Target { address, protocol });
         // An alias from when the pod was enrolled leads where it always did.
         let is_held_alias = address == dialled && verdict.address != dialled.ip();
@@ -146,10 +147,10 @@ impl Witness {
 fn change(verdict: &Verdict) -> Option<String> {
     let would = match (verdict.path, &verdict.pod) {
         // kube-proxy does not serve that port either.
-        (Path::Refused, _) if verdict.reason == Reason::ServiceAlias => return None,
-        (Path::Refused, _) => "would be refused".into(),
-        (Path::PastKubeProxy, Some(pod)) => format!("would reach pod {pod}"),
-        (Path::PastKubeProxy, None) => "would leave the cluster, past kube-proxy".into(),
+        (Disposition::Refused, _) if verdict.reason == Reason::ServiceAlias => return None,
+        (Disposition::Refused, _) => "would be refused".into(),
+        (Disposition::PastKubeProxy, Some(pod)) => format!("would reach pod {pod}"),
+        (Disposition::PastKubeProxy, None) => "would leave the cluster, past kube-proxy".into(),
         _ => return None,
     };
     Some(match &verdict.shadows {

@@ -1,9 +1,10 @@
 //! Puts the plugin on a node, keeps it in the network configuration, and takes it away.
 
 use std::{
-    env,
-    fs::{self, File, Permissions},
-    io::{self, Read},
+    env, fs,
+    fs::{File, Permissions},
+    io,
+    io::Read,
     os::unix::{fs::PermissionsExt, net::UnixListener},
     path::{Path, PathBuf},
     thread,
@@ -12,7 +13,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{PLUGIN, RECORDS, ROSTER, Roster, SOCKET};
+use super::protocol::{HOLD_LIST, HoldList, PLUGIN, RECORDS, SOCKET};
 
 /// How long the runtime gets to notice that the plugin is out of the chain, before the file goes.
 const RUNTIME_RELOAD: Duration = Duration::from_secs(1);
@@ -44,13 +45,13 @@ impl Installation {
     }
 
     /// Whether an agent has installed and synced here, and nothing has been deleted since.
-    pub fn is_whole(&self) -> bool {
-        [PLUGIN, SOCKET, RECORDS, ROSTER].iter().all(|name| self.binaries.join(name).exists())
+    pub fn is_complete(&self) -> bool {
+        [PLUGIN, SOCKET, RECORDS, HOLD_LIST].iter().all(|name| self.binaries.join(name).exists())
     }
 
     /// Leaves the roster for the plugin.
-    pub fn write_roster(&self, roster: &Roster) -> io::Result<()> {
-        replace(&self.binaries.join(ROSTER), &*serde_json::to_vec(roster)?, 0o600)
+    pub fn write_hold_list(&self, hold_list: &HoldList) -> io::Result<()> {
+        replace(&self.binaries.join(HOLD_LIST), &*serde_json::to_vec(hold_list)?, 0o600)
     }
 
     /// Puts the plugin into the configuration that the runtime uses, and says if that changed it.
@@ -81,7 +82,7 @@ impl Installation {
                 changed.push(file);
             }
         }
-        for name in [ROSTER, SOCKET, PLUGIN, RECORDS] {
+        for name in [HOLD_LIST, SOCKET, PLUGIN, RECORDS] {
             if name == PLUGIN && !changed.is_empty() {
                 thread::sleep(RUNTIME_RELOAD);
             }

@@ -1,8 +1,8 @@
 //! One run of the plugin, as the CNI specification has it: environment and JSON in, JSON out.
 
 use std::{
-    env, fs,
-    io::{self, BufRead, BufReader, Read, Write},
+    env, fs, io,
+    io::{BufRead, BufReader, Read, Write},
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -11,12 +11,17 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Admission, Arrival, ROSTER, Roster, SOCKET, records};
+use super::{
+    protocol::{CniAddReply, CniAddRequest, HOLD_LIST, HoldList, SOCKET},
+    records,
+};
 
 const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
-const MOST_INPUT: u64 = 16 << 20;
-/// How long the agent is waited for: for a pod that the roster holds, and for any other.
-const PATIENCE: (Duration, Duration) = (Duration::from_secs(20), Duration::from_secs(3));
+const MAX_INPUT_BYTES: u64 = 16 << 20;
+/// How long the agent is waited for, for a pod that is on the hold list.
+const HELD_POD_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long the agent is waited for, for any other pod. That pod then starts anyway.
+const OTHER_POD_TIMEOUT: Duration = Duration::from_secs(3);
 
 const BAD_ENVIRONMENT: u32 = 4;
 const BAD_INPUT: u32 = 6;
@@ -24,7 +29,8 @@ const TRY_AGAIN_LATER: u32 = 11;
 
 /// Carries out `command`, the value of `CNI_COMMAND`.
 pub fn run_plugin(command: &str) -> ExitCode {
-    let input = serde_json::from_reader::<_, Value>(BufReader::new(io::stdin().take(MOST_INPUT)));
+    let input =
+        serde_json::from_reader::<_, Value>(BufReader::new(io::stdin().take(MAX_INPUT_BYTES)));
     let version = input
         .as_ref()
         .ok()
@@ -70,23 +76,24 @@ fn add() -> Result<(), (u32, String)> {
         return Ok(());
     };
     let uid = argument("K8S_POD_UID").filter(|uid| !uid.is_empty()).map(String::from);
-    let arrival = Arrival { pod: format!("{namespace}/{name}"), uid, netns: netns.into() };
+    let request = CniAddRequest { pod: format!("{namespace}/{name}"), uid, netns: netns.into() };
     // Without its record the agent finds the pod by its address, later.
-    let _ = records::add(&folder(), &container(), &arrival);
-    let roster =
-        fs::read(folder().join(ROSTER)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    let Roster { namespaces, pods } = roster.unwrap_or_default();
-    let held = pods.get(&arrival.pod).copied().unwrap_or(namespaces.contains(namespace));
-    let reason =
-        match ask(&folder().join(SOCKET), &arrival, if held { PATIENCE.0 } else { PATIENCE.1 }) {
-            Ok(Admission::Start) => return Ok(()),
-            Ok(Admission::Failed(reason)) => reason,
-            _ if !held => return Ok(()),
-            Ok(Admission::Unknown) => {
-                "the agent has not heard of the pod from the destination service".into()
-            }
-            Err(error) => format!("the agent on this node does not answer: {error}"),
-        };
+    let _ = records::add(&folder(), &container(), &request);
+    let hold_list = fs::read(folder().join(HOLD_LIST))
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    let HoldList { namespaces, pods } = hold_list.unwrap_or_default();
+    let held = pods.get(&request.pod).copied().unwrap_or(namespaces.contains(namespace));
+    let timeout = if held { HELD_POD_TIMEOUT } else { OTHER_POD_TIMEOUT };
+    let reason = match ask(&folder().join(SOCKET), &request, timeout) {
+        Ok(CniAddReply::Start) => return Ok(()),
+        Ok(CniAddReply::Failed(reason)) => reason,
+        _ if !held => return Ok(()),
+        Ok(CniAddReply::Unknown) => {
+            "the agent has not heard of the pod from the destination service".into()
+        }
+        Err(error) => format!("the agent on this node does not answer: {error}"),
+    };
     Err((TRY_AGAIN_LATER, format!("rhumb holds the pod until its rules are in: {reason}")))
 }
 
@@ -98,10 +105,10 @@ fn container() -> String {
     env::var("CNI_CONTAINERID").unwrap_or_default()
 }
 
-fn ask(socket: &Path, arrival: &Arrival, patience: Duration) -> io::Result<Admission> {
+fn ask(socket: &Path, request: &CniAddRequest, timeout: Duration) -> io::Result<CniAddReply> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(patience))?;
-    stream.write_all(format!("{}\n", serde_json::to_string(arrival)?).as_bytes())?;
+    stream.set_read_timeout(Some(timeout))?;
+    stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
     let mut line = String::new();
     BufReader::new(stream).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)

@@ -6,7 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Arrival, Installation, RECORDS};
+use super::{
+    install::Installation,
+    protocol::{CniAddRequest, RECORDS},
+};
 
 /// The record of one container, whose id the runtime gives.
 fn file(binaries: &Path, container: &str) -> PathBuf {
@@ -14,17 +17,17 @@ fn file(binaries: &Path, container: &str) -> PathBuf {
 }
 
 /// The folder is the agent's to make, so that nothing is left after an uninstall.
-pub(super) fn add(binaries: &Path, container: &str, arrival: &Arrival) -> io::Result<()> {
-    fs::write(file(binaries, container), serde_json::to_vec(arrival)?)
+pub(crate) fn add(binaries: &Path, container: &str, request: &CniAddRequest) -> io::Result<()> {
+    fs::write(file(binaries, container), serde_json::to_vec(request)?)
 }
 
-pub(super) fn remove(binaries: &Path, container: &str) -> io::Result<()> {
+pub(crate) fn remove(binaries: &Path, container: &str) -> io::Result<()> {
     fs::remove_file(file(binaries, container))
 }
 
 impl Installation {
     /// The pods that the plugin has seen come and not go, the newest last.
-    pub fn arrivals(&self) -> Vec<Arrival> {
+    pub fn recorded_pods(&self) -> Vec<CniAddRequest> {
         let files = fs::read_dir(self.binaries.join(RECORDS)).into_iter().flatten().flatten();
         let read = |entry: fs::DirEntry| {
             Some((
@@ -32,8 +35,8 @@ impl Installation {
                 serde_json::from_slice(&fs::read(entry.path()).ok()?).ok()?,
             ))
         };
-        let mut records: Vec<(_, Arrival)> = files.filter_map(read).collect();
+        let mut records: Vec<(_, CniAddRequest)> = files.filter_map(read).collect();
         records.sort_by_key(|(written, _)| *written);
-        records.into_iter().map(|(_, arrival)| arrival).collect()
+        records.into_iter().map(|(_, request)| request).collect()
     }
 }

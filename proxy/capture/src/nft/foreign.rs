@@ -1,42 +1,46 @@
 //! Other components' rules that change a flow's source before rhumb's masquerade sees it.
 
-use std::{collections::BTreeSet, io};
+use std::{collections::BTreeSet, ffi::CStr, io};
 
-use netlink_bindings::utils::IterableChunks;
-
-use super::{Firewall, message::message};
-use crate::{
-    netlink::{attribute, text},
-    node::MASQUERADE_PRIORITY,
+use netlink_bindings::{
+    nftables,
+    nftables::{ExprOps, IterableExprAttrs, OpGetchainDump, OpGetruleDump},
+    traits::NetlinkRequest,
 };
+
+use super::{message::header, nftables::Nftables, table::MASQUERADE_PRIORITY};
 
 /// These masquerade only what was sent to a Service or a host port.
 const HARMLESS: [&str; 3] = ["KUBE-POSTROUTING", "CNI-HOSTPORT-MASQ", "cni_hostport"];
 
-impl Firewall {
+impl Nftables {
     /// The chains that do so, each as `FAMILY TABLE CHAIN`. Legacy iptables cannot be seen.
     pub fn earlier_masquerades(&self) -> io::Result<BTreeSet<String>> {
         let mut found = BTreeSet::new();
         for (family, family_name) in
             [(libc::NFPROTO_IPV4, "ip"), (libc::NFPROTO_IPV6, "ip6"), (libc::NFPROTO_INET, "inet")]
         {
-            let all = message(libc::NFT_MSG_GETCHAIN, libc::NLM_F_DUMP, family, "", |m| m);
-            let mut due: Vec<_> = self.query(&all)?.iter().filter_map(|c| earlier(c)).collect();
+            let all = nftables::Request::new().op_getchain_dump(&header(family));
+            let mut to_visit: Vec<_> =
+                self.query(&all)?.iter().filter_map(|c| earlier(c)).collect();
             let mut seen = BTreeSet::new();
-            while let Some((table, chain)) = due.pop() {
+            while let Some((table, chain)) = to_visit.pop() {
                 let is_harmless = HARMLESS.contains(&&*chain) || HARMLESS.contains(&&*table);
                 if is_harmless || !seen.insert((table.clone(), chain.clone())) {
                     continue;
                 }
-                let rules = message(libc::NFT_MSG_GETRULE, libc::NLM_F_DUMP, family, &table, |m| {
-                    m.text(2, &chain)
-                });
-                for rule in self.query(&rules)? {
-                    for (_, expression) in
-                        IterableChunks::new(attribute(&rule, 4).unwrap_or_default())
-                    {
-                        due.extend(jump(expression).map(|to| (table.clone(), to.to_owned())));
-                        if changes_source(expression) {
+                let mut rules = nftables::Request::new().op_getrule_dump(&header(family));
+                rules
+                    .encode()
+                    .push_table_bytes(table.as_bytes())
+                    .push_chain_bytes(chain.as_bytes());
+                for reply in self.query(&rules)? {
+                    let Ok(list) = OpGetruleDump::decode_reply(&reply).1.get_expressions() else {
+                        continue;
+                    };
+                    for expression in list.get_elem() {
+                        to_visit.extend(jump_target(&expression).map(|to| (table.clone(), to)));
+                        if changes_source(&expression) {
                             found.insert(format!("{family_name} {table} {chain}"));
                         }
                     }
@@ -48,27 +52,33 @@ impl Firewall {
 }
 
 /// The table and name of a foreign NAT chain at postrouting, unless it comes after rhumb's.
-fn earlier(chain: &[u8]) -> Option<(String, String)> {
-    let (table, hook) = (text(chain, 1)?, attribute(chain, 4)?);
-    let number = |kind| Some(i32::from_be_bytes(*attribute(hook, kind)?.first_chunk()?));
-    let is_earlier = text(chain, 7)? == "nat"
-        && number(1)? == libc::NF_INET_POST_ROUTING
-        && number(2)? <= MASQUERADE_PRIORITY;
-    (is_earlier && !table.starts_with("rhumb_") && table != "kube-proxy")
-        .then_some((table.into(), text(chain, 3)?.into()))
+fn earlier(reply: &[u8]) -> Option<(String, String)> {
+    let (_, chain) = OpGetchainDump::decode_reply(reply);
+    let hook = chain.get_hook().ok()?;
+    let is_earlier = chain.get_type().ok()? == c"nat"
+        && hook.get_num().ok()? == libc::NF_INET_POST_ROUTING as u32
+        && hook.get_priority().ok()? <= MASQUERADE_PRIORITY;
+    let table = text(chain.get_table().ok()?)?;
+    let is_foreign = !table.starts_with("rhumb_") && table != "kube-proxy";
+    (is_earlier && is_foreign).then_some((table, text(chain.get_name().ok()?)?))
 }
 
-fn jump(expression: &[u8]) -> Option<&str> {
-    let data = attribute(expression, 2).filter(|_| text(expression, 1) == Some("immediate"))?;
-    text(attribute(attribute(data, 2)?, 2)?, 2)
+/// The chain that a `jump` or `goto` leads to.
+fn jump_target(expression: &IterableExprAttrs<'_>) -> Option<String> {
+    let Ok(ExprOps::Immediate(immediate)) = expression.get_data() else { return None };
+    text(immediate.get_data().ok()?.get_verdict().ok()?.get_chain().ok()?)
 }
 
-/// A `target` is what iptables-nft writes.
-fn changes_source(expression: &[u8]) -> bool {
-    let data = attribute(expression, 2).unwrap_or_default();
-    match text(expression, 1) {
-        Some("masq" | "nat") => true,
-        Some("target") => matches!(text(data, 1), Some("MASQUERADE" | "SNAT")),
-        _ => false,
+fn changes_source(expression: &IterableExprAttrs<'_>) -> bool {
+    match expression.get_data() {
+        // This is the form that iptables-nft writes.
+        Ok(ExprOps::Target(target)) => {
+            target.get_name().is_ok_and(|name| name == c"MASQUERADE" || name == c"SNAT")
+        }
+        _ => expression.get_name().is_ok_and(|name| name == c"masq" || name == c"nat"),
     }
+}
+
+fn text(name: &CStr) -> Option<String> {
+    name.to_str().ok().map(String::from)
 }

@@ -1,178 +1,245 @@
-//! nftables' netlink messages. The numbers are those of `linux/netfilter/nf_tables.h`.
+//! The netlink messages that edit one nftables table.
+//!
+//! [`Edits`] collects them, and [`transaction`] makes the kernel apply all of them or none.
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
-use super::{Chain, Family, Hook, Port, Table};
-use crate::netlink::{Request, octets};
+use netlink_bindings::{
+    nftables::{
+        self, Nfgenmsg, PushSetelemListAttrs, SetElemFlags, SetFlags, TableFlags, VerdictCode,
+    },
+    traits::{NetlinkRequest, Pusher},
+};
 
-/// `struct nfgenmsg`, which starts every message.
-pub(super) const HEADER: usize = 4;
-pub(super) const TABLE_OWNER: u32 = 2;
+use super::table::{Chain, Family, Hook, Port, Table};
+use crate::netlink::request::{Request, octets};
+
 /// Keeps one message's elements under an attribute's 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 1000;
 
-/// One message, in a request of its own. Every message starts by naming its table.
-pub(super) fn message(
-    kind: i32,
-    flags: i32,
-    family: i32,
-    table: &str,
-    body: impl FnOnce(&mut Request) -> &mut Request,
-) -> Request {
-    let mut request = Request::default();
-    let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16;
-    request.message(kind, flags, &[family as u8, 0, 0, 0], |m| body(m.text(1, table)));
-    request
+// The numbers by which the `nft` program knows a set's type. The kernel only stores them.
+const TYPE_IPV4_ADDRESS: u32 = 7;
+const TYPE_IPV6_ADDRESS: u32 = 8;
+const TYPE_PROTOCOL: u32 = 12;
+const TYPE_PORT: u32 = 13;
+/// How many bits each field's type takes in the type of a concatenation.
+const TYPE_BITS: u32 = 6;
+
+/// The start of every message about a table of this family.
+pub(crate) fn header(family: i32) -> Nfgenmsg {
+    Nfgenmsg { nfgen_family: family as u8, ..Nfgenmsg::new() }
+}
+
+/// The header for rhumb's own tables, which are all of the `inet` family.
+pub(crate) fn inet() -> Nfgenmsg {
+    header(libc::NFPROTO_INET)
 }
 
 /// Messages that take effect together, or not at all.
-pub(super) fn transaction(messages: &[Request]) -> Request {
-    let header = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
-    let mut request = Request::default();
-    request.message(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &header, |m| m);
+pub(crate) fn transaction(messages: &[Request]) -> Request {
+    let mut header = Nfgenmsg::new();
+    header.set_res_id(libc::NFNL_SUBSYS_NFTABLES as u16);
+    let mut request = Request::of(&nftables::Request::new().op_batch_begin_do(&header));
     for message in messages {
         request.raw(message.as_bytes());
     }
-    request.message(libc::NFNL_MSG_BATCH_END as u16, 0, &header, |m| m);
+    request.raw(Request::of(&nftables::Request::new().op_batch_end_do(&header)).as_bytes());
     request
 }
 
+/// Whether elements go into a set or out of it.
+#[derive(Clone, Copy)]
+pub(crate) enum SetEdit {
+    Add,
+    Delete,
+}
+
+/// One element of a set.
+struct Element {
+    key: Vec<u8>,
+    /// Whether it is the first key after a range, in a set of ranges.
+    ends_interval: bool,
+}
+
 /// A list of edits to one table.
-pub(super) struct Edits<'a> {
-    table: &'a str,
-    pub(super) messages: Vec<Request>,
+pub(crate) struct Edits<'a> {
+    table: &'a [u8],
+    pub(crate) messages: Vec<Request>,
 }
 
 impl<'a> Edits<'a> {
-    pub(super) fn new(table: &'a str) -> Self {
-        Self { table, messages: Vec::new() }
+    pub(crate) fn new(table: &'a str) -> Self {
+        Self { table: table.as_bytes(), messages: Vec::new() }
     }
 
-    pub(super) fn add_table(&mut self, table: &Table) {
+    pub(crate) fn add_table(&mut self, table: &Table) {
         // The form in which `nft` stores a comment: type 0, a length, and the text.
         let comment =
             [&[0, table.comment.len() as u8 + 1], table.comment.as_bytes(), &[0]].concat();
-        let flags = if table.owned { TABLE_OWNER } else { 0 };
-        self.add(libc::NFT_MSG_NEWTABLE, |m| m.be32(2, flags).bytes(6, &comment));
+        let flags = if table.owned { TableFlags::Owner as u32 } else { 0 };
+        let mut op = nftables::Request::new().set_create().op_newtable_do(&inet());
+        op.encode().push_name_bytes(self.table).push_flags(flags).push_userdata(&comment);
+        self.push(&op);
     }
 
-    pub(super) fn delete_table(&mut self) {
-        self.delete(libc::NFT_MSG_DELTABLE, |m| m);
+    pub(crate) fn delete_table(&mut self) {
+        let mut op = nftables::Request::new().op_deltable_do(&inet());
+        op.encode().push_name_bytes(self.table);
+        self.push(&op);
     }
 
-    pub(super) fn delete_rules(&mut self) {
-        self.delete(libc::NFT_MSG_DELRULE, |m| m);
+    /// Deletes the rules of every chain.
+    pub(crate) fn delete_rules(&mut self) {
+        let mut op = nftables::Request::new().op_delrule_do(&inet());
+        op.encode().push_table_bytes(self.table);
+        self.push(&op);
     }
 
-    pub(super) fn delete_chain(&mut self, name: &str) {
-        self.delete(libc::NFT_MSG_DELCHAIN, |m| m.text(3, name));
+    pub(crate) fn delete_chain(&mut self, name: &[u8]) {
+        let mut op = nftables::Request::new().op_delchain_do(&inet());
+        op.encode().push_table_bytes(self.table).push_name_bytes(name);
+        self.push(&op);
     }
 
-    pub(super) fn delete_set(&mut self, name: &str) {
-        self.delete(libc::NFT_MSG_DELSET, |m| m.text(2, name));
+    pub(crate) fn delete_set(&mut self, name: &[u8]) {
+        let mut op = nftables::Request::new().op_delset_do(&inet());
+        op.encode().push_table_bytes(self.table).push_name_bytes(name);
+        self.push(&op);
     }
 
-    pub(super) fn add_chain(&mut self, chain: &Chain) {
+    /// Adds a chain and its rules.
+    pub(crate) fn add_chain(&mut self, chain: &Chain) {
         let (kind, hook) = match chain.hook {
-            Hook::NatPrerouting => ("nat", libc::NF_INET_PRE_ROUTING),
-            Hook::NatOutput => ("nat", libc::NF_INET_LOCAL_OUT),
-            Hook::NatPostrouting => ("nat", libc::NF_INET_POST_ROUTING),
-            Hook::FilterPrerouting => ("filter", libc::NF_INET_PRE_ROUTING),
-            Hook::RouteOutput => ("route", libc::NF_INET_LOCAL_OUT),
-            Hook::FilterInput => ("filter", libc::NF_INET_LOCAL_IN),
-            Hook::FilterOutput => ("filter", libc::NF_INET_LOCAL_OUT),
-            Hook::FilterPostrouting => ("filter", libc::NF_INET_POST_ROUTING),
-            Hook::FilterForward => ("filter", libc::NF_INET_FORWARD),
+            Hook::NatPrerouting => (c"nat", libc::NF_INET_PRE_ROUTING),
+            Hook::NatOutput => (c"nat", libc::NF_INET_LOCAL_OUT),
+            Hook::NatPostrouting => (c"nat", libc::NF_INET_POST_ROUTING),
+            Hook::FilterPrerouting => (c"filter", libc::NF_INET_PRE_ROUTING),
+            Hook::RouteOutput => (c"route", libc::NF_INET_LOCAL_OUT),
+            Hook::FilterInput => (c"filter", libc::NF_INET_LOCAL_IN),
+            Hook::FilterOutput => (c"filter", libc::NF_INET_LOCAL_OUT),
+            Hook::FilterPostrouting => (c"filter", libc::NF_INET_POST_ROUTING),
+            Hook::FilterForward => (c"filter", libc::NF_INET_FORWARD),
         };
-        self.add(libc::NFT_MSG_NEWCHAIN, |m| {
-            m.text(3, &chain.name).be32(5, libc::NF_ACCEPT as u32).text(7, kind);
-            m.nested(4, |at| at.be32(1, hook as u32).be32(2, chain.priority as u32))
-        });
+        let name = chain.name.as_bytes();
+        let mut op = nftables::Request::new().set_create().op_newchain_do(&inet());
+        op.encode()
+            .push_table_bytes(self.table)
+            .push_name_bytes(name)
+            .push_policy(VerdictCode::Accept as u32)
+            .push_type(kind)
+            .nested_hook()
+            .push_num(hook as u32)
+            .push_priority(chain.priority);
+        self.push(&op);
         for variant in chain.rules.iter().flat_map(|rule| rule.variants()) {
-            self.push(libc::NFT_MSG_NEWRULE, libc::NLM_F_CREATE | libc::NLM_F_APPEND, |m| {
-                m.text(2, &chain.name).nested(4, |list| variant.compile(list))
-            });
+            let mut op = nftables::Request::new().set_create().set_append().op_newrule_do(&inet());
+            variant.compile(
+                op.encode()
+                    .push_table_bytes(self.table)
+                    .push_chain_bytes(name)
+                    .nested_expressions()
+                    .as_vec_mut(),
+            );
+            self.push(&op);
         }
     }
 
-    pub(super) fn add_range_set(&mut self, name: &str, ranges: &[RangeInclusive<IpAddr>]) {
+    /// Adds a set of address ranges, with its elements.
+    pub(crate) fn add_range_set(&mut self, name: &str, ranges: &[RangeInclusive<IpAddr>]) {
         for family in Family::BOTH {
-            let (kind, length) = family.pick((7, 4), (8, 16));
-            self.add_set(&family.set(name), libc::NFT_SET_INTERVAL, kind, length);
+            let set = family.set(name);
+            let key_type = family.pick(TYPE_IPV4_ADDRESS, TYPE_IPV6_ADDRESS);
+            self.add_set(&set, SetFlags::Interval as u32, key_type, family.pick(4, 16));
             // A range is its first address, and an end mark on the address after its last.
-            let bounds = ranges
-                .iter()
-                .filter(|range| Family::of(*range.start()) == family)
-                .flat_map(|range| {
-                    let end = successor(octets(*range.end())).map(|key| (key, true));
-                    [(octets(*range.start()), false)].into_iter().chain(end)
-                });
-            self.elements(true, &family.set(name), &bounds.collect::<Vec<_>>());
+            let mut bounds = Vec::new();
+            for range in ranges.iter().filter(|range| Family::of(*range.start()) == family) {
+                bounds.push(Element { key: octets(*range.start()), ends_interval: false });
+                let after = successor(octets(*range.end()));
+                bounds.extend(after.map(|key| Element { key, ends_interval: true }));
+            }
+            self.edit_elements(SetEdit::Add, &set, &bounds);
         }
     }
 
-    pub(super) fn add_port_set(&mut self, name: &str) {
+    /// Adds an empty set whose keys are an address, a protocol and a port.
+    pub(crate) fn add_port_set(&mut self, name: &str) {
         for family in Family::BOTH {
-            // `nft` reads the type as six bits per field: an address, a protocol and a port.
-            let kind = family.pick(7, 8) << 12 | 12 << 6 | 13;
-            self.add_set(&family.set(name), 0, kind, family.pick(12, 24));
+            let address = family.pick(TYPE_IPV4_ADDRESS, TYPE_IPV6_ADDRESS);
+            let key_type = (address << TYPE_BITS | TYPE_PROTOCOL) << TYPE_BITS | TYPE_PORT;
+            self.add_set(&family.set(name), 0, key_type, family.pick(12, 24));
         }
     }
 
-    /// Adds ports to a set, or removes them.
-    pub(super) fn edit_ports<'p>(
+    pub(crate) fn edit_ports<'p>(
         &mut self,
-        add: bool,
+        edit: SetEdit,
         name: &str,
         ports: impl Iterator<Item = &'p Port>,
     ) {
-        let mut keys = [Vec::new(), Vec::new()];
+        let mut by_family = [Vec::new(), Vec::new()];
         for port in ports {
+            // Each field of a key is padded to four bytes.
             let [high, low] = port.port.to_be_bytes();
             let key =
                 [&octets(port.address)[..], &[port.protocol, 0, 0, 0, high, low, 0, 0]].concat();
-            keys[Family::of(port.address) as usize].push((key, false));
+            by_family[Family::of(port.address) as usize]
+                .push(Element { key, ends_interval: false });
         }
         for family in Family::BOTH {
-            self.elements(add, &family.set(name), &keys[family as usize]);
+            self.edit_elements(edit, &family.set(name), &by_family[family as usize]);
         }
     }
 
-    fn add_set(&mut self, name: &str, flags: i32, kind: u32, length: u32) {
+    fn add_set(&mut self, name: &str, flags: u32, key_type: u32, key_bytes: u32) {
+        // The kernel wants an id that no other new set of the transaction has.
         let id = self.messages.len() as u32;
-        self.add(libc::NFT_MSG_NEWSET, |m| {
-            m.text(2, name).be32(3, flags as u32).be32(4, kind).be32(5, length).be32(10, id)
-        });
+        let mut op = nftables::Request::new().set_create().op_newset_do(&inet());
+        op.encode()
+            .push_table_bytes(self.table)
+            .push_name_bytes(name.as_bytes())
+            .push_flags(flags)
+            .push_key_type(key_type)
+            .push_key_len(key_bytes)
+            .push_id(id);
+        self.push(&op);
     }
 
-    fn elements(&mut self, add: bool, set: &str, keys: &[(Vec<u8>, bool)]) {
-        let (kind, flags) = match add {
-            true => (libc::NFT_MSG_NEWSETELEM, libc::NLM_F_CREATE),
-            false => (libc::NFT_MSG_DELSETELEM, 0),
-        };
-        for chunk in keys.chunks(ELEMENTS_PER_MESSAGE) {
-            self.push(kind, flags, |m| {
-                m.text(2, set).nested(3, |list| {
-                    chunk.iter().fold(list, |list, (key, is_end)| {
-                        list.nested(1, |e| {
-                            if *is_end { e.data(1, key).be32(3, 1) } else { e.data(1, key) }
-                        })
-                    })
-                })
-            });
+    fn edit_elements(&mut self, edit: SetEdit, set: &str, elements: &[Element]) {
+        for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
+            match edit {
+                SetEdit::Add => {
+                    let mut op = nftables::Request::new().set_create().op_newsetelem_do(&inet());
+                    self.list_elements(op.encode(), set, chunk);
+                    self.push(&op);
+                }
+                SetEdit::Delete => {
+                    let mut op = nftables::Request::new().op_delsetelem_do(&inet());
+                    self.list_elements(op.encode(), set, chunk);
+                    self.push(&op);
+                }
+            }
         }
     }
 
-    fn add(&mut self, kind: i32, body: impl FnOnce(&mut Request) -> &mut Request) {
-        self.push(kind, libc::NLM_F_CREATE, body);
+    fn list_elements(
+        &self,
+        message: PushSetelemListAttrs<&mut Vec<u8>>,
+        set: &str,
+        elements: &[Element],
+    ) {
+        let mut list =
+            message.push_table_bytes(self.table).push_set_bytes(set.as_bytes()).nested_elements();
+        for Element { key, ends_interval } in elements {
+            let mut element = list.nested_elem().nested_key().push_value(key).end_nested();
+            if *ends_interval {
+                element = element.push_flags(&(SetElemFlags::IntervalEnd as u32).to_be_bytes());
+            }
+            list = element.end_nested();
+        }
     }
 
-    fn delete(&mut self, kind: i32, body: impl FnOnce(&mut Request) -> &mut Request) {
-        self.push(kind, 0, body);
-    }
-
-    fn push(&mut self, kind: i32, flags: i32, body: impl FnOnce(&mut Request) -> &mut Request) {
-        self.messages.push(message(kind, flags, libc::NFPROTO_INET, self.table, body));
+    fn push(&mut self, operation: &impl NetlinkRequest) {
+        self.messages.push(Request::of(operation));
     }
 }
 

@@ -15,9 +15,9 @@ impl Kernel {
         if self.owes_release {
             return;
         }
-        for (path, netns) in rhumb_capture::abandoned(&self.site.home, named) {
+        for (path, netns) in rhumb_capture::abandoned(&self.site.host_netns, named) {
             if self.members.values().all(|member| member.caller.netns.id() != netns.id()) {
-                let error = rhumb_capture::restore(&netns, &self.site.home)
+                let error = rhumb_capture::restore(&netns, &self.site.host_netns)
                     .err()
                     .map(|error| error.to_string());
                 tracing::info!(
@@ -126,7 +126,8 @@ impl Kernel {
                 .chain(&self.leaving)
                 .any(|other| other.caller.netns.id() == id);
             if !(is_back || self.superseded)
-                && let Err(error) = rhumb_capture::restore(&member.caller.netns, &self.site.home)
+                && let Err(error) =
+                    rhumb_capture::restore(&member.caller.netns, &self.site.host_netns)
             {
                 tracing::warn!(%pod, %error, "cannot remove the base table");
             }

@@ -7,14 +7,14 @@ use super::{Kernel, member};
 impl Kernel {
     /// Finds out which agent leads. If a newer one has died, this one does again.
     pub(in crate::agent) fn look_around(&mut self) {
-        let superseded = self.presence.is_superseded();
+        let superseded = self.leader_lock.is_superseded();
         if std::mem::replace(&mut self.superseded, superseded) != superseded {
             match superseded {
                 true => tracing::info!("a newer agent has taken over"),
                 false => tracing::info!("the other agent has gone; this one keeps the rules"),
             }
         }
-        self.node.defer(superseded);
+        self.node.set_standby(superseded);
         self.members.values_mut().for_each(|member| member.defer(superseded));
     }
 
@@ -22,8 +22,9 @@ impl Kernel {
     /// [`Self::sync`] has work to do.
     pub(in crate::agent) fn inspect(&mut self) -> (u64, bool) {
         self.look_around();
-        let has_company = self.presence.has_company();
-        let is_alone_now = std::mem::replace(&mut self.had_company, has_company) && !has_company;
+        let has_peer_agent = self.leader_lock.has_peer_agent();
+        let is_alone_now =
+            std::mem::replace(&mut self.had_company, has_peer_agent) && !has_peer_agent;
         if is_alone_now || (self.owes_release && !self.superseded) {
             self.release_abandoned(&[]);
         }
@@ -34,7 +35,7 @@ impl Kernel {
             != self.unsupported;
         stale |= self.leaving.iter().any(|member| !member.holds_aliases());
         stale |= self.members.values().chain(&self.leaving).any(|m| m.reception.is_stale());
-        if let Ok(addresses) = self.site.home.addresses(&self.site.home) {
+        if let Ok(addresses) = self.site.host_netns.addresses(&self.site.host_netns) {
             stale |= std::mem::replace(&mut self.addresses, addresses) != self.addresses;
         }
         // A tap has ended.
@@ -58,7 +59,7 @@ impl Kernel {
                 return false;
             }
             stale |= repaired(pod.as_str(), member.repair());
-            if let Ok(addresses) = member.caller.netns.addresses(&self.site.home) {
+            if let Ok(addresses) = member.caller.netns.addresses(&self.site.host_netns) {
                 stale |= member.caller.addresses.swap(addresses.into()) != member.addresses();
             }
             true

@@ -12,9 +12,9 @@ use std::{
 };
 
 use rhumb_capture::{
-    Error, MASQUERADE_TABLE, Netns, NodeRules, Presence, Unsupported, can_cloak,
+    Error, LeaderLock, MASQUERADE_TABLE, Netns, NodeRules, Unsupported, can_cloak,
     kube_proxy_uses_iptables, masquerade_table,
-    nft::{Firewall, Port, Ports},
+    nft::{Nftables, Port, Ports},
 };
 use rhumb_destination::{Inbound, Name};
 use rhumb_policy::{IpSet, MtlsMode};
@@ -43,11 +43,11 @@ const CANNOT_CLOAK: &str = "kube-proxy will refuse some excluded addresses, and 
 
 pub(super) struct Kernel {
     site: Surroundings,
-    node: Firewall,
+    node: Nftables,
     /// The node's name, and what its interfaces have.
     name: String,
     addresses: Vec<IpAddr>,
-    presence: Presence,
+    leader_lock: LeaderLock,
     /// Whether a newer agent keeps what outlives them both. This one then only carries traffic.
     pub(super) superseded: bool,
     /// Whether another agent was here at the last look, whose pods could not be judged abandoned.
@@ -72,18 +72,18 @@ impl Kernel {
     /// No flow is touched yet.
     pub(super) fn open(
         name: String,
-        presence: Presence,
+        leader_lock: LeaderLock,
         site: Surroundings,
     ) -> Result<Self, Error> {
-        let node = Firewall::open()?;
+        let node = Nftables::open()?;
         Ok(Self {
             name,
-            addresses: site.home.addresses(&site.home)?,
+            addresses: site.host_netns.addresses(&site.host_netns)?,
             site,
-            superseded: presence.is_superseded(),
+            superseded: leader_lock.is_superseded(),
             owes_release: false,
-            had_company: presence.has_company(),
-            presence,
+            had_company: leader_lock.has_peer_agent(),
+            leader_lock,
             iptables: kube_proxy_uses_iptables(&node),
             can_cloak: can_cloak(&node),
             unsupported: Unsupported::detect(&node),
@@ -98,7 +98,7 @@ impl Kernel {
 
     /// Takes over from any older agent.
     pub(super) fn lead(&mut self) -> Result<(), Error> {
-        self.presence.claim().map(|()| self.superseded = false)
+        self.leader_lock.claim().map(|()| self.superseded = false)
     }
 
     /// Whether this agent has failed to enrol a pod that an older one still serves.
@@ -223,8 +223,8 @@ impl Kernel {
         addresses
     }
 
-    pub(super) fn home(&self) -> &Netns {
-        &self.site.home
+    pub(super) fn host_netns(&self) -> &Netns {
+        &self.site.host_netns
     }
 
     /// What the operator should know about this node.
@@ -262,7 +262,7 @@ impl Kernel {
         {
             return Err(member::Error::Shared(other.clone()));
         }
-        let has_udp = netns.has_udp_sockets(&self.site.home)?;
+        let has_udp = netns.has_udp_sockets(&self.site.host_netns)?;
         let mut member = Member::new(name, path, (netns, is_observed), &self.site)?;
         member.defer(self.superseded);
         let what = if is_observed { "observing" } else { "enrolling" };

@@ -1,0 +1,27 @@
+//! What one case sends, and how every contender is configured for it.
+
+/// Of the Service, the backend and the proxy alike.
+pub const PORT: u16 = 8000;
+
+/// What is sent, and how a proxy is to treat it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    /// Small HTTP/1.1 exchanges, relayed as bytes.
+    Tcp,
+    Http1,
+    Http2,
+    /// As TCP, with large replies.
+    Bulk,
+    /// As TCP, with a connection for each request.
+    Connect,
+    /// As TCP, to the on-prem host.
+    External,
+}
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub mode: Mode,
+    pub workers: usize,
+    /// Whether rhumb has an agent at each end. The others stay plain.
+    pub mtls: bool,
+}

@@ -1,0 +1,231 @@
+//! Collisions as findings.
+
+use std::collections::BTreeSet;
+
+use rhumb_destination_core::{Protocol, ServicePort};
+
+use super::{
+    evaluate::{Breaks, Conflict, HostVerdict, origin},
+    rule::Rule,
+};
+use crate::{
+    context::Context,
+    data_plane::ProxyMode,
+    finding::{
+        Finding,
+        Level::{Fail, Ok, Warn},
+    },
+    format::pluralize,
+    hosts::host::{Host, short},
+};
+
+pub(crate) fn findings(
+    context: &Context<'_>,
+    hosts: &[Host],
+    verdicts: &[HostVerdict<'_>],
+) -> Vec<Finding> {
+    let has_linkerd = context.has_linkerd;
+    let mut found = Vec::new();
+    let [mut later, mut reserved, mut dropped, mut fixed, mut pods] = [const { Vec::new() }; 5];
+    let mut origins = BTreeSet::new();
+    for one in verdicts {
+        let is_placeholder =
+            matches!(one.clash, Conflict::Service(service, _) if context.is_placeholder(service));
+        match (&one.clash, one.breaks) {
+            _ if one.is_fixed => {
+                origins
+                    .extend(one.rules.iter().filter(|p| p.spec.selects_all()).map(|p| origin(p)));
+                fixed.push(one);
+            }
+            (Conflict::PodRange, _) => pods.push(one),
+            (_, Breaks::Never) => reserved.push(one),
+            (Conflict::Service(..), Breaks::Today) if is_placeholder => dropped.push(one),
+            (Conflict::Free, _) => later.push(one),
+            (Conflict::Dropped, _) => dropped.push(one),
+            (Conflict::Service(..) | Conflict::Pod(_), _) => found.push(collision(context, one)),
+        }
+    }
+    found.sort_by_key(|finding| std::cmp::Reverse(finding.level));
+    let is_sure = dropped.iter().any(|one| is_sure(one));
+    let more = if found.is_empty() && dropped.is_empty() { "host" } else { "more host" };
+    let is_bare = |one: &&HostVerdict<'_>| {
+        has_linkerd
+            && one.host.label.is_none()
+            && !one.host.is_presumed
+            && matches!(one.clash, Conflict::Service(..))
+    };
+    let bare = listed(&fixed.iter().copied().filter(is_bare).collect::<Vec<_>>());
+    let origins = Vec::from_iter(origins).join(" and ");
+    let (dropped, later, reserved, fixed, pods) =
+        (listed(&dropped), listed(&later), listed(&reserved), listed(&fixed), listed(&pods));
+    let hosts_in = |items: &[String]| pluralize(items.len(), "host");
+    let groups = [
+        Finding::new(
+            if is_sure { Fail } else { Warn },
+            "dropped",
+            format!("kube-proxy drops calls to {} in the Service range", hosts_in(&dropped)),
+        )
+        .about(&dropped)
+        .fix("a rule for each, with cloak: true"),
+        Finding::new(
+            Warn,
+            "later",
+            format!(
+                "{} could collide with a future Service; see rhumb reserve",
+                pluralize(later.len(), more)
+            ),
+        )
+        .about(&later),
+        Finding::new(
+            Warn,
+            "pod-range",
+            format!("{} in a pod range, which rhumb cannot mend", hosts_in(&pods)),
+        )
+        .about(&pods),
+        Finding::new(Ok, "reserved", format!("{} with a reserved address", hosts_in(&reserved)))
+            .about(&reserved),
+        Finding::new(Ok, "fixed", format!("enrolled pods reach {} by {origins}", hosts_in(&fixed)))
+            .about(&fixed),
+        Finding::new(Warn, "linkerd", "pods with Linkerd's sidecar must call these by name")
+            .about(bare),
+    ];
+    found.extend(groups.into_iter().filter_map(Finding::if_any));
+    found.extend(unchecked(context, hosts, verdicts.is_empty()).into_iter().flatten());
+    found
+}
+
+/// Whether the host is known to be there, and no rule was meant for it.
+fn is_sure(one: &HostVerdict<'_>) -> bool {
+    let is_scoped =
+        !one.rules.is_empty() && one.rules.iter().all(|policy| !policy.spec.selects_all());
+    !one.host.is_presumed && !is_scoped
+}
+
+fn listed(all: &[&HostVerdict<'_>]) -> Vec<String> {
+    let line = |one: &&HostVerdict<'_>| match (&one.host.label, one.host.range) {
+        (Some(label), Some(range)) => format!("{label} at {}", short(range)),
+        _ if one.host.is_presumed => format!("{} in {}", one.host, one.host.source),
+        _ => one.host.to_string(),
+    };
+    let mut seen = BTreeSet::new();
+    all.iter().map(line).filter(|line| seen.insert(line.clone())).collect()
+}
+
+fn collision(context: &Context<'_>, one: &HostVerdict<'_>) -> Finding {
+    let is_network = one.host.range != Some(one.at);
+    let who = match &one.host.label {
+        Some(label) if !is_network => label.clone(),
+        _ if one.at.addr().is_ipv6() => format!("[{}]", short(one.at)),
+        _ => short(one.at),
+    };
+    let called: Vec<_> = one.host.ports.iter().map(ToString::to_string).collect();
+    let message = match &one.clash {
+        Conflict::Service(service, _) if one.breaks == Breaks::Linkerd => {
+            format!(
+                "{who} breaks only under Linkerd, which gives every port to Service {}",
+                service.name
+            )
+        }
+        Conflict::Service(service, ports) if ports.is_empty() => {
+            format!(
+                "{who}:{} is refused, since Service {} has its address",
+                called.join(","),
+                service.name
+            )
+        }
+        Conflict::Service(service, ports) => {
+            let at = format!("{who}:{}", numbers(ports));
+            match ports.iter().all(|port| context.lacks_endpoints(service, one.at.addr(), port)) {
+                true => {
+                    format!("{at} is refused for Service {}, which has no endpoints", service.name)
+                }
+                false => format!("{at} reaches Service {}", service.name),
+            }
+        }
+        Conflict::Pod(pod) => format!("{who} reaches pod {pod}, and rhumb cannot mend that"),
+        Conflict::PodRange | Conflict::Dropped | Conflict::Free => who,
+    };
+    let mut notes = vec![match is_network {
+        true => format!("in {}, from {}", one.host, one.host.source),
+        false if one.host.label.is_some() => {
+            format!("at {}, from {}", short(one.at), one.host.source)
+        }
+        false => format!("from {}", one.host.source),
+    }];
+    notes.extend(one.rules.iter().map(|policy| match policy.spec.selects_all() {
+        _ if context.config.settings.disabled => {
+            format!("the rule in {} is switched off", origin(policy))
+        }
+        true if one.needs_cloak => format!("the rule in {} needs the cloak", origin(policy)),
+        true => format!("the rule in {} cannot work here", origin(policy)),
+        false => format!("{} has a rule, only for the pods that it selects", origin(policy)),
+    }));
+    let cloak = if one.needs_cloak { ", cloak: true" } else { "" };
+    let fix = match Rule::of(one) {
+        _ if one.is_of_pods() => "give the host or the pod range other addresses".into(),
+        _ if context.mode >= Some(ProxyMode::Ipvs) => {
+            "make the Service anew with another address".into()
+        }
+        _ if context.config.settings.disabled && !one.rules.is_empty() => {
+            "the chart's enabled: true".into()
+        }
+        Some(rule) if one.host.is_presumed => format!("if a host outside is there, {rule}{cloak}"),
+        Some(rule) => format!("{rule}{cloak}"),
+        None => {
+            "no exclusion takes that Service's address; call the host by a name in externalDomains"
+                .into()
+        }
+    };
+    let is_broken = is_sure(one) && (one.breaks == Breaks::Today || context.has_linkerd);
+    Finding::new(if is_broken { Fail } else { Warn }, "collision", message).about(notes).fix(fix)
+}
+
+fn numbers(ports: &[&ServicePort]) -> String {
+    let has_tcp = |number| ports.iter().any(|p| p.number == number && p.protocol == Protocol::Tcp);
+    let each = ports.iter().filter_map(|port| match port.protocol {
+        Protocol::Tcp => Some(port.number.to_string()),
+        other => (!has_tcp(port.number)).then(|| format!("{}/{other}", port.number)),
+    });
+    each.collect::<Vec<_>>().join(",")
+}
+
+/// What could not be judged, or had nothing to judge.
+fn unchecked(context: &Context<'_>, hosts: &[Host], is_clear: bool) -> [Option<Finding>; 4] {
+    let listed = || hosts.iter().filter(|host| !host.is_presumed);
+    let cited = |host: &Host| format!("{host}, from {}", host.source);
+    let unknown: Vec<_> = listed().filter(|host| host.range.is_none()).map(cited).collect();
+    let wide = listed().filter(|host| host.range.is_some_and(|range| context.is_too_wide(range)));
+    let known: BTreeSet<_> = listed().filter_map(|host| host.range).collect();
+    let wide = Finding::new(
+        Warn,
+        "too-wide",
+        "these hold the whole Service range, so any Service may collide",
+    )
+    .about(wide.map(cited))
+    .fix("list the hosts or their subnets, or use externalDomains")
+    .if_any();
+    let is_clear = is_clear && wide.is_none() && context.inventory.has_all("Service", "services");
+    let has_list = hosts.iter().any(|host| !host.is_mentioned);
+    [
+        wide,
+        Finding::new(
+            Warn,
+            "unresolved",
+            format!("no address is known for {}", pluralize(unknown.len(), "name")),
+        )
+        .about(unknown)
+        .fix("put each beside its address in a --hosts file")
+        .if_any(),
+        (is_clear && !known.is_empty()).then(|| {
+            Finding::new(
+                Ok,
+                "collision",
+                format!("no collision among {}", pluralize(known.len(), "outside address")),
+            )
+        }),
+        (!has_list).then(|| {
+            Finding::new(Warn, "hosts", "only hosts that the cluster itself mentions were checked")
+                .fix("list the company's hosts with --hosts FILE")
+        }),
+    ]
+}

@@ -1,0 +1,189 @@
+//! The policy that fixes the collisions, and what it and those in force would cost.
+
+use std::collections::BTreeSet;
+
+use rhumb_destination_core::{API_VERSION, OutboundPolicy};
+use rhumb_policy::{IpSet, OutboundSpec};
+use serde_json::{Value, json};
+
+use crate::{
+    collisions::{
+        evaluate::{Breaks, HostVerdict, origin},
+        rule::Rule,
+    },
+    context::Context,
+    data_plane::ProxyMode,
+    finding::{Finding, Level::Warn},
+    format::pluralize,
+    hosts::host::short,
+    json::each,
+};
+
+/// The limit in the CustomResourceDefinition.
+const MAX_EXCLUSIONS: usize = 4096;
+
+/// A policy for all that those in force leave broken.
+pub(crate) struct SuggestedPolicy(OutboundPolicy);
+
+impl SuggestedPolicy {
+    pub(crate) fn new(context: &Context<'_>, verdicts: &[HostVerdict<'_>]) -> Self {
+        let (mut domains, mut nets, mut cloak) = (BTreeSet::new(), Vec::new(), false);
+        // An ipBlock may have no host in it, and an exclusion on a guess would cut a Service off.
+        let is_due = |one: &&HostVerdict<'_>| {
+            let is_off = context.config.settings.disabled && !one.rules.is_empty();
+            !one.is_fixed && !is_off && !one.host.is_presumed && one.breaks != Breaks::Never
+        };
+        for one in verdicts.iter().filter(is_due).filter(|_| context.mode < Some(ProxyMode::Ipvs)) {
+            match Rule::of(one) {
+                Some(Rule::Domain(domain)) => drop(domains.insert(domain)),
+                Some(Rule::Exclude(range)) => nets.push(*range),
+                None => continue,
+            }
+            cloak |= one.needs_cloak;
+        }
+        let is_covered = |domain: &&str| {
+            domain.match_indices('.').any(|(dot, _)| domains.contains(&domain[dot + 1..]))
+        };
+        let widest = domains.iter().copied().filter(|domain| !is_covered(domain));
+        let spec = OutboundSpec {
+            external_domains: widest.filter_map(|domain| domain.parse().ok()).collect(),
+            exclude: IpSet::from_iter(nets).cidrs().into_iter().map(Into::into).collect(),
+            cloak,
+            ..OutboundSpec::default()
+        };
+        // Applying it must not replace a policy that is there.
+        let taken: BTreeSet<_> =
+            context.inventory.all("OutboundPolicy").map(|(name, _)| name.as_str()).collect();
+        let names = ["on-prem".to_owned()].into_iter().chain((2..).map(|n| format!("on-prem-{n}")));
+        let name =
+            names.into_iter().find(|name| !taken.contains(name.as_str())).unwrap_or_default();
+        Self(OutboundPolicy { name: name.as_str().into(), spec })
+    }
+
+    pub(crate) fn manifest(&self) -> Option<Value> {
+        let OutboundPolicy { name, spec } = &self.0;
+        let exclude: Vec<_> =
+            spec.exclude.iter().map(|entry| json!({"cidr": short(entry.cidr)})).collect();
+        let mut fields = json!({"externalDomains": spec.external_domains, "exclude": exclude, "cloak": spec.cloak});
+        let fields = fields.as_object_mut()?;
+        fields.retain(|_, value| *value != json!([]) && *value != false);
+        (!fields.is_empty()).then(|| {
+            json!({"apiVersion": API_VERSION, "kind": "OutboundPolicy", "metadata": {"name": name.as_str()}, "spec": fields})
+        })
+    }
+
+    pub(crate) fn findings(
+        &self,
+        context: &Context<'_>,
+        verdicts: &[HostVerdict<'_>],
+    ) -> Vec<Finding> {
+        let in_force = context.config.policies.iter().map(|policy| (&**policy, origin(policy)));
+        let policies: Vec<_> = in_force.chain([(&self.0, "the policy below".into())]).collect();
+        let mut found: Vec<_> =
+            policies.iter().filter_map(|(policy, name)| shadows(context, policy, name)).collect();
+        let excluded = self.0.spec.excluded();
+        let ranges = context.config.service_ranges.iter();
+        found.extend(
+            Finding::new(
+                Warn,
+                "too-wide",
+                "the policy below will be refused: it excludes a whole Service range",
+            )
+            .about(ranges.filter(|range| IpSet::from(**range).without(&excluded).is_empty()))
+            .fix("list fewer subnets, or use externalDomains")
+            .if_any(),
+        );
+        if self.0.spec.exclude.len() > MAX_EXCLUSIONS {
+            let message = format!(
+                "the policy below will be refused: it has over {MAX_EXCLUSIONS} exclusions"
+            );
+            found.push(
+                Finding::new(Warn, "too-wide", message)
+                    .fix("list the hosts' names or their subnets"),
+            );
+        }
+        found.extend(
+            context
+                .config
+                .policies
+                .iter()
+                .filter_map(|policy| uncloaked(context, policy, verdicts)),
+        );
+        if context.config.settings.cloak || policies.iter().any(|(policy, _)| policy.spec.cloak) {
+            found.push(cloak(context, self.0.spec.cloak));
+        }
+        found
+    }
+}
+
+fn shadows(context: &Context<'_>, policy: &OutboundPolicy, name: &str) -> Option<Finding> {
+    let mut under = context.inventory.snapshot.shadowed_by(policy);
+    under.retain(|(_, service)| !context.is_placeholder(service));
+    let message = format!(
+        "the exclusions in {name} shadow {}: enrolled pods reach these only by name",
+        pluralize(under.len(), "Service")
+    );
+    Finding::new(Warn, "shadowed", message)
+        .about(under.iter().map(|(address, service)| format!("{} at {address}", service.name)))
+        .if_any()
+}
+
+/// Where a policy in force needs the cloak, though no listed host shows it.
+fn uncloaked(
+    context: &Context<'_>,
+    policy: &OutboundPolicy,
+    verdicts: &[HostVerdict<'_>],
+) -> Option<Finding> {
+    let is_told = verdicts.iter().any(|one| {
+        one.needs_cloak && !one.is_fixed && one.rules.iter().any(|p| p.name == policy.name)
+    });
+    if is_told || policy.spec.cloak || context.config.settings.cloak {
+        return None;
+    }
+    let fix = "cloak: true, after reading what it hides";
+    if context.mode == Some(ProxyMode::Nftables) {
+        let is_inside = !policy.spec.external_domains.is_empty()
+            || !policy.spec.excluded().intersection(&context.service_ranges).is_empty();
+        let message = format!("in nftables mode, the rules in {} need the cloak", origin(policy));
+        return is_inside.then(|| Finding::new(Warn, "cloak", message).fix(fix));
+    }
+    let under = context.inventory.snapshot.shadowed_by(policy);
+    let empty = under.iter().filter(|(address, service)| {
+        service.ports.iter().any(|port| context.lacks_endpoints(service, *address, port))
+    });
+    let message = format!(
+        "kube-proxy refuses these Services' ports, which have no endpoints, despite {}",
+        origin(policy)
+    );
+    Finding::new(Warn, "cloak", message)
+        .about(empty.map(|(address, service)| format!("{} at {address}", service.name)))
+        .fix(fix)
+        .if_any()
+}
+
+fn cloak(context: &Context<'_>, is_new: bool) -> Finding {
+    let limits_egress = |policy: &Value| {
+        each(policy, "/spec/policyTypes").any(|kind| kind == "Egress")
+            || each(policy, "/spec/egress").next().is_some()
+    };
+    let policies =
+        context.inventory.all("NetworkPolicy").filter(|(_, policy)| limits_egress(policy));
+    let names: Vec<_> = policies.map(|(name, _)| format!("NetworkPolicy {name}")).collect();
+    let flows = match context.mode {
+        Some(ProxyMode::Nftables) => "every call to a host in the Service range",
+        _ => "calls to a port that a Service with no endpoints has",
+    };
+    let state = if is_new { "the policy below needs the cloak" } else { "the cloak is on" };
+    let message = format!(
+        "{state}: for {flows}, the node's filters see an alias in place of the host's address"
+    );
+    let aliases: Vec<_> =
+        context.config.aliases.iter().map(|range| range.external.to_string()).collect();
+    match names.is_empty() || aliases.is_empty() {
+        true => Finding::new(Warn, "cloak", message).about(names),
+        false => Finding::new(Warn, "cloak", message).about(names).fix(format!(
+            "where these allow or deny a host by ipBlock, add its alias in {}",
+            aliases.join(" or ")
+        )),
+    }
+}

@@ -1,0 +1,18 @@
+//! Words and YAML for the commands that print findings.
+
+use serde_json::Value;
+
+/// An object as a YAML document.
+pub fn yaml(object: &Value) -> String {
+    serde_saphyr::to_string(object).expect("plain JSON can be written as YAML")
+}
+
+/// `1 host`, `2 hosts`, `2 policies`, `2 addresses`.
+pub fn pluralize(count: usize, noun: &str) -> String {
+    match noun.strip_suffix('y') {
+        _ if count == 1 => format!("1 {noun}"),
+        Some(stem) => format!("{count} {stem}ies"),
+        None if noun.ends_with('s') => format!("{count} {noun}es"),
+        None => format!("{count} {noun}s"),
+    }
+}

@@ -1,0 +1,52 @@
+//! Reads a file of hosts, and picks the parser for its format.
+
+use std::{io, io::Read, path::Path};
+
+use rhumb_destination_core::{input, input::Error};
+
+use super::{
+    host::{Found, Host, LineError},
+    list, table, zone,
+};
+
+impl Host {
+    /// Reads a file in any of the formats. `-` is standard input.
+    pub fn read(path: &Path) -> Result<Vec<Self>, Error> {
+        let fail = |line, cause: String| Error::in_file(path, line, cause);
+        let bytes = if path == Path::new("-") { read_input() } else { input::read(path) };
+        let bytes = bytes.map_err(|error| fail(None, error.to_string()))?;
+        if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf\x11\xe0") {
+            return Err(fail(None, "this is a workbook; save the sheet as CSV".into()));
+        }
+        // A spreadsheet's code page can differ from UTF-8 only in notes, since hosts are ASCII.
+        let (text, _) = input::decode_lossy(&bytes);
+        let found = parse(&text.replace("\r\n", "\n").replace('\r', "\n"))
+            .map_err(|(line, cause)| fail(Some(line), cause))?;
+        if found.is_empty() {
+            return Err(fail(None, "there is no address or host name in it".into()));
+        }
+        let located = |(line, host)| Self { source: format!("{}:{line}", path.display()), ..host };
+        Ok(found.into_iter().map(located).collect())
+    }
+}
+
+fn read_input() -> io::Result<Vec<u8>> {
+    const MAX_MIB: u64 = 256;
+    let (mut input, mut bytes) = (io::stdin().take((MAX_MIB << 20) + 1), Vec::new());
+    input.read_to_end(&mut bytes)?;
+    match input.limit() {
+        0 => Err(io::Error::other(format!("it is over {MAX_MIB} MiB"))),
+        _ => Ok(bytes),
+    }
+}
+
+pub(crate) fn parse(text: &str) -> Result<Vec<Found>, LineError> {
+    if let Some(line) = text.lines().position(|line| line.contains('\0')) {
+        return Err((line + 1, "this is not text; save the list as UTF-8 text or CSV".into()));
+    }
+    match table::parse(text) {
+        Some(found) => found,
+        None if zone::recognises(text) => zone::parse(text),
+        None => list::parse(text),
+    }
+}

@@ -1,0 +1,16 @@
+//! Lists of hosts outside the cluster: a plain list, hosts file, zone file or spreadsheet export.
+//!
+//! [`file`] recognises the format and calls [`list`], [`zone`] or [`table`]. Each gives [`host::Host`]s,
+//! with the line that they came from.
+
+pub(crate) mod columns;
+pub(crate) mod file;
+pub(crate) mod host;
+pub(crate) mod item;
+pub(crate) mod list;
+pub(crate) mod span;
+pub(crate) mod table;
+pub(crate) mod zone;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,42 @@
+//! The audit of a cluster: `rhumb check` and `rhumb reserve`.
+//!
+//! An [`Inventory`] is read once, from a live cluster or a dump, and [`Host`]s from the user's lists.
+//! All that follows is pure: [`check`] makes a [`Report`] of findings with a policy that fixes the
+//! collisions, and [`reserve`] makes the objects that prevent the next one.
+//!
+//! `rhumb-destination` reads a live cluster, and re-exports this crate as `check`.
+
+mod certificate;
+mod collisions;
+mod compat;
+mod config_maps;
+mod context;
+mod data_plane;
+mod finding;
+mod fix;
+mod format;
+mod holder;
+mod hosts;
+mod installed;
+mod inventory;
+mod json;
+mod linkerd;
+mod linkerd_usage;
+mod masquerade;
+mod platform;
+mod referenced_hosts;
+mod report;
+mod reserve;
+mod scope;
+
+pub use collisions::evaluate::{Breaks, Collision};
+#[allow(deprecated, reason = "the released names")]
+pub use compat::*;
+pub use data_plane::ProxyMode;
+pub use finding::{Finding, Level};
+pub use format::{pluralize, yaml};
+pub use hosts::host::Host;
+pub use inventory::Inventory;
+pub use report::{Report, check};
+pub use reserve::{Method, Reservation, ReserveError, reserve};
+pub use scope::{Scope, Wanted};

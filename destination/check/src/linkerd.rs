@@ -1,0 +1,68 @@
+//! What Linkerd does in this cluster that rhumb would not.
+
+use std::collections::BTreeSet;
+
+use rhumb_destination_core::Name;
+use serde_json::Value;
+
+use crate::{
+    finding::{Finding, Level::Warn},
+    format::pluralize,
+    inventory::Inventory,
+    json::text,
+    linkerd_usage::Usage,
+};
+
+/// Values of Linkerd's chart that apply to every pod, each with its default.
+const VALUES: [(&str, &str); 3] = [
+    ("proxy.defaultInboundPolicy", "all-unauthenticated"),
+    ("proxy.opaquePorts", "25,587,3306,4444,5432,6379,9300,11211"),
+    ("proxyInit.ignoreOutboundPorts", "4567,4568"),
+];
+
+/// The Service of Linkerd's destination controller.
+pub(crate) fn control_plane(inventory: &Inventory) -> Option<&Name> {
+    inventory
+        .snapshot
+        .services()
+        .map(|service| &service.name)
+        .find(|name| name.local() == "linkerd-dst")
+}
+
+pub(crate) fn is_in_use(inventory: &Inventory) -> bool {
+    !inventory.linkerd.sidecars.is_empty() || control_plane(inventory).is_some()
+}
+
+pub(crate) fn findings(inventory: &Inventory) -> Vec<Finding> {
+    let Usage { sidecars, resources, annotations } = &inventory.linkerd;
+    let summed = |(what, users): (&String, &BTreeSet<String>)| {
+        let first = users.first().map_or("", String::as_str);
+        match users.len() {
+            1 => format!("{what}: {first}"),
+            count => format!("{what}: {first} and {} more", count - 1),
+        }
+    };
+    let resources =
+        resources.iter().filter(|(kind, _)| kind.ends_with("linkerd.io") || is_in_use(inventory));
+    let values = inventory.config_map("linkerd-config").map(|map| text(map, "/values"));
+    let values: Value =
+        values.and_then(|text| serde_saphyr::from_str(text).ok()).unwrap_or_default();
+    let changed = VALUES.iter().filter_map(|(key, default)| {
+        let value = text(&values, &format!("/{}", key.replace('.', "/")));
+        (!value.is_empty() && value != *default).then(|| format!("{key}: {value}"))
+    });
+    let meshed = (!sidecars.is_empty()).then(|| {
+        let pods = pluralize(sidecars.len(), "pod");
+        let message = format!("Linkerd's sidecar is in {pods}. Enrolled with it, they get only the fix by name. The two meshes have no mTLS with each other");
+        Finding::new(Warn, "linkerd", message)
+    });
+    let lists = [
+        Finding::new(Warn, "linkerd-resources", "rhumb would not enforce these Linkerd resources")
+            .about(resources.map(summed)),
+        Finding::new(Warn, "linkerd-annotations", "rhumb would ignore these Linkerd annotations")
+            .about(annotations.iter().map(summed)),
+        Finding::new(Warn, "linkerd-values", "rhumb would ignore these values of Linkerd's chart")
+            .about(changed),
+    ];
+    meshed.into_iter().chain(lists.into_iter().filter_map(Finding::if_any)).collect()
+}

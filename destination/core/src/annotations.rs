@@ -1,0 +1,135 @@
+//! What operators write on pods, Services and namespaces to change how they are treated.
+
+use std::{collections::BTreeMap, ops::Deref, sync::LazyLock};
+
+use rhumb_policy::{Labels, MtlsMode, PortSet};
+use serde_json::Value;
+
+pub(crate) const MESH_LABEL: &str = "rhumb.dev/mesh";
+const MTLS: &str = "rhumb.dev/mtls";
+const PLAINTEXT: [&str; 1] = ["rhumb.dev/plaintext-ports"];
+/// Each setting's keys. Where an object has both, the first counts.
+const SKIP_OUTBOUND: [&str; 2] =
+    ["rhumb.dev/skip-outbound-ports", "config.linkerd.io/skip-outbound-ports"];
+const OPAQUE: [&str; 2] = ["rhumb.dev/opaque-ports", "config.linkerd.io/opaque-ports"];
+
+/// What the label `rhumb.dev/mesh` makes of a pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Membership {
+    /// It is left alone.
+    #[default]
+    Out,
+    /// Nothing about it changes, and rhumb reports what it would have done.
+    Observe,
+    /// It is in the mesh.
+    Enrolled,
+}
+
+/// An object's [`Overrides`], to which this dereferences. Most objects have none, and pay one word.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Annotations(Option<Box<Overrides>>);
+
+/// What an object's annotations ask for. Where one is None, its namespace's applies.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Overrides {
+    /// The Service ports that a calling pod leaves to kube-proxy.
+    pub skip_outbound_ports: Option<PortSet>,
+    /// The ports that are served as plain TCP.
+    pub opaque_ports: Option<PortSet>,
+    /// The ports that strict mode leaves open to plaintext.
+    pub plaintext_ports: Option<PortSet>,
+    /// The mode, which only a namespace has.
+    pub mtls: Option<MtlsMode>,
+    /// What was wrong with the annotations.
+    pub faults: Vec<String>,
+}
+
+impl Membership {
+    /// What the status annotation of a healthy pod says.
+    pub fn status(self) -> Option<&'static str> {
+        match self {
+            Self::Out => None,
+            Self::Observe => Some("observed"),
+            Self::Enrolled => Some("enrolled"),
+        }
+    }
+
+    pub(crate) fn chosen_by(labels: &Labels) -> Option<Self> {
+        match labels.get(MESH_LABEL)?.as_str() {
+            "enabled" => Some(Self::Enrolled),
+            "observe" => Some(Self::Observe),
+            "disabled" => Some(Self::Out),
+            _ => None,
+        }
+    }
+}
+
+impl Overrides {
+    /// Never fails. `named` gives the numbers of the object's own named ports.
+    pub(crate) fn read(
+        annotations: &BTreeMap<String, Value>,
+        named: impl Fn(&str) -> Option<u16>,
+    ) -> Self {
+        let mut faults = Vec::new();
+        let mut ports = |keys: &[&str], named: &dyn Fn(&str) -> Option<u16>| {
+            let (key, value) = keys.iter().find_map(|key| annotations.get_key_value(*key))?;
+            let (set, bad) = PortSet::read(&text(value), named);
+            // One is enough to act on, and an annotation can be 256 KiB of them.
+            faults.extend(bad.first().map(|fault| {
+                format!("{key}: {}; it is ignored", &fault[..fault.floor_char_boundary(200)])
+            }));
+            Some(set)
+        };
+        Self {
+            skip_outbound_ports: ports(&SKIP_OUTBOUND, &|_| None),
+            opaque_ports: ports(&OPAQUE, &named),
+            plaintext_ports: ports(&PLAINTEXT, &named),
+            mtls: None,
+            faults,
+        }
+    }
+
+    /// The same for a namespace, with its mode: the stronger, if label and annotation differ.
+    pub(crate) fn of_namespace(annotations: &BTreeMap<String, Value>, labels: &Labels) -> Self {
+        let mut overrides = Self::read(annotations, |_| None);
+        let written = [annotations.get(MTLS).map(text), labels.get(MTLS).map(ToString::to_string)];
+        let modes = written.iter().flatten().map(|text| {
+            text[..text.floor_char_boundary(63)].parse().unwrap_or_else(|fault| {
+                overrides.faults.push(format!("{MTLS}: {fault}; it counts as strict"));
+                MtlsMode::Strict
+            })
+        });
+        overrides.mtls = modes.max();
+        overrides
+    }
+}
+
+/// In a manifest, a lone port with no quotes is a number.
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+impl Annotations {
+    pub fn get(&self) -> Option<&Overrides> {
+        self.0.as_deref()
+    }
+}
+
+impl From<Overrides> for Annotations {
+    fn from(overrides: Overrides) -> Self {
+        Self((overrides != Overrides::default()).then(|| Box::new(overrides)))
+    }
+}
+
+impl Deref for Annotations {
+    type Target = Overrides;
+
+    fn deref(&self) -> &Overrides {
+        static NONE: LazyLock<Overrides> = LazyLock::new(Overrides::default);
+        self.get().unwrap_or(&NONE)
+    }
+}

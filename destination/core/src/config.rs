@@ -1,0 +1,196 @@
+//! The policy in force: flags and objects, checked against the cluster's ranges.
+
+use std::{net::IpAddr, sync::Arc};
+
+use ipnet::IpNet;
+use rhumb_policy::{Cidr, IpSet, Labels, OutboundSpec};
+
+use crate::{
+    alias::{AliasError, AliasRange, overlap},
+    name::Name,
+    object::{HandledBy, OutboundPolicy, Service},
+    settings::Settings,
+    snapshot::Snapshot,
+};
+
+/// The policy in force.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Config {
+    /// What it was resolved from.
+    pub settings: Settings,
+    /// The Service ranges. Empty if they are unknown.
+    pub service_ranges: Vec<IpNet>,
+    /// Their aliases.
+    pub aliases: Vec<AliasRange>,
+    /// The policies that were accepted, the one from flags first.
+    pub policies: Vec<Arc<OutboundPolicy>>,
+    /// What was refused, or cannot work.
+    pub problems: Vec<Problem>,
+}
+
+/// Something that the operator has to put right.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Problem {
+    #[error(
+        "{} covers the whole Service range {range}, so every Service's address would lead out of \
+         the cluster; narrow it, or set shadowAllServices (--shadow-all-services) if that is meant",
+        policy.origin()
+    )]
+    ShadowsAll { policy: Arc<OutboundPolicy>, range: IpNet },
+    #[error("{0}; choose others with --external-alias-prefix and --service-alias-prefix")]
+    Aliases(AliasError),
+    #[error(
+        "exclusions need the Service range, as do external domains, and no ServiceCIDR object gives it (Kubernetes has \
+         them by default from 1.33); pass --service-cidr (the chart's serviceCIDRs), such as 10.0.0.0/16"
+    )]
+    RangeUnknown,
+    #[error("the masquerade configuration is bad, so the last good rules stay: {0}")]
+    Masquerade(String),
+}
+
+impl Config {
+    /// Works out what is in force. What is refused is left out, and listed in `problems`.
+    pub fn resolve(settings: &Settings, snapshot: &Snapshot) -> Self {
+        let mut ranges: Vec<Cidr> =
+            snapshot.service_cidrs().flat_map(|o| o.cidrs.clone()).collect();
+        if ranges.is_empty() {
+            ranges.clone_from(&settings.service_cidrs);
+        }
+        ranges.sort_unstable();
+        ranges.dedup_by(|inner, outer| outer.contains(&**inner));
+        let mut config = Self {
+            settings: settings.clone(),
+            service_ranges: ranges.iter().map(|range| **range).collect(),
+            ..Self::default()
+        };
+        match config.make_aliases(snapshot) {
+            Ok(aliases) => config.aliases = aliases,
+            Err(error) => config.problems.push(Problem::Aliases(error)),
+        }
+        let exclude = settings.exclude.iter().map(|&cidr| cidr.into()).collect();
+        let spec = OutboundSpec {
+            exclude,
+            external_domains: settings.external_domains.clone(),
+            ..OutboundSpec::default()
+        };
+        let flags = Arc::new(OutboundPolicy { name: Name::default(), spec });
+        for policy in [&flags].into_iter().chain(snapshot.policies()) {
+            match config.range_completed_by(policy) {
+                Some(range) => {
+                    config.problems.push(Problem::ShadowsAll { policy: policy.clone(), range })
+                }
+                None if policy.spec.exclude.is_empty()
+                    && policy.spec.external_domains.is_empty() => {}
+                None => config.policies.push(policy.clone()),
+            }
+        }
+        if config.service_ranges.is_empty() && !config.policies.is_empty() {
+            config.problems.push(Problem::RangeUnknown);
+        }
+        config.problems.extend(
+            settings.masquerade.as_ref().and_then(|m| m.fault.clone()).map(Problem::Masquerade),
+        );
+        config
+    }
+
+    /// The policies that apply to a pod. With no pod, those that apply to all.
+    pub fn policies_for<'a>(
+        &'a self,
+        snapshot: &'a Snapshot,
+        pod: Option<&'a Name>,
+    ) -> impl Iterator<Item = &'a Arc<OutboundPolicy>> {
+        fn label<'a>(labels: Option<&'a Labels>, key: &str) -> Option<&'a str> {
+            labels?.get(key).map(|value| value.as_str())
+        }
+        self.policies.iter().filter(move |policy| {
+            let Some(pod) = pod else { return policy.spec.selects_all() };
+            let pod_labels = snapshot.pod(pod).map(|pod| &pod.labels);
+            let namespace_labels = snapshot.namespace(pod.namespace()).map(|ns| &ns.labels);
+            policy.spec.pod_selector.matches(|key| label(pod_labels, key))
+                && policy.spec.namespace_selector.matches(|key| match key {
+                    // The API server sets this one, so it holds even with no Namespace object.
+                    "kubernetes.io/metadata.name" => Some(pod.namespace()),
+                    _ => label(namespace_labels, key),
+                })
+        })
+    }
+
+    /// The pod ranges: those of Nodes and flags, or else the blocks that live pods occupy, since
+    /// some network plugins give Nodes none.
+    pub fn pod_ranges(&self, snapshot: &Snapshot) -> Vec<IpNet> {
+        let declared = snapshot
+            .nodes()
+            .flat_map(|node| &node.pod_cidrs)
+            .chain(&self.settings.cluster_networks);
+        let mut ranges: Vec<IpNet> = declared.map(|cidr| **cidr).collect();
+        if ranges.is_empty() {
+            let block =
+                |address: IpAddr| IpNet::new(address, if address.is_ipv4() { 24 } else { 112 });
+            ranges.extend(
+                snapshot.pod_addresses().filter_map(|address| Some(block(address).ok()?.trunc())),
+            );
+            ranges.dedup();
+        }
+        IpNet::aggregate(&ranges)
+    }
+
+    /// The alias ranges that `address`, a real one, falls under.
+    pub fn aliases_of(&self, address: IpAddr) -> Option<&AliasRange> {
+        self.aliases.iter().find(|range| range.real.contains(&address))
+    }
+
+    /// The Service range that `policy` would exclude the last of, for the pods that it selects.
+    fn range_completed_by(&self, policy: &OutboundPolicy) -> Option<IpNet> {
+        let spec = &policy.spec;
+        if self.settings.shadow_all_services || spec.shadow_all_services {
+            return None;
+        }
+        let with = self.policies.iter().map(|other| &other.spec).filter(|other| {
+            let same = other.pod_selector == spec.pod_selector
+                && other.namespace_selector == spec.namespace_selector;
+            !other.shadow_all_services && (same || other.selects_all() || spec.selects_all())
+        });
+        let excluded = with.fold(spec.excluded(), |all, other| all.union(&other.excluded()));
+        let covered = |range: &IpNet| IpSet::from(*range).without(&excluded).is_empty();
+        self.service_ranges.iter().copied().find(covered)
+    }
+
+    fn make_aliases(&self, snapshot: &Snapshot) -> Result<Vec<AliasRange>, AliasError> {
+        let prefixes = &self.settings.alias_prefixes;
+        for prefix in self.service_ranges.iter().filter_map(|r| prefixes.of_family(*r)).flatten() {
+            if let Some(user) = self.user_of(prefix, snapshot) {
+                return Err(AliasError::InUse { prefix, user });
+            }
+        }
+        prefixes.ranges(&self.service_ranges)
+    }
+
+    /// Something in the cluster that has an address under `prefix`.
+    fn user_of(&self, prefix: IpNet, snapshot: &Snapshot) -> Option<String> {
+        let addresses = prefix.network()..=prefix.broadcast();
+        let mut pod_ranges = (self.settings.cluster_networks.iter())
+            .chain(snapshot.nodes().flat_map(|node| &node.pod_cidrs));
+        if let Some(range) = self.service_ranges.iter().find(|range| overlap(**range, prefix)) {
+            Some(format!("the Service range {range}"))
+        } else if let Some(range) = pod_ranges.find(|range| overlap(***range, prefix)) {
+            Some(format!("the pod range {range}"))
+        } else if let Some((address, pod)) = snapshot.pods_in(addresses.clone()).next() {
+            Some(format!("pod {} at {address}", pod.name))
+        } else if let Some((address, service)) = snapshot.services_in(addresses).next() {
+            Some(format!("Service {} at {address}", service.name))
+        } else {
+            let node = snapshot.nodes().find(|n| n.addresses.iter().any(|a| prefix.contains(a)))?;
+            Some(format!("an address of node {}", node.name))
+        }
+    }
+}
+
+impl Snapshot {
+    /// The Services that lose a ClusterIP to `policy`.
+    pub fn shadowed_by(&self, policy: &OutboundPolicy) -> Vec<(IpAddr, &Arc<Service>)> {
+        let excluded = policy.spec.excluded();
+        let under = excluded.ranges().flat_map(|range| self.services_in(range));
+        under.filter(|(_, service)| service.steward != HandledBy::Cluster).collect()
+    }
+}

@@ -1,0 +1,130 @@
+//! A verdict, with what an operator needs to know around it.
+
+use std::net::SocketAddr;
+
+use super::{explanation::Explanation, security::SecurityCheck};
+use crate::{
+    classify,
+    classify::{Disposition, Reason, Source, Target},
+    config::Config,
+    name::Name,
+    object::{AppProtocol, HandledBy, Protocol},
+    snapshot::Snapshot,
+};
+
+/// The calling pod is not in the snapshot.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no pod {0}")]
+pub struct UnknownPod(Name);
+
+/// Classifies `target` as the pod `from` would dial it, if it were enrolled.
+pub fn explain(
+    snapshot: &Snapshot,
+    config: &Config,
+    from: Option<&Name>,
+    target: Target,
+) -> Result<Explanation, UnknownPod> {
+    let pod =
+        from.map(|name| snapshot.pod(name).ok_or_else(|| UnknownPod(name.clone()))).transpose()?;
+    let caller = Source {
+        pod: from,
+        node: pod.map(|pod| pod.node.as_str()).filter(|node| !node.is_empty()),
+    };
+    let verdict = classify(snapshot, config, caller, target);
+    let address = verdict.address;
+    let service = snapshot.service_at(address);
+    let backends = service.and_then(|service| {
+        let port = service.port(target.address.port(), target.protocol)?;
+        Some(snapshot.backends(service, address, port, caller.node))
+    });
+
+    let mut notes: Vec<_> = config.problems.iter().map(ToString::to_string).collect();
+    if config.settings.disabled {
+        notes.push("rhumb is disabled, so none of this happens until it is enabled again".into());
+    }
+    let namespace = from.and_then(|pod| snapshot.namespace(pod.namespace()));
+    let annotated = (pod.map(|o| (&o.name, &o.annotations)).into_iter())
+        .chain(namespace.map(|o| (&o.name, &o.annotations)))
+        .chain(service.map(|o| (&o.name, &o.annotations)));
+    for (name, annotations) in annotated {
+        notes.extend(annotations.faults.iter().map(|fault| format!("{name}: {fault}")));
+    }
+    let number = target.address.port();
+    let is_skipped = from.is_some_and(|pod| snapshot.skipped_ports(pod).contains(number));
+    let cloaked = config.settings.cloak
+        || config.policies_for(snapshot, from).any(|p| p.spec.cloak && p.spec.reaches(address));
+    notes.extend(match (verdict.path, &backends, service) {
+        (Disposition::PastKubeProxy, ..) if cloaked => None,
+        (Disposition::PastKubeProxy, Some(backends), _) if backends.is_empty() => {
+            Some("kube-proxy refuses this unless `cloak` is set".into())
+        }
+        (Disposition::PastKubeProxy, ..) => {
+            Some("kube-proxy in nftables mode refuses this unless `cloak` is set".into())
+        }
+        (Disposition::Refused, Some(_), _) if config.problems.is_empty() => {
+            Some("the address is in no Service range; correct --service-cidr".into())
+        }
+        (Disposition::KubeProxy, _, Some(service)) if service.steward == HandledBy::OtherProxy => {
+            Some("its service-proxy-name label gives this Service to another proxy".into())
+        }
+        (Disposition::KubeProxy, ..) if is_skipped => Some(format!(
+            "a skip-outbound-ports annotation on the pod or its namespace lists port {number}"
+        )),
+        (Disposition::Balanced, Some(backends), Some(service)) => (service
+            .port(number, target.protocol))
+        .filter(|port| snapshot.app_protocol(service, port, backends) == AppProtocol::Opaque)
+        .map(|_| "the port is declared as plain TCP, so it is balanced per connection".into()),
+        (Disposition::AsDialled | Disposition::Refused, None, Some(service)) => {
+            Some(format!("{} has this address, but not this port", service.name))
+        }
+        _ if verdict.reason == Reason::Unmatched => (config.pod_ranges(snapshot).iter())
+            .find(|range| range.contains(&address))
+            .map(|range| format!("it is in the pod range {range}, but no live pod has it")),
+        _ => None,
+    });
+    if from.is_none() && matches!(verdict.reason, Reason::ClusterIp | Reason::Unmatched) {
+        let selective =
+            config.policies.iter().filter(|policy| policy.spec.excluded().contains(address));
+        notes.extend(selective.map(|policy| {
+            format!("{} excludes it for some pods; name one with --from", policy.origin())
+        }));
+    }
+
+    let masqueraded = config
+        .settings
+        .masquerade
+        .iter()
+        .flat_map(|m| m.destinations.iter().flatten())
+        .any(|cidr| cidr.contains(&address));
+    if masqueraded && verdict.path == Disposition::AsDialled {
+        notes.push("it is masqueraded, so the host sees the node's address".into());
+    }
+
+    let text = |name: &Option<Name>| name.as_ref().map(Name::to_string);
+    let aliases = verdict.shadows.as_ref().and(config.aliases_of(address));
+    let endpoints = backends.filter(|_| verdict.service.is_some()).unwrap_or_default();
+    let mut explanation = Explanation {
+        target: target.address.to_string(),
+        protocol: target.protocol.to_string(),
+        address: address.to_string(),
+        class: verdict.reason.class().to_string(),
+        reason: verdict.reason.to_string(),
+        path: verdict.path.to_string(),
+        service: text(&verdict.service),
+        pod: text(&verdict.pod),
+        rule: verdict.rule.as_ref().map(ToString::to_string),
+        shadows: text(&verdict.shadows),
+        service_alias: aliases.map(|range| range.service_alias(address).to_string()),
+        endpoints: endpoints.iter().map(|backend| backend.address.to_string()).collect(),
+        notes,
+        ..Explanation::default()
+    };
+    if target.protocol == Protocol::Tcp && verdict.path != Disposition::Refused {
+        let dialled = verdict.pod.map(|_| SocketAddr::new(address, number));
+        let servers: Vec<_> = endpoints.iter().map(|e| e.address).chain(dialled).collect();
+        let (settings, client) = (&config.settings, pod.map(|pod| &**pod));
+        SecurityCheck { snapshot, settings, client, path: verdict.path }
+            .add_to(&mut explanation, &servers);
+    }
+    Ok(explanation)
+}

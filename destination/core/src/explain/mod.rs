@@ -1,0 +1,9 @@
+//! What `rhumb explain` prints: the classifier's verdict, with what an operator needs around it.
+//!
+//! [`target`] takes a name or an address, [`address`] explains an address, and [`security`] adds
+//! encryption and authorization. The result is an [`explanation::Explanation`].
+
+pub(crate) mod address;
+pub(crate) mod explanation;
+pub(crate) mod security;
+pub(crate) mod target;

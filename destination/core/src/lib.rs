@@ -1,0 +1,55 @@
+//! What an address is: a Service, a pod endpoint or something external.
+//!
+//! Start with [`Snapshot`], the cluster's objects indexed by address. [`Config`] is the policy in force,
+//! and [`classify`] is the one function that says what becomes of a connection. [`Resolver`] does the
+//! same for DNS answers, and [`Inbound`] for who may connect to a pod.
+//!
+//! Nothing here has a socket, a clock or a runtime. The only I/O is reading the files that a caller
+//! names, in [`input`]. `rhumb-destination` keeps a snapshot up to date, and re-exports these types.
+
+mod alias;
+mod annotations;
+mod authz;
+mod classify;
+mod compat;
+mod config;
+mod decode;
+mod dns;
+mod endpoints;
+mod explain;
+pub mod input;
+pub mod manifests;
+pub mod masquerade;
+mod name;
+mod object;
+mod overrides;
+mod settings;
+mod snapshot;
+mod status;
+
+pub use alias::{AliasError, AliasPrefixes, AliasRange, overlap};
+pub use annotations::{Annotations, Membership, Overrides};
+pub use authz::{Decision, DenyReason, Inbound, PlaintextRule};
+pub use classify::{Class, Disposition, Reason, Rule, Source, Target, Verdict, classify};
+pub use config::{Config, Problem};
+pub use decode::{API_VERSION, IDENTITY_ANNOTATION, STATUS_ANNOTATION};
+pub use dns::{
+    message::{QueryAction, Rewritten, failure},
+    resolv_conf::{Answer, ResolvConf},
+    resolver::{Collision, DnsRewrite, Resolver, domain_for},
+};
+pub use endpoints::Backend;
+pub use explain::{
+    address::{UnknownPod, explain},
+    explanation::Explanation,
+    target::{ExplainError, ExplainTarget},
+};
+pub use name::{Name, Uid};
+pub use object::{
+    AppProtocol, AuthorizationPolicy, Change, EndpointSlice, HandledBy, Hints, Key, Kind,
+    Namespace, Node, Object, OutboundPolicy, Pod, PodDetails, Protocol, Service, ServiceCidr,
+    ServicePort, SliceEndpoint, SlicePort, Topology,
+};
+pub use settings::{Settings, Trust};
+pub use snapshot::Snapshot;
+pub use status::EnrolmentStatus;

@@ -1,0 +1,131 @@
+//! Turns the documents of one manifest into objects.
+//!
+//! A document may be an object, a `List`, or a typed list such as `ServiceList`. Kinds that rhumb has
+//! no use for are skipped, but a mistake in one of rhumb's own resources is an error.
+
+use rhumb_policy::{FieldError, lookalike};
+use serde_json::Value;
+
+use crate::{
+    annotations::MESH_LABEL,
+    decode::API_VERSION,
+    input::{
+        document::{Position, values},
+        error::LineError,
+    },
+    object::{Kind, Object},
+};
+
+/// Is shown each object's API group, kind and text.
+pub(crate) type Seen<'a> = dyn FnMut(&str, &str, &Value) + 'a;
+
+pub(crate) fn parse(text: &str, seen: &mut Seen<'_>) -> Result<Vec<(Position, Object)>, LineError> {
+    let mut objects = Vec::new();
+    for (position, value) in values(text)? {
+        collect(&value, position, None, &mut objects, seen)
+            .map_err(|(position, error)| position.error(text, error))?;
+    }
+    Ok(objects)
+}
+
+/// Adds the object or the list of objects in `value`. A typed list's items have its `implied` kind.
+fn collect(
+    value: &Value,
+    position: Position,
+    implied: Option<(&str, &str)>,
+    objects: &mut Vec<(Position, Object)>,
+    seen: &mut Seen<'_>,
+) -> Result<(), (Position, FieldError)> {
+    let fail = |path: &str, cause: String| {
+        Err((position.clone(), FieldError { path: path.into(), cause }))
+    };
+    let mut each = |items: &[Value], field: &str, implied| {
+        items.iter().enumerate().try_for_each(|(i, item)| {
+            let path = format!("{}{field}[{i}].", position.path);
+            collect(item, Position { path, ..position }, implied, objects, seen)
+        })
+    };
+    if let Value::Array(items) = value {
+        return each(items, "", None);
+    }
+    let field = |name: &str| value.get(name).and_then(Value::as_str);
+    let Some(kind) = field("kind").or(implied.map(|(_, kind)| kind)) else {
+        return fail("", "not a Kubernetes object: it has no `kind`".into());
+    };
+    let api_version = field("apiVersion").or(implied.map(|(version, _)| version));
+    let is_word = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    if !is_word(kind) {
+        return fail("kind", format!("{kind:?} is not a kind"));
+    }
+    let is_version =
+        |text: &str| text.split(['/', '.', '-']).all(|part| !part.is_empty() && is_word(part));
+    if let Some(version) = api_version.filter(|version| !is_version(version)) {
+        return fail("apiVersion", format!("{version:?} is not an API version"));
+    }
+    if let Some(item_kind) = kind.strip_suffix("List") {
+        match value.get("items") {
+            Some(Value::Array(items)) => {
+                let implied = api_version.filter(|_| !item_kind.is_empty());
+                return each(items, "items", implied.map(|version| (version, item_kind)));
+            }
+            None if item_kind.is_empty() => return fail("kind", "a List needs `items`".into()),
+            None | Some(Value::Null) => return Ok(()),
+            Some(_) => return fail("items", "expected a list".into()),
+        }
+    }
+    let known = Kind::ALL.into_iter().find(|known| known.as_str().eq_ignore_ascii_case(kind));
+    let group = api_version.map(|version| version.split_once('/').map_or("", |(group, _)| group));
+    seen(group.or(known.map(Kind::group)).unwrap_or_default(), kind, value);
+    // A slip in one of our own resources must not pass as a kind that is none of our business.
+    // Istio and Linkerd each have an AuthorizationPolicy of their own.
+    let is_foreign = matches!(group, Some("security.istio.io" | "policy.linkerd.io"));
+    if let Some(ours @ (Kind::OutboundPolicy | Kind::AuthorizationPolicy)) = known
+        && api_version != Some(API_VERSION)
+        && !is_foreign
+    {
+        return fail("apiVersion", format!("an {} needs {API_VERSION}", ours.as_str()));
+    }
+    match known {
+        Some(known) if group.is_none_or(|group| group == known.group()) => {
+            match known.decode(value).and_then(|object| pasted(value).map_or(Ok(object), Err)) {
+                Ok(object) => objects.push((position, object)),
+                Err(error) => return Err((position, error)),
+            }
+        }
+        _ if group == Some(Kind::OutboundPolicy.group()) => {
+            return fail(
+                "kind",
+                format!(
+                    "rhumb has no kind {kind:?}; expected OutboundPolicy or AuthorizationPolicy"
+                ),
+            );
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// A pasted character that leaves the YAML valid, and changes what it means.
+fn pasted(value: &Value) -> Option<FieldError> {
+    let under = |step: String, FieldError { path, cause }| {
+        let dot = if path.is_empty() || path.starts_with('[') { "" } else { "." };
+        FieldError { path: format!("{step}{dot}{path}"), cause }
+    };
+    match value {
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .find_map(|(i, item)| pasted(item).map(|e| under(format!("[{i}]"), e))),
+        Value::Object(fields) => fields.iter().find_map(|(key, value)| {
+            let label = value.as_str().filter(|_| key == MESH_LABEL).unwrap_or_default();
+            match key.chars().take(1).chain(label.chars()).find_map(lookalike) {
+                Some(character) => Some(FieldError {
+                    path: key.escape_debug().to_string(),
+                    cause: format!("it has {character}"),
+                }),
+                None => pasted(value).map(|error| under(key.escape_debug().to_string(), error)),
+            }
+        }),
+        _ => None,
+    }
+}

@@ -1,0 +1,273 @@
+//! The cluster's state, indexed by address.
+
+use std::{net::IpAddr, ops::RangeInclusive, sync::Arc};
+
+use imbl::{OrdMap, OrdSet};
+
+use crate::{
+    name::Name,
+    object::{
+        AuthorizationPolicy, Change, EndpointSlice, Key, Kind, Namespace, Node, Object,
+        OutboundPolicy, Pod, Service, ServiceCidr,
+    },
+};
+
+/// The cluster's state. The result of a set of changes never depends on their order across objects.
+///
+/// A clone takes constant time and shares its memory with the original. A change copies only the few
+/// tree nodes on the way to the object, so one thread can edit while others read an earlier clone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Snapshot {
+    services: OrdMap<Name, Arc<Service>>,
+    slices: OrdMap<Name, Arc<EndpointSlice>>,
+    pods: OrdMap<Name, Arc<Pod>>,
+    nodes: OrdMap<Name, Arc<Node>>,
+    namespaces: OrdMap<Name, Arc<Namespace>>,
+    service_cidrs: OrdMap<Name, Arc<ServiceCidr>>,
+    policies: OrdMap<Name, Arc<OutboundPolicy>>,
+    authorizations: OrdMap<Name, Arc<AuthorizationPolicy>>,
+    // Several objects can claim one address while their events are on the way, so all are kept.
+    services_by_address: Index<IpAddr>,
+    pods_by_address: Index<IpAddr>,
+    slices_by_service: Index<Name>,
+}
+
+impl Snapshot {
+    /// Makes one change, and returns the object that it replaced or removed.
+    pub fn apply(&mut self, change: Change) -> Option<Object> {
+        match change {
+            Change::Delete(key) => self.remove(&key),
+            Change::Put(object) => {
+                let old = self.remove(&object.key());
+                self.insert(object);
+                old
+            }
+        }
+    }
+
+    /// The object with this key.
+    pub fn get(&self, Key { kind, name }: &Key) -> Option<Object> {
+        match kind {
+            Kind::Service => self.services.get(name).cloned().map(Object::Service),
+            Kind::EndpointSlice => self.slices.get(name).cloned().map(Object::Slice),
+            Kind::Pod => self.pods.get(name).cloned().map(Object::Pod),
+            Kind::Node => self.nodes.get(name).cloned().map(Object::Node),
+            Kind::Namespace => self.namespaces.get(name).cloned().map(Object::Namespace),
+            Kind::ServiceCIDR => self.service_cidrs.get(name).cloned().map(Object::ServiceCidr),
+            Kind::OutboundPolicy => self.policies.get(name).cloned().map(Object::Policy),
+            Kind::AuthorizationPolicy => {
+                self.authorizations.get(name).cloned().map(Object::Authorization)
+            }
+        }
+    }
+
+    /// Every object.
+    pub fn objects(&self) -> impl Iterator<Item = Object> + '_ {
+        (self.services.values().cloned().map(Object::Service))
+            .chain(self.slices.values().cloned().map(Object::Slice))
+            .chain(self.pods.values().cloned().map(Object::Pod))
+            .chain(self.nodes.values().cloned().map(Object::Node))
+            .chain(self.namespaces.values().cloned().map(Object::Namespace))
+            .chain(self.service_cidrs.values().cloned().map(Object::ServiceCidr))
+            .chain(self.policies.values().cloned().map(Object::Policy))
+            .chain(self.authorizations.values().cloned().map(Object::Authorization))
+    }
+
+    /// The changes that turn this snapshot into `next`.
+    pub fn changes_to(&self, next: &Self) -> Vec<Change> {
+        let gone = self.objects().map(|object| object.key()).filter(|key| next.get(key).is_none());
+        let new = next.objects().filter(|object| self.get(&object.key()).as_ref() != Some(object));
+        gone.map(Change::Delete).chain(new.map(Change::Put)).collect()
+    }
+
+    /// The Service with this name.
+    pub fn service(&self, name: &Name) -> Option<&Arc<Service>> {
+        self.services.get(name)
+    }
+
+    /// The pod with this name.
+    pub fn pod(&self, name: &Name) -> Option<&Arc<Pod>> {
+        self.pods.get(name)
+    }
+
+    /// The node with this name.
+    pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
+        self.nodes.get(&Name::from(name))
+    }
+
+    /// The namespace with this name.
+    pub fn namespace(&self, name: &str) -> Option<&Arc<Namespace>> {
+        self.namespaces.get(&Name::from(name))
+    }
+
+    /// The Service that has this ClusterIP.
+    pub fn service_at(&self, address: IpAddr) -> Option<&Arc<Service>> {
+        self.services_in(address..=address).next().map(|(_, service)| service)
+    }
+
+    /// The pod that owns this address. One that is terminating gives way to one that is not.
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Arc<Pod>> {
+        self.pods_in(address..=address).map(|(_, pod)| pod).min_by_key(|pod| pod.terminating)
+    }
+
+    /// The ClusterIPs in a range, with their Services.
+    pub fn services_in(
+        &self,
+        range: RangeInclusive<IpAddr>,
+    ) -> impl Iterator<Item = (IpAddr, &Arc<Service>)> {
+        let found = self.services_by_address.range(range);
+        found.filter_map(|(address, name)| Some((*address, self.services.get(name)?)))
+    }
+
+    /// The pod addresses in a range, with their pods.
+    pub fn pods_in(
+        &self,
+        range: RangeInclusive<IpAddr>,
+    ) -> impl Iterator<Item = (IpAddr, &Arc<Pod>)> {
+        let found = self.pods_by_address.range(range);
+        found.filter_map(|(address, name)| Some((*address, self.pods.get(name)?)))
+    }
+
+    /// Every Service.
+    pub fn services(&self) -> impl ExactSizeIterator<Item = &Arc<Service>> {
+        self.services.values()
+    }
+
+    /// Every address that a pod has, in order.
+    pub(crate) fn pod_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.pods_by_address.0.iter().map(|(address, _)| *address)
+    }
+
+    /// Every namespace.
+    pub fn namespaces(&self) -> impl Iterator<Item = &Arc<Namespace>> {
+        self.namespaces.values()
+    }
+
+    /// Every node.
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.nodes.values()
+    }
+
+    /// Every OutboundPolicy, whether or not it is in force.
+    pub fn policies(&self) -> impl Iterator<Item = &Arc<OutboundPolicy>> {
+        self.policies.values()
+    }
+
+    /// The AuthorizationPolicies of a namespace.
+    pub fn authorizations_in(
+        &self,
+        namespace: &str,
+    ) -> impl Iterator<Item = &Arc<AuthorizationPolicy>> {
+        in_namespace(&self.authorizations, namespace)
+    }
+
+    pub fn pods_of(&self, namespace: &str) -> impl Iterator<Item = &Arc<Pod>> {
+        in_namespace(&self.pods, namespace)
+    }
+
+    pub(crate) fn services_of(&self, namespace: &str) -> impl Iterator<Item = &Arc<Service>> {
+        in_namespace(&self.services, namespace)
+    }
+
+    pub fn service_cidrs(&self) -> impl Iterator<Item = &Arc<ServiceCidr>> {
+        self.service_cidrs.values()
+    }
+
+    pub(crate) fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Arc<EndpointSlice>> {
+        let found = self.slices_by_service.range(service.clone()..=service.clone());
+        found.filter_map(|(_, name)| self.slices.get(name))
+    }
+
+    fn insert(&mut self, object: Object) {
+        let name = object.key().name;
+        match object {
+            Object::Service(service) => {
+                self.services_by_address.insert(&service.cluster_ips, &name);
+                self.services.insert(name, service);
+            }
+            Object::Slice(slice) => {
+                self.slices_by_service.insert([&slice.service], &name);
+                self.slices.insert(name, slice);
+            }
+            Object::Pod(pod) => {
+                self.pods_by_address.insert(&pod.addresses, &name);
+                self.pods.insert(name, pod);
+            }
+            Object::Node(node) => drop(self.nodes.insert(name, node)),
+            Object::Namespace(namespace) => drop(self.namespaces.insert(name, namespace)),
+            Object::ServiceCidr(cidr) => drop(self.service_cidrs.insert(name, cidr)),
+            Object::Policy(policy) => drop(self.policies.insert(name, policy)),
+            Object::Authorization(policy) => drop(self.authorizations.insert(name, policy)),
+        }
+    }
+
+    fn remove(&mut self, Key { kind, name }: &Key) -> Option<Object> {
+        Some(match kind {
+            Kind::Service => {
+                let service = self.services.remove(name)?;
+                self.services_by_address.remove(&service.cluster_ips, name);
+                Object::Service(service)
+            }
+            Kind::EndpointSlice => {
+                let slice = self.slices.remove(name)?;
+                self.slices_by_service.remove([&slice.service], name);
+                Object::Slice(slice)
+            }
+            Kind::Pod => {
+                let pod = self.pods.remove(name)?;
+                self.pods_by_address.remove(&pod.addresses, name);
+                Object::Pod(pod)
+            }
+            Kind::Node => Object::Node(self.nodes.remove(name)?),
+            Kind::Namespace => Object::Namespace(self.namespaces.remove(name)?),
+            Kind::ServiceCIDR => Object::ServiceCidr(self.service_cidrs.remove(name)?),
+            Kind::OutboundPolicy => Object::Policy(self.policies.remove(name)?),
+            Kind::AuthorizationPolicy => Object::Authorization(self.authorizations.remove(name)?),
+        })
+    }
+}
+
+fn in_namespace<'a, T>(
+    all: &'a OrdMap<Name, T>,
+    namespace: &str,
+) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    // No name has a character that sorts after `~`.
+    all.range(Name::new(namespace, "")..Name::new(namespace, "~")).map(|(_, object)| object)
+}
+
+impl FromIterator<Object> for Snapshot {
+    fn from_iter<I: IntoIterator<Item = Object>>(objects: I) -> Self {
+        let mut snapshot = Self::default();
+        for object in objects {
+            snapshot.apply(Change::Put(object));
+        }
+        snapshot
+    }
+}
+
+/// The names of the objects that have each key.
+#[derive(Clone, Debug, PartialEq)]
+struct Index<K: Ord>(OrdSet<(K, Name)>);
+
+impl<K: Ord> Default for Index<K> {
+    fn default() -> Self {
+        Self(OrdSet::new())
+    }
+}
+
+impl<K: Ord + Clone + 'static> Index<K> {
+    fn insert<'a>(&mut self, keys: impl IntoIterator<Item = &'a K>, name: &Name) {
+        self.0.extend(keys.into_iter().map(|key| (key.clone(), name.clone())));
+    }
+
+    fn remove<'a>(&mut self, keys: impl IntoIterator<Item = &'a K>, name: &Name) {
+        for key in keys {
+            self.0.remove(&(key.clone(), name.clone()));
+        }
+    }
+
+    fn range(&self, keys: RangeInclusive<K>) -> impl Iterator<Item = &(K, Name)> {
+        let (first, last) = keys.into_inner();
+        self.0.range((first, Name::default())..).take_while(move |(key, _)| *key <= last)
+    }
+}

@@ -1,0 +1,248 @@
+//! The state that the service hands out, and a short log of what changed.
+//!
+//! A subscriber is only a position in the log, so one that never reads costs nothing as it lags.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
+use rhumb_destination_core::{Change, Key, Kind, Name, Object, Pod, Settings, Snapshot, Uid};
+use tokio::sync::watch;
+
+use super::wire::Position;
+use crate::{
+    ca::authority::Authority,
+    feed::Update,
+    shared::{SharedSnapshot, SnapshotReader},
+    signer::SignerBackend,
+};
+
+/// How many changes are remembered. A subscriber that is further behind gets a snapshot.
+const LOG_CAPACITY: usize = 1 << 16;
+
+/// The destination service's state. Clones share it.
+#[derive(Clone)]
+pub struct SnapshotStore {
+    pub(crate) state: watch::Sender<State>,
+    pub(crate) subscribers: Gauge,
+    age: Gauge<f64, AtomicU64>,
+    pub(crate) authority: Option<Authority>,
+}
+
+pub(crate) struct State {
+    reader: SnapshotReader,
+    /// The source's snapshot, with `reported` applied to its pods.
+    pub(crate) snapshot: Snapshot,
+    /// None until the source has synced.
+    pub(crate) settings: Option<Arc<Settings>>,
+    position: Position,
+    /// The key of each change, the newest last.
+    log: VecDeque<Key>,
+    /// What agents have said of their pods, where there is no API server to keep it.
+    reported: BTreeMap<Name, Reported>,
+}
+
+struct Reported {
+    uid: Uid,
+    status: Option<Box<str>>,
+    accepts_mtls: bool,
+}
+
+/// What takes a subscriber to the present.
+pub(crate) struct Batch {
+    pub(crate) is_snapshot: bool,
+    pub(crate) changes: Vec<Change>,
+    pub(crate) position: Position,
+    pub(crate) settings: Arc<Settings>,
+}
+
+impl Default for SnapshotStore {
+    fn default() -> Self {
+        let position = Position { epoch: fastrand::u64(1..), revision: 0 };
+        let state = State {
+            reader: SnapshotReader::default(),
+            snapshot: Snapshot::default(),
+            settings: None,
+            position,
+            log: VecDeque::new(),
+            reported: BTreeMap::new(),
+        };
+        Self {
+            state: watch::Sender::new(state),
+            subscribers: Gauge::default(),
+            age: Gauge::default(),
+            authority: None,
+        }
+    }
+}
+
+impl SnapshotStore {
+    /// One that also signs certificates.
+    pub fn signing_with(authority: Authority) -> Self {
+        Self { authority: Some(authority), ..Self::default() }
+    }
+
+    /// Uses the snapshot that the source shares, in place of a copy of its own. Call it before the
+    /// first update.
+    pub fn sharing(self, shared: &SharedSnapshot) -> Self {
+        self.state.send_modify(|state| state.reader = SnapshotReader::new(Some(shared.clone())));
+        self
+    }
+
+    /// Takes an update from the source. The error is the reason in an [`Update::Fatal`].
+    pub fn apply(&self, update: Update) -> Result<(), String> {
+        match update {
+            Update::Changes { settings, changes } => {
+                self.state.send_modify(|state| state.apply(settings, &changes))
+            }
+            Update::Age(age) => drop(self.age.set(age.as_secs_f64())),
+            Update::Rejected(reason) => tracing::error!("keeping the last good state: {reason}"),
+            Update::Fatal(reason) => return Err(reason),
+        }
+        Ok(())
+    }
+
+    /// Whether there is a state to hand out.
+    pub fn is_synced(&self) -> bool {
+        self.state.borrow().settings.is_some()
+    }
+
+    /// The service's metrics.
+    pub fn registry(&self) -> Registry {
+        let mut registry = Registry::with_prefix("rhumb");
+        registry.register(
+            "subscribers",
+            "Agents that are watching this replica",
+            self.subscribers.clone(),
+        );
+        registry.register(
+            "snapshot_age_seconds",
+            "For how long the snapshot may have been out of date",
+            self.age.clone(),
+        );
+        if let Some(authority) = &self.authority {
+            authority.register(&mut registry);
+        }
+        registry
+    }
+
+    /// Shows a pod as if its annotations had been written, until it is deleted or replaced.
+    pub(crate) fn overlay(&self, pod: &Pod, status: Option<&str>, accepts_mtls: bool) {
+        let status = status.map(|text| text[..text.floor_char_boundary(512)].into());
+        self.state.send_modify(|state| {
+            if let Some(pod) = state.snapshot.pod(&pod.name).filter(|p| p.uid == pod.uid).cloned() {
+                let reported = Reported { uid: pod.uid, status, accepts_mtls };
+                reported.apply_to(&pod.name, &mut state.snapshot);
+                state.reported.insert(pod.name.clone(), reported);
+                state.append_to_log(Object::Pod(pod).key());
+            }
+        });
+    }
+
+    pub(crate) fn age(&self) -> Duration {
+        Duration::from_secs_f64(self.age.get())
+    }
+}
+
+impl Reported {
+    fn apply_to(&self, name: &Name, snapshot: &mut Snapshot) {
+        let Some(pod) = snapshot.pod(name).filter(|pod| pod.uid == self.uid) else { return };
+        let mut pod = Pod::clone(pod);
+        pod.accepts_mtls = self.accepts_mtls;
+        pod.details.get_or_insert_default().status.clone_from(&self.status);
+        snapshot.apply(Change::Put(Object::Pod(Arc::new(pod))));
+    }
+}
+
+impl State {
+    fn apply(&mut self, settings: Settings, changes: &[Change]) {
+        for change in changes {
+            if let Change::Delete(Key { kind: Kind::Pod, name }) = change {
+                self.reported.remove(name);
+            }
+            self.append_to_log(match change {
+                Change::Put(object) => object.key(),
+                Change::Delete(key) => key.clone(),
+            });
+        }
+        self.snapshot = self.reader.advance(changes).clone();
+        for (pod, reported) in &self.reported {
+            reported.apply_to(pod, &mut self.snapshot);
+        }
+        self.settings = Some(Arc::new(settings));
+    }
+
+    fn append_to_log(&mut self, key: Key) {
+        if self.log.len() == LOG_CAPACITY {
+            self.log.pop_front();
+        }
+        self.log.push_back(key);
+        self.position.revision += 1;
+    }
+
+    /// None until the source has synced.
+    pub(crate) fn since(&self, position: Option<Position>) -> Option<Batch> {
+        let settings = self.settings.clone()?;
+        let first_missed = position
+            .filter(|position| position.epoch == self.position.epoch)
+            .and_then(|position| {
+                let behind = self.position.revision.checked_sub(position.revision)?;
+                self.log.len().checked_sub(behind.try_into().ok()?)
+            });
+        let latest = |key: &Key| {
+            self.snapshot.get(key).map_or_else(|| Change::Delete(key.clone()), Change::Put)
+        };
+        let changes = match first_missed {
+            Some(first) => {
+                self.log.range(first..).collect::<BTreeSet<_>>().into_iter().map(latest).collect()
+            }
+            None => self.snapshot.objects().map(Change::Put).collect(),
+        };
+        Some(Batch {
+            is_snapshot: first_missed.is_none(),
+            changes,
+            position: self.position,
+            settings,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rhumb_destination_core::Namespace;
+
+    use super::*;
+
+    fn put(store: &SnapshotStore, names: impl Iterator<Item = usize>) {
+        let namespace =
+            |n: usize| Namespace { name: n.to_string().as_str().into(), ..Namespace::default() };
+        let changes =
+            names.map(|n| Change::Put(Object::Namespace(Arc::new(namespace(n))))).collect();
+        store.apply(Update::Changes { settings: Settings::default(), changes }).unwrap();
+    }
+
+    #[test]
+    fn a_subscriber_resumes_from_the_log_or_else_gets_a_snapshot() {
+        let store = SnapshotStore::default();
+        let since = |position| {
+            store
+                .state
+                .borrow()
+                .since(position)
+                .map(|batch| (batch.is_snapshot, batch.changes.len()))
+        };
+        assert_eq!(since(None), None);
+        put(&store, 0..10);
+        let position = store.state.borrow().position;
+        put(&store, (0..100).map(|n| n % 2));
+        assert_eq!(since(Some(position)), Some((false, 2)));
+        assert_eq!(since(Some(Position { epoch: 0, ..position })), Some((true, 10)));
+        assert_eq!(since(Some(Position { revision: u64::MAX, ..position })), Some((true, 10)));
+        put(&store, std::iter::repeat_n(0, LOG_CAPACITY));
+        assert_eq!(since(Some(position)), Some((true, 10)));
+        assert_eq!(store.state.borrow().log.len(), LOG_CAPACITY);
+    }
+}

@@ -1,0 +1,94 @@
+//! The definitions of rhumb's resources, generated from the Rust types.
+
+use rhumb_destination_core::Kind;
+use rhumb_policy::{AuthorizationSpec, OutboundSpec};
+use schemars::{JsonSchema, Schema, generate::SchemaSettings, transform::RecursiveTransform};
+use serde_json::{Value, json};
+
+use super::{authorizations, policies, resources};
+
+/// The CustomResourceDefinitions, as YAML.
+pub fn crd() -> String {
+    let column =
+        |name: &str, kind: &str, path: &str| json!({"name": name, "type": kind, "jsonPath": path});
+    let condition = |name: &str| {
+        column(name, "string", &format!(r#".status.conditions[?(@.type=="{name}")].status"#))
+    };
+    let age = column("Age", "date", ".metadata.creationTimestamp");
+    let mut spec = schema::<OutboundSpec>();
+    spec["properties"]["exclude"]["maxItems"] = 4096.into();
+    let outbound = definition(
+        (Kind::OutboundPolicy, "Cluster"),
+        (spec, schema::<policies::Status>()),
+        &[
+            column("Exclude", "string", ".spec.exclude[*].cidr"),
+            condition("Accepted"),
+            column("Shadowed", "integer", ".status.shadowedCount"),
+            age.clone(),
+        ],
+    );
+    let authorization = definition(
+        (Kind::AuthorizationPolicy, "Namespaced"),
+        (schema::<AuthorizationSpec>(), schema::<authorizations::Status>()),
+        &[
+            column("Ports", "string", ".spec.ports"),
+            column("Mode", "string", ".status.inForce.mode"),
+            condition("Accepted"),
+            condition("Enforced"),
+            age,
+        ],
+    );
+    format!("{outbound}---\n{authorization}")
+}
+
+fn definition(
+    (kind, scope): (Kind, &str),
+    (spec, status): (Value, Value),
+    columns: &[Value],
+) -> String {
+    let resource = resources::resource(kind);
+    let crd = json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": format!("{}.{}", resource.plural, resource.group),
+            // Deleting the definition would delete every policy.
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {
+            "group": resource.group,
+            "scope": scope,
+            "names": {"kind": resource.kind, "plural": resource.plural, "singular": resource.kind.to_lowercase(), "categories": ["rhumb"]},
+            "versions": [{
+                "name": resource.version,
+                "served": true,
+                "storage": true,
+                "subresources": {"status": {}},
+                "additionalPrinterColumns": columns,
+                "schema": {"openAPIV3Schema": {
+                    "type": "object",
+                    "required": ["spec"],
+                    "properties": {"spec": spec, "status": status},
+                }},
+            }],
+        },
+    });
+    serde_saphyr::to_string(&crd).expect("plain JSON can be written as YAML")
+}
+
+/// The schema of `T`, in the "structural" form that Kubernetes requires.
+fn schema<T: JsonSchema>() -> Value {
+    let structural = RecursiveTransform(|schema: &mut Schema| {
+        schema.remove("title");
+        // Defaults would be stored, and so show as a difference from what the operator wrote.
+        schema.remove("default");
+        if schema.get("additionalProperties") == Some(&Value::Bool(false)) {
+            schema.remove("additionalProperties");
+        }
+    });
+    let settings = SchemaSettings::openapi3().with_transform(structural).with(|settings| {
+        settings.inline_subschemas = true;
+        settings.meta_schema = None;
+    });
+    settings.into_generator().into_root_schema_for::<T>().into()
+}

@@ -1,0 +1,260 @@
+//! Decides which policies are in force, and tells the operator: in their status, and by Events.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use kube::api::{DynamicObject, Patch, PatchParams};
+use rhumb_destination_core::{
+    Config, Key, Kind, Name, Object, OutboundPolicy, Problem, Settings, Snapshot,
+};
+use rhumb_policy::{FieldError, OutboundSpec};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::{
+    api::{Api, Error, REQUEST_TIMEOUT, call},
+    authorizations::Authorizations,
+    condition::Condition,
+    events::unless_gone,
+    resources,
+};
+
+/// The most shadowed Services that a status lists.
+const MAX_LISTED_SERVICES: usize = 100;
+
+/// What rhumb has made of the policy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Status {
+    /// Accepted says whether the spec is in force. Shadowing says whether it takes addresses from Services.
+    pub(crate) conditions: Vec<Condition>,
+    /// How many Services have a ClusterIP under the policy.
+    pub(crate) shadowed_count: i64,
+    /// The first 100 of them.
+    pub(crate) shadowed_services: Vec<String>,
+    /// The last spec that was accepted. It stays in force while a later one is refused.
+    pub(crate) in_force: Option<OutboundSpec>,
+}
+
+/// A policy as it stands in the API.
+pub(crate) struct OutboundPolicyRecord {
+    name: Name,
+    generation: i64,
+    wanted: Result<Object, String>,
+    status: Status,
+    /// Why the spec is not in force, if it is not.
+    refusal: Option<String>,
+}
+
+impl OutboundPolicyRecord {
+    pub(crate) fn new(
+        name: Name,
+        generation: i64,
+        decoded: Result<Object, FieldError>,
+        value: &Value,
+    ) -> Self {
+        let status = Status::deserialize(&value["status"]).unwrap_or_default();
+        Self {
+            name,
+            generation,
+            wanted: decoded.map_err(|error| error.to_string()),
+            status,
+            refusal: None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Policies(BTreeMap<Name, OutboundPolicyRecord>);
+
+impl Policies {
+    pub(crate) fn put(&mut self, policy: OutboundPolicyRecord) {
+        self.0.insert(policy.name.clone(), policy);
+    }
+
+    pub(crate) fn remove(&mut self, name: &Name) {
+        self.0.remove(name);
+    }
+
+    /// The policies to put in force. For one that is refused, that is its last good spec: dropping
+    /// it would send its flows to the wrong host.
+    pub(crate) fn admit(&mut self, settings: &Settings, snapshot: &Snapshot) -> Vec<Object> {
+        let last_good = |record: &OutboundPolicyRecord| {
+            let stored = || {
+                record
+                    .status
+                    .in_force
+                    .clone()
+                    .map(|spec| Arc::new(OutboundPolicy { name: record.name.clone(), spec }))
+            };
+            snapshot
+                .policies()
+                .find(|policy| policy.name == record.name)
+                .cloned()
+                .or_else(stored)
+                .map(Object::Policy)
+        };
+        // Each new spec is tried beside what is in force, so that it is the newcomer that is refused.
+        let mut in_force: BTreeMap<_, _> =
+            self.0.iter().filter_map(|(name, w)| Some((name.clone(), last_good(w)?))).collect();
+        let refusals = |policies: &BTreeMap<Name, Object>| {
+            let ranges = snapshot.service_cidrs().cloned().map(Object::ServiceCidr);
+            let trial = ranges.chain(policies.values().cloned()).collect();
+            Config::resolve(settings, &trial).problems
+        };
+        for (name, record) in &mut self.0 {
+            let tried = record.wanted.clone().and_then(|wanted| {
+                let mut trial = in_force.clone();
+                if trial.insert(name.clone(), wanted.clone()) == Some(wanted) {
+                    return Ok(trial);
+                }
+                let before = refusals(&in_force);
+                match refusals(&trial).into_iter().find(|problem| !before.contains(problem)) {
+                    Some(problem) => Err(problem.to_string()),
+                    None => Ok(trial),
+                }
+            });
+            record.refusal = tried.map(|trial| in_force = trial).err();
+        }
+        in_force.into_values().collect()
+    }
+}
+
+/// What the API should say.
+#[derive(Clone, Default, PartialEq)]
+struct PendingWrites {
+    statuses: Vec<(Key, Value)>,
+    shadowed: BTreeSet<Shadow>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Shadow {
+    service: Name,
+    address: IpAddr,
+    origin: String,
+}
+
+/// Writes in the background, so that a slow API server never holds up a change.
+///
+/// Every replica does this. They work out the same result, and write only what differs.
+pub(crate) struct Publisher(watch::Sender<PendingWrites>);
+
+impl Publisher {
+    pub(crate) fn start(api: Api) -> Self {
+        let (sender, mut receiver) = watch::channel(PendingWrites::default());
+        tokio::spawn(async move {
+            let mut announced = BTreeSet::new();
+            while receiver.changed().await.is_ok() {
+                let due = receiver.borrow_and_update().clone();
+                if let Err(error) = write(&api, due, &mut announced).await {
+                    tracing::warn!(%error, "cannot write a policy's status or an Event");
+                    tokio::time::sleep(REQUEST_TIMEOUT).await;
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    pub(crate) fn publish(
+        &mut self,
+        policies: &Policies,
+        authorizations: &Authorizations,
+        settings: &Settings,
+        snapshot: &Snapshot,
+    ) {
+        let config = Config::resolve(settings, snapshot);
+        let statuses = policies.0.values().filter_map(|record| {
+            let status = status(record, &config, snapshot);
+            let key = Key { kind: Kind::OutboundPolicy, name: record.name.clone() };
+            (status != record.status).then(|| (key, json!(status)))
+        });
+        let statuses = statuses.chain(authorizations.due(settings, snapshot));
+        let shadowed = config.policies.iter().flat_map(|policy| {
+            let under = snapshot.shadowed_by(policy).into_iter();
+            under.map(|(address, service)| Shadow {
+                service: service.name.clone(),
+                address,
+                origin: policy.origin(),
+            })
+        });
+        self.0.send_replace(PendingWrites {
+            statuses: statuses.collect(),
+            shadowed: shadowed.collect(),
+        });
+    }
+}
+
+fn status(record: &OutboundPolicyRecord, config: &Config, snapshot: &Snapshot) -> Status {
+    let policy = snapshot.policies().find(|policy| policy.name == record.name);
+    let under = policy.iter().flat_map(|policy| snapshot.shadowed_by(policy));
+    let shadowed: BTreeSet<_> = under.map(|(_, service)| service.name.to_string()).collect();
+    let listed: Vec<_> = shadowed.iter().take(MAX_LISTED_SERVICES).cloned().collect();
+    let problem = config.problems.iter().find(|problem| match problem {
+        Problem::ShadowsAll { policy, .. } => policy.name == record.name,
+        Problem::Aliases(_) | Problem::RangeUnknown => true,
+        Problem::Masquerade(_) => false,
+    });
+    let condition = |kind, holds, reason, message| {
+        Condition::new(kind, holds, reason, message)
+            .after(&record.status.conditions, record.generation)
+    };
+    let accepted = match (&record.refusal, problem) {
+        (Some(why), _) if policy.is_some() => condition(
+            "Accepted",
+            false,
+            "Refused",
+            format!("{why}; the last good spec stays in force"),
+        ),
+        (Some(why), _) => condition("Accepted", false, "Refused", why.clone()),
+        (None, Some(problem)) => condition("Accepted", false, "CannotWork", problem.to_string()),
+        (None, None) => condition("Accepted", true, "InForce", String::new()),
+    };
+    let shadowing = match listed.is_empty() {
+        true => condition("Shadowing", false, "NoServices", String::new()),
+        false => condition("Shadowing", true, "ServicesShadowed", listed.join(", ")),
+    };
+    Status {
+        conditions: vec![accepted, shadowing],
+        shadowed_count: shadowed.len() as i64,
+        shadowed_services: listed,
+        in_force: policy.map(|policy| policy.spec.clone()),
+    }
+}
+
+async fn write(
+    api: &Api,
+    due: PendingWrites,
+    announced: &mut BTreeSet<Shadow>,
+) -> Result<(), Error> {
+    for (Key { kind, name }, status) in due.statuses {
+        let (client, resource) = (api.0.clone(), resources::resource(kind));
+        let policies: kube::Api<DynamicObject> = match name.namespace() {
+            "" => kube::Api::all_with(client, &resource),
+            namespace => kube::Api::namespaced_with(client, namespace, &resource),
+        };
+        let patch = Patch::Apply(
+            json!({"apiVersion": resource.api_version, "kind": resource.kind, "status": status}),
+        );
+        unless_gone(
+            call(policies.patch_status(name.local(), &PatchParams::apply("rhumb").force(), &patch))
+                .await,
+        )?;
+    }
+    announced.retain(|shadow| due.shadowed.contains(shadow));
+    for shadow in due.shadowed {
+        if !announced.contains(&shadow) {
+            let Shadow { service, address, origin } = &shadow;
+            let message = format!(
+                "{origin} excludes {address}: from enrolled pods, that bare address leads out of the cluster"
+            );
+            api.warn(service, "Shadowed", message).await?;
+            announced.insert(shadow);
+        }
+    }
+    Ok(())
+}

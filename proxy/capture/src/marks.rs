@@ -1,0 +1,16 @@
+//! The packet marks that rhumb uses. They exist only inside a pod's network namespace.
+//!
+//! A mark on a socket is how the pod's rules tell the agent's own traffic from the application's.
+
+/// Marks the agent's own sockets, so that they are not redirected back to it.
+pub const UPSTREAM_MARK: u32 = 0x1000;
+
+/// Marks the agent's DNS replies, which bear the nameserver's address.
+pub const REPLY_MARK: u32 = 0x2000;
+
+/// Marks packets for other hosts that must reach a transparent socket of the agent.
+/// It also numbers their routing table and its rule.
+pub(crate) const LOOPBACK_MARK: u32 = 0x3000;
+
+/// Marks the sockets by which the agent delivers a client's connection to the application.
+pub const DELIVERY_MARK: u32 = 0x4000;

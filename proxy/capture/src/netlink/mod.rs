@@ -1,0 +1,15 @@
+//! Netlink: how rhumb talks to the kernel, with no `nft`, `ip` or `conntrack` program.
+//!
+//! [`Socket`] sends a [`Request`] and collects the replies. The other modules each do one errand in one
+//! subsystem. nftables is large enough to have its own module, [`crate::nft`].
+
+pub(crate) mod conntrack;
+pub(crate) mod nflog;
+pub(crate) mod request;
+pub(crate) mod route;
+pub(crate) mod sock_diag;
+pub(crate) mod socket;
+
+pub use netlink_bindings::utils::find_attr as attribute;
+pub use request::{Request, octets};
+pub use socket::Socket;

@@ -1,0 +1,82 @@
+//! Receives the packets that a pod's log rules copy out, and reads each as the start of a flow.
+//!
+//! netlink-bindings has no nfnetlink_log, so the numbers here are from `linux/netfilter/nfnetlink_log.h`.
+
+use std::{
+    io,
+    net::SocketAddr,
+    os::fd::{AsFd, AsRawFd, RawFd},
+};
+
+use netlink_bindings::utils::find_attr;
+
+use super::{
+    request::{Request, address},
+    socket::Socket,
+};
+
+const NFULNL_MSG_CONFIG: u16 = 4 << 8 | 1;
+const NFULA_CFG_CMD: u16 = 1;
+const NFULNL_CFG_CMD_BIND: u8 = 1;
+const NFULA_CFG_MODE: u16 = 2;
+const NFULNL_COPY_PACKET: u8 = 2;
+const NFULA_PACKET_HDR: u16 = 1;
+const NFULA_PAYLOAD: u16 = 9;
+
+/// Enough for an IP header and two ports.
+const COPIED_BYTES: u32 = 64;
+
+/// Receives what [`crate::LogRules`] log.
+#[derive(Debug)]
+pub struct FlowLog(Socket);
+
+/// The start of a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct LoggedFlow {
+    pub is_inbound: bool,
+    pub protocol: u8,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+impl FlowLog {
+    /// Listens to the log `id` of the calling thread's namespace.
+    pub fn open(id: u16) -> io::Result<Self> {
+        let (socket, mut request) = (Socket::netfilter()?, Request::default());
+        let [high, low] = id.to_be_bytes();
+        let mode = [&COPIED_BYTES.to_be_bytes()[..], &[NFULNL_COPY_PACKET, 0]].concat();
+        request.message(NFULNL_MSG_CONFIG, 0, &[0, 0, high, low], |m| {
+            m.bytes(NFULA_CFG_CMD, &[NFULNL_CFG_CMD_BIND]).bytes(NFULA_CFG_MODE, &mode)
+        });
+        socket.call(&request).map(|_| Self(socket))
+    }
+
+    /// What has been logged since the last call. What overflowed the socket is lost.
+    pub fn read(&self) -> io::Result<Vec<LoggedFlow>> {
+        Ok(self.0.receive()?.iter().filter_map(|message| flow(message.get(4..)?)).collect())
+    }
+}
+
+impl AsRawFd for FlowLog {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+}
+
+fn flow(attributes: &[u8]) -> Option<LoggedFlow> {
+    let hook = *find_attr(attributes, NFULA_PACKET_HDR)?.get(2)?;
+    let packet = find_attr(attributes, NFULA_PAYLOAD)?;
+    let (protocol, addresses, transport) = match packet.first()? >> 4 {
+        4 => (*packet.get(9)?, packet.get(12..20)?, usize::from(packet[0] & 15) * 4),
+        _ => (*packet.get(6)?, packet.get(8..40)?, 40),
+    };
+    let (source, destination) = addresses.split_at(addresses.len() / 2);
+    let port = |at: usize| Some(u16::from_be_bytes(*packet.get(transport + at..)?.first_chunk()?));
+    Some(LoggedFlow {
+        is_inbound: i32::from(hook) == libc::NF_INET_LOCAL_IN,
+        protocol,
+        source: SocketAddr::new(address(source)?, port(0)?),
+        destination: SocketAddr::new(address(destination)?, port(2)?),
+    })
+}

@@ -1,0 +1,358 @@
+//! Writes single nftables expressions, as netlink-bindings' typed attributes.
+//!
+//! The kernel runs a rule as a small program: load something into a register, compare it, and act. Each
+//! method here is one such instruction. Unless it takes a register, it works on [`REGISTER`].
+
+use std::{ffi::CStr, net::SocketAddr};
+
+use netlink_bindings::{
+    nftables::{
+        CmpOps, CtDirection, CtKeys, FibFlags, MetaKeys, NatRangeFlags, NumgenTypes, PayloadBase,
+        PushExprAttrs, PushExprListAttrs, PushExprMasqAttrs, Registers, RejectInetCode,
+        RejectTypes, VerdictCode,
+    },
+    traits::Pusher,
+    utils::{finalize_nested_header, push_nested_header},
+};
+
+use super::table::Family;
+use crate::netlink::request::{Request, octets};
+
+/// The first 32-bit register. A value takes as many as it needs from here.
+pub(crate) const REGISTER: u32 = Registers::Reg3200 as u32;
+/// The first register beyond an IPv6 address.
+const PORT_REGISTER: u32 = Registers::Reg3204 as u32;
+
+// netlink-bindings has no `redir` or `limit` expression, and its numbers for `lookup`'s registers and
+// for `FibResult` are not the kernel's. These are from `linux/netfilter/nf_tables.h`.
+const NFTA_EXPR_DATA: u16 = 2;
+const NFTA_LOOKUP_SET: u16 = 1;
+const NFTA_LOOKUP_SREG: u16 = 2;
+const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
+const NFTA_REDIR_FLAGS: u16 = 3;
+const NFTA_LIMIT_RATE: u16 = 1;
+const NFTA_LIMIT_UNIT: u16 = 2;
+const NFTA_LIMIT_BURST: u16 = 3;
+const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
+const NFT_PAYLOAD_L4CSUM_PSEUDOHDR: u32 = 1;
+
+/// Some bytes of a packet's headers.
+#[derive(Clone, Copy)]
+pub(crate) struct Field {
+    header: PayloadBase,
+    offset: u32,
+    length: u32,
+}
+
+/// The two bytes that hold the DSCP, in either family.
+pub(crate) const TRAFFIC_CLASS: Field = Field::network(0, 2);
+pub(crate) const IPV4_SOURCE: Field = Field::network(12, 4);
+pub(crate) const IPV6_SOURCE: Field = Field::network(8, 16);
+const IPV4_DESTINATION: Field = Field::network(16, 4);
+const IPV6_DESTINATION: Field = Field::network(24, 16);
+const IPV4_CHECKSUM: Field = Field::network(10, 2);
+pub(crate) const DESTINATION_PORT: Field = Field::transport(2, 2);
+pub(crate) const TCP_FLAGS: Field = Field::transport(13, 1);
+pub(crate) const TCP_WINDOW: Field = Field::transport(14, 2);
+const TCP_CHECKSUM: Field = Field::transport(16, 2);
+
+impl Field {
+    const fn network(offset: u32, length: u32) -> Self {
+        Self { header: PayloadBase::NetworkHeader, offset, length }
+    }
+
+    const fn transport(offset: u32, length: u32) -> Self {
+        Self { header: PayloadBase::TransportHeader, offset, length }
+    }
+}
+
+/// Appends expressions to one rule, for one address family.
+pub(crate) struct Assembler<'a> {
+    out: &'a mut Vec<u8>,
+    family: Family,
+}
+
+impl<'a> Assembler<'a> {
+    pub(crate) fn new(out: &'a mut Vec<u8>, family: Family) -> Self {
+        Self { out, family }
+    }
+
+    pub(crate) fn constant(&mut self, register: u32, value: &[u8]) -> &mut Self {
+        self.expression()
+            .nested_data_immediate()
+            .push_dreg(register)
+            .nested_data()
+            .push_value(value);
+        self
+    }
+
+    pub(crate) fn load(&mut self, field: Field, register: u32) -> &mut Self {
+        self.expression()
+            .nested_data_payload()
+            .push_dreg(register)
+            .push_base(field.header as u32)
+            .push_offset(field.offset)
+            .push_len(field.length);
+        self
+    }
+
+    pub(crate) fn load_destination(&mut self) -> &mut Self {
+        self.load(self.family.pick(IPV4_DESTINATION, IPV6_DESTINATION), REGISTER);
+        self
+    }
+
+    pub(crate) fn load_meta(&mut self, key: MetaKeys, register: u32) -> &mut Self {
+        self.expression().nested_data_meta().push_dreg(register).push_key(key as u32);
+        self
+    }
+
+    pub(crate) fn load_ct(&mut self, key: CtKeys) -> &mut Self {
+        self.expression().nested_data_ct().push_dreg(REGISTER).push_key(key as u32);
+        self
+    }
+
+    /// Loads what conntrack has for the flow's original direction.
+    pub(crate) fn load_original_ct(&mut self, key: CtKeys) -> &mut Self {
+        self.expression()
+            .nested_data_ct()
+            .push_dreg(REGISTER)
+            .push_key(key as u32)
+            .push_direction(CtDirection::Original as u8);
+        self
+    }
+
+    /// Loads what the routing table says that the destination is, such as `RTN_LOCAL`.
+    pub(crate) fn load_address_type(&mut self) -> &mut Self {
+        self.expression()
+            .nested_data_fib()
+            .push_dreg(REGISTER)
+            .push_result(NFT_FIB_RESULT_ADDRTYPE)
+            .push_flags(FibFlags::Daddr as u32);
+        self
+    }
+
+    pub(crate) fn load_random(&mut self, below: u32) -> &mut Self {
+        // netlink-bindings writes this one register in the host's byte order, and the kernel wants the
+        // network's.
+        self.expression()
+            .nested_data_numgen()
+            .push_dreg(REGISTER.to_be())
+            .push_modulus(below)
+            .push_type(NumgenTypes::Random as u32);
+        self
+    }
+
+    pub(crate) fn mask(&mut self, and: &[u8], xor: &[u8]) -> &mut Self {
+        self.expression()
+            .nested_data_bitwise()
+            .push_sreg(REGISTER)
+            .push_dreg(REGISTER)
+            .push_len(and.len() as u32)
+            .nested_mask()
+            .push_value(and)
+            .end_nested()
+            .nested_xor()
+            .push_value(xor);
+        self
+    }
+
+    /// The rule goes on only if the comparison holds.
+    pub(crate) fn compare(&mut self, operator: CmpOps, value: &[u8]) -> &mut Self {
+        self.expression()
+            .nested_data_cmp()
+            .push_sreg(REGISTER)
+            .push_op(operator as u32)
+            .nested_data()
+            .push_value(value);
+        self
+    }
+
+    pub(crate) fn equals(&mut self, value: &[u8]) -> &mut Self {
+        self.compare(CmpOps::Eq, value)
+    }
+
+    pub(crate) fn differs(&mut self, value: &[u8]) -> &mut Self {
+        self.compare(CmpOps::Neq, value)
+    }
+
+    pub(crate) fn accept(&mut self) -> &mut Self {
+        self.verdict(VerdictCode::Accept)
+    }
+
+    /// The rule goes on only if the loaded key is in the set.
+    pub(crate) fn lookup(&mut self, set: &str) -> &mut Self {
+        let mut data = Request::default();
+        data.text(NFTA_LOOKUP_SET, &self.family.set(set));
+        data.bytes(NFTA_LOOKUP_SREG, &REGISTER.to_be_bytes());
+        self.untyped(c"lookup", data.as_bytes());
+        self
+    }
+
+    /// The rule goes on at most this often.
+    pub(crate) fn limit(&mut self, per_second: u32) -> &mut Self {
+        let mut data = Request::default();
+        data.bytes(NFTA_LIMIT_RATE, &u64::from(per_second).to_be_bytes());
+        data.bytes(NFTA_LIMIT_UNIT, &1u64.to_be_bytes());
+        data.bytes(NFTA_LIMIT_BURST, &per_second.to_be_bytes());
+        self.untyped(c"limit", data.as_bytes());
+        self
+    }
+
+    pub(crate) fn set_mark(&mut self, mark: u32) -> &mut Self {
+        self.constant(REGISTER, &mark.to_ne_bytes());
+        self.expression().nested_data_meta().push_key(MetaKeys::Mark as u32).push_sreg(REGISTER);
+        self
+    }
+
+    pub(crate) fn set_ct_mark(&mut self, mark: u32) -> &mut Self {
+        self.constant(REGISTER, &mark.to_ne_bytes());
+        self.expression().nested_data_ct().push_key(CtKeys::Mark as u32).push_sreg(REGISTER);
+        self
+    }
+
+    pub(crate) fn set_original_zone(&mut self, zone: u16) -> &mut Self {
+        self.constant(REGISTER, &zone.to_ne_bytes());
+        self.expression()
+            .nested_data_ct()
+            .push_key(CtKeys::Zone as u32)
+            .push_direction(CtDirection::Original as u8)
+            .push_sreg(REGISTER);
+        self
+    }
+
+    pub(crate) fn store_tcp_window(&mut self) -> &mut Self {
+        self.store(TCP_WINDOW, Some(TCP_CHECKSUM), 0);
+        self
+    }
+
+    /// Rewrites the packet itself, unknown to conntrack.
+    pub(crate) fn store_destination(&mut self) -> &mut Self {
+        let field = self.family.pick(IPV4_DESTINATION, IPV6_DESTINATION);
+        // IPv6 has no header checksum. The transport's checksum covers the address in both families.
+        let checksum = self.family.pick(Some(IPV4_CHECKSUM), None);
+        self.store(field, checksum, NFT_PAYLOAD_L4CSUM_PSEUDOHDR);
+        self
+    }
+
+    pub(crate) fn log(&mut self, group: u16) -> &mut Self {
+        // With a queue threshold of one, each packet is sent at once.
+        self.expression().nested_data_log().push_group(group).push_qthreshold(1);
+        self
+    }
+
+    pub(crate) fn notrack(&mut self) -> &mut Self {
+        self.untyped(c"notrack", &[]);
+        self
+    }
+
+    pub(crate) fn verdict(&mut self, code: VerdictCode) -> &mut Self {
+        self.expression()
+            .nested_data_immediate()
+            .push_dreg(Registers::RegVerdict as u32)
+            .nested_data()
+            .nested_verdict()
+            .push_code(code as u32);
+        self
+    }
+
+    pub(crate) fn reject_with_reset(&mut self) -> &mut Self {
+        self.expression().nested_data_reject().push_type(RejectTypes::TcpRst as u32);
+        self
+    }
+
+    pub(crate) fn reject_as_unreachable(&mut self) -> &mut Self {
+        self.expression()
+            .nested_data_reject()
+            .push_type(RejectTypes::IcmpxUnreach as u32)
+            .push_icmp_code(RejectInetCode::IcmpxPortUnreach as u8);
+        self
+    }
+
+    pub(crate) fn redirect(&mut self, port: u16) -> &mut Self {
+        self.constant(REGISTER, &port.to_be_bytes());
+        let mut data = Request::default();
+        data.bytes(NFTA_REDIR_REG_PROTO_MIN, &REGISTER.to_be_bytes());
+        data.bytes(NFTA_REDIR_FLAGS, &(NatRangeFlags::ProtoSpecified as u32).to_be_bytes());
+        self.untyped(c"redir", data.as_bytes());
+        self
+    }
+
+    /// Translates the destination to the loaded address, and keeps the port.
+    pub(crate) fn dnat_to_register(&mut self) -> &mut Self {
+        let family = self.family.number().into();
+        self.expression()
+            .nested_data_nat()
+            .push_type(libc::NFT_NAT_DNAT as u32)
+            .push_family(family)
+            .push_reg_addr_min(REGISTER);
+        self
+    }
+
+    pub(crate) fn dnat_to(&mut self, to: SocketAddr) -> &mut Self {
+        let family = self.family.number().into();
+        self.load_socket_address(to);
+        self.expression()
+            .nested_data_nat()
+            .push_type(libc::NFT_NAT_DNAT as u32)
+            .push_family(family)
+            .push_reg_addr_min(REGISTER)
+            .push_reg_proto_min(PORT_REGISTER)
+            .push_flags(NatRangeFlags::ProtoSpecified as u32);
+        self
+    }
+
+    pub(crate) fn tproxy(&mut self, to: SocketAddr) -> &mut Self {
+        let family = self.family.number().into();
+        self.load_socket_address(to);
+        self.expression()
+            .nested_data_tproxy()
+            .push_family(family)
+            .push_reg_addr(REGISTER)
+            .push_reg_port(PORT_REGISTER);
+        self
+    }
+
+    pub(crate) fn masquerade(&mut self) -> &mut Self {
+        // Sequential ports collide when many flows start at once, and the losers are dropped.
+        let data =
+            PushExprMasqAttrs::new(Vec::new()).push_flags(NatRangeFlags::ProtoRandomFully as u32);
+        self.untyped(c"masq", &data.end_nested());
+        self
+    }
+
+    fn load_socket_address(&mut self, address: SocketAddr) {
+        self.constant(REGISTER, &octets(address.ip()));
+        self.constant(PORT_REGISTER, &address.port().to_be_bytes());
+    }
+
+    /// Writes the register over a field of the packet, and corrects `checksum`.
+    fn store(&mut self, field: Field, checksum: Option<Field>, checksum_flags: u32) {
+        let checksum_type = match checksum {
+            Some(_) => libc::NFT_PAYLOAD_CSUM_INET,
+            None => libc::NFT_PAYLOAD_CSUM_NONE,
+        };
+        self.expression()
+            .nested_data_payload()
+            .push_sreg(REGISTER)
+            .push_base(field.header as u32)
+            .push_offset(field.offset)
+            .push_len(field.length)
+            .push_csum_type(checksum_type as u32)
+            .push_csum_offset(checksum.map_or(0, |checksum| checksum.offset))
+            .push_csum_flags(checksum_flags);
+    }
+
+    /// Starts the next expression. It is complete once the returned builder is dropped.
+    fn expression(&mut self) -> PushExprAttrs<PushExprListAttrs<&mut Vec<u8>>> {
+        PushExprListAttrs::new(&mut *self.out).nested_elem()
+    }
+
+    /// An expression that netlink-bindings has no builder for. `data` is its attributes.
+    fn untyped(&mut self, name: &CStr, data: &[u8]) {
+        let mut expression = self.expression().push_name(name);
+        let out = expression.as_vec_mut();
+        let start = push_nested_header(out, NFTA_EXPR_DATA);
+        out.extend(data);
+        finalize_nested_header(out, start);
+    }
+}

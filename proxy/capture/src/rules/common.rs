@@ -1,0 +1,37 @@
+//! Rules and types that several of the tables share.
+
+use ipnet::{IpNet, Ipv6Net};
+
+use crate::nft::table::{Action, Match, Rule};
+
+/// Starts the name of each agent's own table.
+pub(crate) const LIVE_TABLES: &str = "rhumb_live_";
+
+/// To conntrack, a connection from before enrolment is new. Translating it would reset it.
+pub(crate) fn accept_non_syn() -> Rule {
+    Rule(vec![Match::MidStream], Action::Accept)
+}
+
+pub(crate) const DNS_PORT: u16 = 53;
+
+/// A flow to an IPv6 link-local address is tied to its interface, and cannot be sent to loopback.
+pub(crate) fn accept_link_local() -> Rule {
+    let link_local = Ipv6Net::new_assert(std::net::Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10);
+    Rule(vec![Match::To(link_local.into())], Action::Accept)
+}
+
+/// A lookup that leaves the pod. A resolver inside it is captured when it asks in turn.
+pub(crate) fn lookup(protocol: u8) -> Vec<Match> {
+    vec![Match::Protocol(protocol), Match::Port(DNS_PORT), Match::NotLocal]
+}
+
+/// A Service range and its two alias ranges, all of one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aliases {
+    /// The Service range.
+    pub real: IpNet,
+    /// The same addresses, meaning the hosts outside the cluster.
+    pub external: IpNet,
+    /// The same addresses, meaning the Services.
+    pub service: IpNet,
+}

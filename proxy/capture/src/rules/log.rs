@@ -1,0 +1,42 @@
+//! Has the kernel tell the agent of flows that never reach it.
+
+use super::{
+    common::{LIVE_TABLES, accept_non_syn},
+    inbound::{PlaintextFilter, plaintext},
+};
+use crate::{
+    marks::UPSTREAM_MARK,
+    nft::table::{Action, Chain, Hook, Match, Rule, Table},
+};
+
+/// What to log in a pod.
+#[derive(Clone, Debug, Default)]
+pub struct LogRules {
+    /// A port that this agent holds in the pod. It numbers the table and the log.
+    pub id: u16,
+    /// The plaintext that these do not allow is logged.
+    pub gates: Vec<PlaintextFilter>,
+    /// Whether the first packet of each outbound flow is, as the application sent it.
+    pub outbound: bool,
+}
+
+impl LogRules {
+    /// The table, which the kernel removes when the agent dies.
+    pub fn table(self) -> Table {
+        let name = format!("{LIVE_TABLES}log_{}", self.id);
+        let comment = "goes when the agent does".into();
+        let mut table = Table { name, comment, owned: true, ..Table::default() };
+        if !self.gates.is_empty() {
+            let rules = plaintext(&mut table, self.gates.iter(), Action::Log(self.id));
+            table.chains.push(Chain::new("gate", Hook::FilterInput, -11, rules));
+        }
+        if self.outbound {
+            let first =
+                vec![Match::FirstAndUntranslated, Match::NotMark(UPSTREAM_MARK), Match::NotLocal];
+            let rules = vec![accept_non_syn(), Rule(first, Action::Log(self.id))];
+            // After conntrack, and before NAT.
+            table.chains.push(Chain::new("outbound", Hook::FilterOutput, -140, rules));
+        }
+        table
+    }
+}

@@ -1,0 +1,12 @@
+//! Every nftables table that rhumb writes, each as a function from a plain description to a table.
+//!
+//! A table whose name starts with `rhumb_live_` is owned by the agent's netlink socket, so the kernel
+//! removes it when the agent dies. The others stay, and keep a pod's traffic from the wrong host while
+//! no agent runs.
+
+pub(crate) mod common;
+pub(crate) mod dns;
+pub(crate) mod inbound;
+pub(crate) mod log;
+pub(crate) mod node;
+pub(crate) mod pod;

@@ -1,0 +1,159 @@
+//! The two tables for a pod's outbound flows.
+//!
+//! A new flow meets three NAT chains, and the first to translate it wins: the base table's
+//! exclusions, the live table's redirects, and the base table's fallback for Service aliases.
+
+use std::{net::SocketAddr, ops::RangeInclusive};
+
+use super::common::{Aliases, LIVE_TABLES, accept_link_local, accept_non_syn, lookup};
+use crate::{
+    marks::{LOOPBACK_MARK, UPSTREAM_MARK},
+    nft::table::{Action, Chain, Hook, Match, Ports, Ranges, Rule, TCP, Table, UDP},
+};
+
+/// The table that outlives the agent.
+pub const BASE_TABLE: &str = "rhumb_base";
+
+/// What must stay true in a pod while no agent runs.
+#[derive(Clone, Debug, Default)]
+pub struct BaseRules {
+    /// The [id](crate::Netns::id) of the node's namespace, by which `cleanup` knows its pods.
+    pub node: u64,
+    /// The alias ranges.
+    pub aliases: Vec<Aliases>,
+    /// Ports that no exclusion applies to.
+    pub pinned: Ports,
+    /// Addresses inside the Service ranges that go past kube-proxy.
+    pub bypass: Ranges,
+    /// Ports that should go past kube-proxy, but have no alias to do it by.
+    pub refused: Ports,
+    /// Whether to refuse the lookups that no agent has captured, whose bare answers would mislead.
+    pub refuse_lookups: bool,
+}
+
+/// What a running agent takes from a pod.
+#[derive(Clone, Debug, Default)]
+pub struct LiveRules {
+    /// A port that this agent holds in the pod, so that no other has the same table name.
+    pub id: u16,
+    /// The alias ranges.
+    pub aliases: Vec<Aliases>,
+    /// The Service ports that the agent balances.
+    pub balanced: Ports,
+    /// Every other Service port.
+    pub passed: Ports,
+    /// The ports that the pod leaves to the kernel and kube-proxy.
+    pub skipped: Vec<RangeInclusive<u16>>,
+    /// The pods that are called with mTLS, as [hosts](crate::nft::Port::host), in any number of sets.
+    pub peers: Vec<Ports>,
+    /// The agent's loopback listeners in this pod, one for each family. With none, kube-proxy gets everything.
+    pub listeners: Vec<SocketAddr>,
+}
+
+impl BaseRules {
+    /// The table. With no aliases it only keeps conntrack and NAT running.
+    pub fn table(self) -> Table {
+        // The first rule never matches, but a rule that reads conntrack is what keeps it on.
+        let mut exclude = vec![Rule(vec![Match::Established], Action::Accept), accept_non_syn()];
+        let mut chains = Vec::new();
+        if self.refuse_lookups {
+            // A captured connection never gets this far.
+            exclude.extend([accept_link_local(), refuse_lookups(TCP)]);
+            // Not in a NAT chain, which a lookup skips if a dead agent's had the same port.
+            let rules = vec![
+                Rule(vec![Match::Protocol(TCP)], Action::Accept),
+                accept_link_local(),
+                refuse_lookups(UDP),
+            ];
+            chains.push(Chain::new("lookups", Hook::FilterOutput, -125, rules));
+        }
+        exclude.push(Rule(vec![Match::ToPort("pinned".into())], Action::Accept));
+        exclude.push(Rule(vec![Match::ToPort("refused".into())], Action::Refuse));
+        let mut fallback = vec![accept_non_syn()];
+        for &Aliases { real, external, service } in &self.aliases {
+            let bypassed = Match::ToSet("bypass".into());
+            exclude.push(Rule(vec![Match::To(real), bypassed.clone()], Action::MoveTo(external)));
+            // Only for these addresses does the node refuse what kube-proxy did not take.
+            fallback.push(Rule(
+                vec![Match::To(service), Match::SeenIn(real), bypassed],
+                Action::MoveTo(real),
+            ));
+            fallback.push(Rule(vec![Match::To(service)], Action::Refuse));
+        }
+        chains.push(Chain::new("exclude", Hook::NatOutput, -115, exclude));
+        chains.push(Chain::new("fallback", Hook::NatOutput, -105, fallback));
+        Table {
+            name: BASE_TABLE.into(),
+            comment: node_comment(self.node),
+            owned: false,
+            ranges: vec![("bypass".into(), self.bypass)],
+            ports: vec![("pinned".into(), self.pinned), ("refused".into(), self.refused)],
+            chains,
+        }
+    }
+}
+
+impl LiveRules {
+    /// The table's name.
+    pub fn name(&self) -> String {
+        format!("{LIVE_TABLES}{}", self.id)
+    }
+
+    /// The table, which the kernel removes when the agent dies.
+    pub fn table(self) -> Table {
+        let mut rules =
+            vec![accept_non_syn(), Rule(vec![Match::Mark(UPSTREAM_MARK)], Action::Accept)];
+        let balanced = [Match::Protocol(TCP), Match::ToPort("balanced".into())];
+        let skipped = || self.skipped.iter().cloned().map(Match::Ports);
+        for &Aliases { real, service, .. } in &self.aliases {
+            let alias =
+                |then: &[Match]| [&[Match::To(service), Match::SeenIn(real)], then].concat();
+            let same_family = |to: &&SocketAddr| to.is_ipv4() == real.addr().is_ipv4();
+            let listener = self.listeners.iter().find(same_family);
+            rules.extend(skipped().map(|ports| {
+                Rule(alias(&[&balanced[..], &[ports]].concat()), Action::MoveTo(real))
+            }));
+            rules.push(Rule(
+                alias(&balanced),
+                listener.map_or(Action::MoveTo(real), |to| Action::Redirect(*to)),
+            ));
+            rules.push(Rule(alias(&[Match::ToPort("passed".into())]), Action::MoveTo(real)));
+            rules.push(Rule(vec![Match::To(service)], Action::Refuse));
+        }
+        rules.extend(skipped().map(|ports| Rule(vec![ports], Action::Accept)));
+        let mut ports = vec![
+            ("balanced".into(), self.balanced.clone()),
+            ("passed".into(), self.passed.clone()),
+        ];
+        let mut taken = vec![balanced.to_vec()];
+        for (i, peers) in self.peers.iter().enumerate() {
+            ports.push((format!("peers{i}"), peers.clone()));
+            taken.push(vec![
+                Match::Protocol(TCP),
+                Match::ToHost(format!("peers{i}")),
+                Match::NotLocal,
+            ]);
+        }
+        for when in taken {
+            rules.extend(self.listeners.iter().map(|to| Rule(when.clone(), Action::Redirect(*to))));
+        }
+        Table {
+            name: self.name(),
+            comment: "goes when the agent does".into(),
+            owned: true,
+            ranges: Vec::new(),
+            ports,
+            chains: vec![Chain::new("capture", Hook::NatOutput, -110, rules)],
+        }
+    }
+}
+
+/// Those that are neither captured nor the agent's own.
+fn refuse_lookups(protocol: u8) -> Rule {
+    let unmarked = [UPSTREAM_MARK, LOOPBACK_MARK].map(Match::NotMark);
+    Rule([&lookup(protocol)[..], &unmarked].concat(), Action::Refuse)
+}
+
+pub(crate) fn node_comment(node: u64) -> String {
+    format!("node net:[{node}]")
+}

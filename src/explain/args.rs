@@ -1,0 +1,45 @@
+//! The flags of `rhumb explain`.
+
+use std::net::IpAddr;
+
+use rhumb_destination::{ExplainTarget, Name};
+
+use crate::{
+    admin_client::flags::AgentFlags,
+    flags::{Output, PolicyFlags, SourceFlags},
+};
+
+/// Say where a connection would go, and why
+#[derive(clap::Args)]
+#[command(
+    after_help = "It asks the agent that serves the pod, which looks a name up as that pod would.
+With --manifests, --destination or a policy flag, or where no agent runs, it
+works the answer out itself, and the chart's own values have to be given again.
+
+Examples:
+  rhumb explain bar.onprem:443 --from shop/test
+  rhumb explain 10.0.121.215:53/udp -o json
+  rhumb explain --manifests dump.yaml bar.onprem:443 --from shop/test"
+)]
+pub struct Args {
+    /// ADDRESS:PORT or NAME:PORT, and optionally /tcp, /udp or /sctp
+    pub target: ExplainTarget,
+    /// What the name resolves to, in place of a lookup
+    #[arg(long, value_name = "IP")]
+    pub address: Option<IpAddr>,
+    /// Have the agent ask this nameserver, in place of the pod's own
+    #[arg(long, value_name = "IP", conflicts_with = "address")]
+    pub nameserver: Vec<IpAddr>,
+    /// The calling pod. Without it, only policies with no selector apply
+    #[arg(long, value_name = "NS/POD")]
+    pub from: Option<Name>,
+    /// How to print the answer
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    pub output: Output,
+    #[command(flatten)]
+    pub agents: AgentFlags,
+    #[command(flatten)]
+    pub source: SourceFlags,
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+}
