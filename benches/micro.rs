@@ -1,17 +1,9 @@
 //! The pure core, by Criterion. `make bench-micro` runs it.
 
-#[allow(
-    dead_code,
-    unused_imports,
-    reason = "only part of it is measured, and its tests are not run"
-)]
-#[path = "../proxy/src/balance/estimate.rs"]
-mod estimate;
-
 use std::{hint::black_box, net::IpAddr};
 
 use criterion::{BenchmarkId, Criterion};
-use estimate::Estimate;
+use rhumb_dataplane::testing::{PeakEwma, choose};
 use rhumb_destination::{
     Change, Config, Protocol, Reason, Settings, Snapshot, Source, Target, classify,
 };
@@ -73,13 +65,13 @@ fn pick(criterion: &mut Criterion) {
     for (what, failing) in [("healthy", false), ("half-failing", true)] {
         for count in [2, 10, 1000] {
             let mut rng = fastrand::Rng::with_seed(1);
-            let mut estimates = vec![Estimate::default(); count];
+            let mut estimates = vec![PeakEwma::default(); count];
             for (i, estimate) in estimates.iter_mut().enumerate() {
-                estimate.time(1.0, rng.f32() / 100.0);
-                estimate.judge(1.0, failing && i % 2 == 0);
+                estimate.observe_latency(1.0, rng.f32() / 100.0);
+                estimate.observe_outcome(1.0, failing && i % 2 == 0);
             }
             group.bench_function(BenchmarkId::new(what, count), |b| {
-                b.iter(|| estimate::choose(count, |i| estimates[i], black_box(1.01), &mut rng));
+                b.iter(|| choose(count, |i| estimates[i], black_box(1.01), &mut rng));
             });
         }
     }

@@ -1,37 +1,46 @@
-//! The node agent: it enrols pods, and balances their connections to Services.
+//! The node agent: it enrols pods, and keeps the kernel's rules and the data plane up to date.
 //!
-//! One thread follows the snapshot and writes kernel rules. Each worker thread runs its own
-//! single-threaded runtime, and serves a connection from `accept` to `close`.
+//! One thread runs the control loop. It carries no traffic itself: `rhumb-dataplane`'s workers do.
+//!
+//! The modules, from the top down:
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `startup`, `agent`, `shutdown` | the control loop, from start to exit |
+//! | `status`, `admin`, `metrics` | what the agent says of itself |
+//! | `cni`, `discovery` | which pods to enrol, and where they are |
+//! | `reconcile` | one pass over the node's and the pods' rules |
+//! | `pod` | one pod's lifecycle, listeners and tables |
+//! | `cache`, `plan` | the snapshot, and the rules that it calls for |
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 
 mod admin;
 mod agent;
-mod balance;
-mod caller;
-mod connection;
-mod detect;
-mod dns;
-mod http1;
-mod http2;
-mod limits;
+mod cache;
+mod cni;
+mod collisions;
+mod discovery;
 mod metrics;
-mod mtls;
+mod options;
 mod plan;
-mod relay;
-mod socket;
-mod witness;
-mod worker;
+mod pod;
+mod progress;
+mod reconcile;
+mod shutdown;
+mod startup;
+mod status;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+pub use admin::{check::check_agents, server::serve_admin};
+pub use options::{Error, Options};
+pub use rhumb_dataplane::CONNECTION_LOG;
+pub use startup::run;
 
-pub use admin::{check_agents, report, serve_admin};
-pub use agent::{Error, Options, run};
+/// What an agent tells `rhumb status`, `tap`, `top` and `explain`, one line of JSON at a time.
+pub mod report {
+    pub use rhumb_dataplane::{Decision, Event, Finding, Lookup};
 
-/// The tracing target of the line logged for each connection, at debug level.
-pub const CONNECTION_LOG: &str = "rhumb::connection";
-
-/// Locks plain data, which a panic elsewhere cannot have left half made.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    pub use crate::admin::types::{
+        EndpointTraffic, Explained, PodStatus, Resolution, Source, Status, Traffic,
+    };
 }

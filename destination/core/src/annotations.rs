@@ -114,6 +114,7 @@ fn text(value: &Value) -> String {
 }
 
 impl Annotations {
+    /// None if the object has no annotation of rhumb's.
     pub fn get(&self) -> Option<&Overrides> {
         self.0.as_deref()
     }

@@ -161,6 +161,7 @@ impl Snapshot {
         in_namespace(&self.authorizations, namespace)
     }
 
+    /// The pods of a namespace.
     pub fn pods_of(&self, namespace: &str) -> impl Iterator<Item = &Arc<Pod>> {
         in_namespace(&self.pods, namespace)
     }
@@ -169,6 +170,7 @@ impl Snapshot {
         in_namespace(&self.services, namespace)
     }
 
+    /// Every ServiceCIDR.
     pub fn service_cidrs(&self) -> impl Iterator<Item = &Arc<ServiceCidr>> {
         self.service_cidrs.values()
     }

@@ -26,7 +26,7 @@ pub type Gate = crate::PlaintextFilter;
 
 /// The released name of [`crate::LeaderLock`].
 #[deprecated(note = "renamed to `LeaderLock`")]
-pub type Presence = crate::LeaderLock;
+pub type Presence = LeaderLock;
 
 /// The released name of [`crate::MTLS_DSCP`].
 #[deprecated(note = "renamed to `MTLS_DSCP`")]

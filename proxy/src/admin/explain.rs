@@ -1,32 +1,34 @@
 //! Explains a target for one pod, and resolves a name as that pod would. All of this blocks.
 
 use std::{
-    fs,
-    io::{self, Read, Write},
+    fs, io,
+    io::{Read, Write},
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
+use rhumb_capture::{Netns, UPSTREAM_MARK};
+use rhumb_dataplane::{ClusterState, Subscriber, Workload};
 use rhumb_destination::{
     Answer, ExplainTarget, Membership, Name, QueryAction, ResolvConf, Resolver,
 };
 use rhumb_policy::Domain;
 use socket2::{Socket, Type};
-use tokio::sync::watch;
 
 use super::{
-    desk::{Query, Refusal, Standing},
-    report::{Explained, Resolution},
+    http::{HttpError, Query},
+    request::PodLookup,
+    types::{Explained, Resolution},
 };
-use crate::{agent::Known, caller::Caller};
 
-/// How long one nameserver is waited for, and how long all may take.
-const PATIENCE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(5));
+const NAMESERVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long all the lookups for one name may take.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What `/explain` is asked.
-pub(super) struct Asked {
+pub(crate) struct ExplainRequest {
     subject: ExplainTarget,
-    pub(super) from: Option<Name>,
+    pub(crate) from: Option<Name>,
     /// What the name is to be taken to resolve to.
     address: Option<IpAddr>,
     /// The pod's `dnsPolicy`, and then what its `dnsConfig` adds.
@@ -36,10 +38,10 @@ pub(super) struct Asked {
     ndots: Option<usize>,
 }
 
-impl Asked {
-    pub(super) fn parse(query: Query<'_>) -> Result<Self, Refusal> {
+impl ExplainRequest {
+    pub(crate) fn parse(query: Query<'_>) -> Result<Self, HttpError> {
         Ok(Self {
-            subject: query.one("target")?.ok_or_else(|| Refusal::bad("target is missing"))?,
+            subject: query.one("target")?.ok_or_else(|| HttpError::bad("target is missing"))?,
             from: query.one("from")?,
             address: query.one("address")?,
             dns_policy: query.one("dnsPolicy")?,
@@ -49,26 +51,27 @@ impl Asked {
         })
     }
 
-    pub(super) fn explain(
+    pub(crate) fn explain(
         &self,
-        Standing { source, caller }: Standing,
-        known: &watch::Receiver<Known>,
-    ) -> Result<Explained, Refusal> {
+        PodLookup { source, workload }: PodLookup,
+        cluster: &Subscriber<ClusterState>,
+        host_netns: &Netns,
+    ) -> Result<Explained, HttpError> {
         let from = self.from.as_ref();
-        let here = |pod| known.borrow().snapshot.pod(pod).is_some_and(|p| p.node == source.node);
-        if let Some(pod) = from.filter(|pod| caller.is_none() && !here(pod)) {
-            return Err(Refusal::bad(format!(
+        let here = |pod| cluster.load().snapshot.pod(pod).is_some_and(|p| p.node == source.node);
+        if let Some(pod) = from.filter(|pod| workload.is_none() && !here(pod)) {
+            return Err(HttpError::bad(format!(
                 "--from: there is no pod {pod} on node {}",
                 source.node
             )));
         }
         let found = match (&self.subject, self.address) {
             (ExplainTarget::Name(name, ..), None) => {
-                Some(self.resolve(name, caller.as_deref(), known)?)
+                Some(self.resolve(name, workload.as_deref(), &cluster.load(), host_netns)?)
             }
             _ => None,
         };
-        let Known { snapshot, config } = &*known.borrow();
+        let ClusterState { snapshot, config } = &**cluster.load();
         let explanation = match &found {
             Some((nameserver, answer)) => {
                 let (owner, address) = &answer.addresses[0];
@@ -78,7 +81,7 @@ impl Asked {
             }
             None => self.subject.explain(snapshot, config, from, self.address),
         };
-        let mut explanation = explanation.map_err(Refusal::bad)?;
+        let mut explanation = explanation.map_err(HttpError::bad)?;
         let pod = from.and_then(|pod| snapshot.pod(pod)).filter(|_| !source.in_force);
         explanation.notes.extend(pod.map(|pod| {
             let state = match snapshot.membership(&config.settings, pod) {
@@ -87,7 +90,7 @@ impl Asked {
             };
             format!("{} is {state}, so this is what would happen if it were enrolled", pod.name)
         }));
-        if found.is_some() && from.is_some() && caller.is_none() {
+        if found.is_some() && from.is_some() && workload.is_none() {
             explanation
                 .notes
                 .push("the name was looked up from its node, not from inside it".into());
@@ -109,72 +112,76 @@ impl Asked {
     }
 
     /// The pod's `resolv.conf`, put together as kubelet does.
-    fn stub(&self, Known { snapshot, config }: &Known, own: &str) -> ResolvConf {
+    fn resolv_conf(
+        &self,
+        ClusterState { snapshot, config }: &ClusterState,
+        own: &str,
+    ) -> ResolvConf {
         let namespace = self.from.as_ref().map_or("default", Name::namespace);
-        let mut stub =
+        let mut resolv_conf =
             ResolvConf::cluster_first(own, snapshot, &config.settings.cluster_domain, namespace);
         match self.dns_policy.as_deref() {
             Some("None") => {
-                stub = ResolvConf { nameservers: Vec::new(), search: Vec::new(), ndots: 1 }
+                resolv_conf = ResolvConf { nameservers: Vec::new(), search: Vec::new(), ndots: 1 }
             }
             Some("Default") => {
-                (stub.search, stub.ndots) = (stub.search.split_off(3.min(stub.search.len())), 1)
+                // The first three entries are the cluster's, and the rest the node's own.
+                resolv_conf.search.drain(..3.min(resolv_conf.search.len()));
+                resolv_conf.ndots = 1;
             }
             // Asked for by name, in place of whatever the pod has.
-            None if !self.nameservers.is_empty() => stub.nameservers.clear(),
+            None if !self.nameservers.is_empty() => resolv_conf.nameservers.clear(),
             _ => {}
         }
-        stub.nameservers.extend(&self.nameservers);
-        stub.search.extend(self.search.iter().map(Domain::to_string));
-        ResolvConf { ndots: self.ndots.unwrap_or(stub.ndots), ..stub }
+        resolv_conf.nameservers.extend(&self.nameservers);
+        resolv_conf.search.extend(self.search.iter().map(Domain::to_string));
+        ResolvConf { ndots: self.ndots.unwrap_or(resolv_conf.ndots), ..resolv_conf }
     }
 
     /// The first answer that has an address, and who gave it.
     fn resolve(
         &self,
         name: &Domain,
-        caller: Option<&Caller>,
-        known: &watch::Receiver<Known>,
-    ) -> Result<(Option<SocketAddr>, Answer), Refusal> {
+        workload: Option<&Workload>,
+        cluster: &ClusterState,
+        host_netns: &Netns,
+    ) -> Result<(Option<SocketAddr>, Answer), HttpError> {
         let own = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-        let stub = self.stub(&known.borrow(), &own);
-        let (nameservers, candidates) = (&stub.nameservers, stub.candidates(name));
+        let resolv_conf = self.resolv_conf(cluster, &own);
+        let (nameservers, candidates) = (&resolv_conf.nameservers, resolv_conf.candidates(name));
         let has =
-            |ipv6| caller.is_none_or(|c| c.addresses.load().iter().any(|a| a.is_ipv6() == ipv6));
+            |ipv6| workload.is_none_or(|c| c.addresses.load().iter().any(|a| a.is_ipv6() == ipv6));
         let queries = candidates.iter().flat_map(|name| {
             [false, true]
                 .into_iter()
                 .filter(|v6| has(*v6))
                 .filter_map(|v6| ResolvConf::query(name, v6))
         });
-        let (start, mut fault) = (Instant::now(), None);
+        let (start, mut failure) = (Instant::now(), None);
         for query in queries {
-            let question = {
-                let Known { snapshot, config } = &*known.borrow();
-                Resolver { snapshot, config, pod: self.from.as_ref() }.question(&query, false)
-            };
-            if let QueryAction::Answered(reply) = question {
+            let action = cluster.resolver(self.from.as_ref()).question(&query, false);
+            if let QueryAction::Answered(reply) = action {
                 match Answer::read(&reply).filter(|answer| !answer.addresses.is_empty()) {
                     Some(answer) => return Ok((None, answer)),
                     None => continue,
                 }
             }
             for nameserver in nameservers.iter().map(|&address| SocketAddr::new(address, 53)) {
-                if start.elapsed() > PATIENCE.1 {
+                if start.elapsed() > LOOKUP_TIMEOUT {
                     break;
                 }
-                match ask(caller, nameserver, &query) {
-                    Ok(Answer { fault: Some(why), .. }) => fault = Some((nameserver, why)),
+                match ask(workload, host_netns, nameserver, &query) {
+                    Ok(Answer { fault: Some(why), .. }) => failure = Some((nameserver, why)),
                     Ok(answer) if answer.addresses.is_empty() => break,
                     Ok(answer) => return Ok((Some(nameserver), answer)),
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                        fault = Some((nameserver, "no reply".into()));
+                        failure = Some((nameserver, "no reply".into()));
                     }
-                    Err(error) => fault = Some((nameserver, error.to_string())),
+                    Err(error) => failure = Some((nameserver, error.to_string())),
                 }
             }
         }
-        Err(Refusal::bad(match (fault, nameservers.first()) {
+        Err(HttpError::bad(match (failure, nameservers.first()) {
             (_, None) => "the pod's nameserver is unknown; give it with --nameserver".into(),
             (Some((nameserver, why)), _) => format!(
                 "cannot resolve {name} at {nameserver}: {why}; --address explains it without a lookup"
@@ -188,12 +195,27 @@ impl Asked {
 }
 
 /// Asks over UDP, and again over TCP if the reply is cut short.
-fn ask(caller: Option<&Caller>, nameserver: SocketAddr, query: &[u8]) -> io::Result<Answer> {
+fn ask(
+    workload: Option<&Workload>,
+    host_netns: &Netns,
+    nameserver: SocketAddr,
+    query: &[u8],
+) -> io::Result<Answer> {
     let connect = |kind| {
         let make = || Socket::new(socket2::Domain::for_address(nameserver), kind, None);
-        let socket = caller.map_or_else(make, |caller| caller.socket(make))?;
-        socket.connect_timeout(&nameserver.into(), PATIENCE.0)?;
-        socket.set_read_timeout(Some(PATIENCE.0)).map(|()| socket)
+        let socket = match workload {
+            Some(workload) => {
+                // This thread serves other pages next, so it must not stay in the pod.
+                let socket =
+                    workload.netns.run_in(host_netns, make).map_err(io::Error::other)??;
+                // The mark keeps the agent from capturing the lookup, and so rewriting its answer.
+                socket.set_mark(UPSTREAM_MARK)?;
+                socket
+            }
+            None => make()?,
+        };
+        socket.connect_timeout(&nameserver.into(), NAMESERVER_TIMEOUT)?;
+        socket.set_read_timeout(Some(NAMESERVER_TIMEOUT)).map(|()| socket)
     };
     let read = |reply: &[u8]| {
         let answer = Answer::read(reply).filter(|_| reply.get(..2) == query.get(..2));

@@ -2,54 +2,51 @@
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Instant};
 
-use tokio::sync::watch;
+use rhumb_dataplane::{ClusterState, Counters, EndpointId, ServiceTable, Subscriber};
 
-use super::report::{EndpointTraffic, Traffic};
-use crate::{
-    agent::Known,
-    balance::{Routes, Tally},
-};
+use super::types::{EndpointTraffic, Traffic};
 
 /// The most endpoints in one reading. The busiest are kept.
-const MOST_ENDPOINTS: usize = 2000;
+const MAX_ENDPOINTS: usize = 2000;
 
-pub(super) struct Meter {
-    routes: Arc<Routes>,
-    known: watch::Receiver<Known>,
+pub(crate) struct TrafficMeter {
+    services: Arc<ServiceTable>,
+    cluster: Subscriber<ClusterState>,
     /// Only this namespace's Services count.
     namespace: Option<String>,
     /// By the endpoint's id. One that is not here is new, and started from nothing.
-    last: HashMap<u64, Tally>,
+    last: HashMap<EndpointId, Counters>,
     read_at: Instant,
 }
 
-impl Meter {
-    pub(super) fn start(
-        routes: Arc<Routes>,
-        known: watch::Receiver<Known>,
+impl TrafficMeter {
+    pub(crate) fn start(
+        services: Arc<ServiceTable>,
+        cluster: Subscriber<ClusterState>,
         namespace: Option<String>,
     ) -> Self {
         let mut meter =
-            Self { routes, known, namespace, last: HashMap::new(), read_at: Instant::now() };
+            Self { services, cluster, namespace, last: HashMap::new(), read_at: Instant::now() };
         meter.read();
         meter
     }
 
     /// The traffic since the last reading.
-    pub(super) fn read(&mut self) -> Traffic {
-        let period = std::mem::replace(&mut self.read_at, Instant::now()).elapsed();
+    pub(crate) fn read(&mut self) -> Traffic {
+        let period = self.read_at.elapsed();
+        self.read_at = Instant::now();
         let (last, mut rows) = (std::mem::take(&mut self.last), Vec::new());
-        for route in self.routes.used() {
-            if self.namespace.as_ref().is_some_and(|only| only != route.service.namespace()) {
+        for balancer in self.services.used() {
+            if self.namespace.as_ref().is_some_and(|only| only != balancer.service.namespace()) {
                 continue;
             }
-            for endpoint in route.choices.load().endpoints() {
-                let (reading, address) = (endpoint.read(), endpoint.backend.address);
+            for endpoint in balancer.endpoint_set().endpoints() {
+                let (reading, address) = (endpoint.snapshot(), endpoint.backend.address);
                 let (now, then) =
-                    (reading.tally, last.get(&endpoint.id).copied().unwrap_or_default());
+                    (reading.counters, last.get(&endpoint.id).copied().unwrap_or_default());
                 self.last.insert(endpoint.id, now);
                 let row = EndpointTraffic {
-                    service: format!("{}:{}", route.service, route.address.port()),
+                    service: format!("{}:{}", balancer.service, balancer.address.port()),
                     address: address.to_string(),
                     pod: None,
                     calls: now.calls - then.calls,
@@ -64,8 +61,8 @@ impl Meter {
             }
         }
         rows.sort_by_key(|(_, row)| Reverse((row.calls, row.ejected, row.in_flight)));
-        let snapshot = &self.known.borrow().snapshot;
-        let named = rows.into_iter().take(MOST_ENDPOINTS).map(|(address, row)| EndpointTraffic {
+        let snapshot = &self.cluster.load().snapshot;
+        let named = rows.into_iter().take(MAX_ENDPOINTS).map(|(address, row)| EndpointTraffic {
             pod: snapshot.pod_at(address).map(|pod| pod.name.to_string()),
             ..row
         });

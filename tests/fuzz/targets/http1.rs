@@ -2,15 +2,8 @@
 //! reading of RFC 9112 says.
 
 #![no_main]
-#![allow(dead_code, reason = "only the parsing is used")]
 
-#[path = "../../proxy/src/http1/framing.rs"]
-mod framing;
-#[path = "../../proxy/src/http1/head.rs"]
-mod head;
-
-use framing::Framing;
-use head::Head;
+use rhumb_dataplane::testing::{self as head, Framing, Head};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let request = head::request(bytes);
@@ -20,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         check(request.framing, bytes, true);
     }
     for wants_no_body in [false, true] {
-        if let (Some(status), Head::Plain(reply)) = head::reply(bytes, wants_no_body) {
+        if let (Some(status), Head::Plain(reply)) = head::response(bytes, wants_no_body) {
             assert!(bytes[..reply.head_bytes].ends_with(b"\r\n\r\n"));
             check(reply.framing, bytes, !(wants_no_body || matches!(status, ..200 | 204 | 304)));
         }

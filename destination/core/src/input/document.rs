@@ -101,7 +101,7 @@ fn with_hint(text: &str, error: LineError) -> LineError {
 pub(crate) fn each_document(
     file: &Path,
     bytes: &[u8],
-    mut visit: impl FnMut(&serde_json::Value) -> Result<Option<Error>, rhumb_policy::FieldError>,
+    mut visit: impl FnMut(&Value) -> Result<Option<Error>, FieldError>,
 ) -> Result<(), Error> {
     let in_file = |error: LineError| Error::in_file(file, error.line, error.cause);
     let text = text::decode(bytes).map_err(in_file)?;

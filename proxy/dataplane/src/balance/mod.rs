@@ -1,0 +1,15 @@
+//! Load balancing: which endpoint of a Service gets the next call.
+//!
+//! The [`table`] has a [`service::ServiceBalancer`] for each ClusterIP and port, and each of those has
+//! its [`endpoint`]s. A call is [`in_flight`] on one endpoint, and ends in an [`outcome`], from which
+//! both the endpoint's [`ewma`] estimate and the Service's [`stats`] learn.
+//!
+//! All of a node's pods and workers share this state, so they all learn from each other's calls.
+
+pub(crate) mod endpoint;
+pub(crate) mod ewma;
+pub(crate) mod in_flight;
+pub(crate) mod outcome;
+pub(crate) mod service;
+pub(crate) mod stats;
+pub(crate) mod table;

@@ -1,0 +1,40 @@
+//! How a call to an endpoint ended.
+//!
+//! Every protocol reduces its result to one [`Outcome`], and gives that to
+//! [`super::service::ServiceBalancer::record`]. So the balancer and the metrics cannot disagree.
+//!
+//! A call that says nothing about its endpoint has no outcome. One example is a request that met a
+//! pooled connection just as the server closed it, and was sent again.
+
+use crate::clock::Seconds;
+
+/// How one request, TCP connection or connect ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Outcome {
+    /// An HTTP request reached the endpoint. It failed if the status blames the server, or if no
+    /// response came.
+    Request { latency: Seconds, failed: bool },
+    /// The server of a TCP connection sent its first bytes.
+    Answered,
+    /// The server turned the call away without working on it: it hung up without a word, or refused
+    /// an HTTP/2 stream. That is quick, so its time says nothing of the server's speed.
+    Refused,
+    /// The connect or the mTLS handshake failed.
+    Unreachable,
+}
+
+impl Outcome {
+    pub(crate) fn is_failure(self) -> bool {
+        match self {
+            Self::Request { failed, .. } => failed,
+            Self::Answered => false,
+            Self::Refused | Self::Unreachable => true,
+        }
+    }
+}
+
+/// Whether an HTTP status says that the endpoint, rather than the request, is at fault.
+pub(crate) fn is_failure_status(status: u16) -> bool {
+    // 501 and 505 say that the request asked for something that no such server has.
+    status == 429 || (status >= 500 && status != 501 && status != 505)
+}

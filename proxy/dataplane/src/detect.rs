@@ -1,0 +1,66 @@
+//! Tells HTTP from everything else, by the first bytes alone.
+
+/// What HTTP/2 clients send first, when they know that the server speaks it.
+const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+/// How a connection is carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DetectedProtocol {
+    #[default]
+    /// Anything that is not clearly HTTP. It is relayed without being parsed.
+    Tcp,
+    /// HTTP/1.0 or 1.1.
+    Http1,
+    /// HTTP/2 with prior knowledge, which includes gRPC.
+    Http2,
+}
+
+impl DetectedProtocol {
+    pub(crate) const ALL: [Self; 3] = [Self::Tcp, Self::Http1, Self::Http2];
+
+    /// Anything that is not clearly HTTP is TCP, including what more bytes might turn into HTTP.
+    pub fn of(first: &[u8]) -> Self {
+        if first.starts_with(PREFACE) {
+            return Self::Http2;
+        }
+        let mut request = httparse::Request::new(&mut []);
+        // With no room for headers, the parser stops after the request line.
+        let _ = request.parse(first);
+        if request.version.is_some() { Self::Http1 } else { Self::Tcp }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Http1 => "http1",
+            Self::Http2 => "http2",
+        }
+    }
+}
+
+/// Whether a server's first bytes are the header of an HTTP/2 SETTINGS frame.
+pub fn is_http2_settings(first: &[u8]) -> bool {
+    matches!(first, [0, 0, length, 4, 0, 0, 0, 0, 0, ..] if length % 6 == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_clearly_http_counts() {
+        for (first, want) in [
+            (&b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"[..], DetectedProtocol::Http1),
+            (b"PROPFIND /a HTTP/1.0\r\n", DetectedProtocol::Http1),
+            (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0", DetectedProtocol::Http2),
+            (b"PRI * HTTP/2.0\r\n", DetectedProtocol::Tcp),
+            (b"GET key\r\n", DetectedProtocol::Tcp),
+            (b"GET /", DetectedProtocol::Tcp),
+            (b"OPTIONS * RTSP/1.0\r\n\r\n", DetectedProtocol::Tcp),
+            (b"\x16\x03\x01\x02\x00", DetectedProtocol::Tcp),
+            (b"", DetectedProtocol::Tcp),
+        ] {
+            assert_eq!(DetectedProtocol::of(first), want, "{}", first.escape_ascii());
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Moves one message from a socket to another, and stops where it ends.
+
+use std::{
+    io,
+    task::{Context, Poll, ready},
+};
+
+use super::framing::Framing;
+use crate::net::{
+    relay::HalfDuplex,
+    socket::{SCRATCH_BYTES, Socket},
+};
+
+/// The most of a request that is kept, so that it can be sent again.
+const MAX_REPLAY_BYTES: usize = 64 << 10;
+
+/// What has been read from one side, and how far it has been passed on.
+pub(crate) struct Transfer {
+    pub(crate) bytes: Vec<u8>,
+    framing: Framing,
+    /// How many of `bytes` belong to the message.
+    framed: usize,
+    /// How many of those have been written.
+    sent: usize,
+    /// Whether `bytes` still starts with the message.
+    is_replayable: bool,
+    /// A long stretch of the body, which goes by without being looked at.
+    spliced_body: Option<HalfDuplex>,
+}
+
+/// Why a transfer has stopped.
+pub(crate) enum Stop {
+    /// The whole message has been written.
+    Complete,
+    /// The sender ended its stream first, or the message has no end that can be known.
+    Incomplete,
+    ReadFailed(io::Error),
+    WriteFailed(io::Error),
+}
+
+impl Transfer {
+    pub(crate) fn new(bytes: Vec<u8>) -> Self {
+        Self {
+            bytes,
+            framing: Framing::sized(0),
+            framed: 0,
+            sent: 0,
+            is_replayable: true,
+            spliced_body: None,
+        }
+    }
+
+    /// Starts on the message at the front, for the first time or again.
+    pub(crate) fn begin(&mut self, mut framing: Framing) {
+        self.framed = framing.take(&self.bytes);
+        (self.framing, self.sent) = (framing, 0);
+    }
+
+    pub(crate) fn can_replay(&self) -> bool {
+        self.is_replayable
+    }
+
+    pub(crate) fn has_sent(&self) -> bool {
+        self.sent > 0 || !self.is_replayable
+    }
+
+    /// Whether anything has been read that follows the message.
+    pub(crate) fn has_more(&self) -> bool {
+        self.framed < self.bytes.len()
+    }
+
+    /// Drops what has been written, and the memory that it took.
+    pub(crate) fn end(&mut self) {
+        *self = Self::new(self.bytes[self.sent..].to_vec());
+    }
+
+    /// What is still to be written, for the TCP relay to go on with.
+    pub(crate) fn take_unsent(&mut self) -> HalfDuplex {
+        let flow = self.spliced_body.take().map(HalfDuplex::unlimited);
+        let flow = flow.unwrap_or_else(|| HalfDuplex::new(self.bytes[self.sent..].to_vec()));
+        *self = Self::new(Vec::new());
+        flow
+    }
+
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>, from: &Socket, to: &Socket) -> Poll<Stop> {
+        loop {
+            if let Some(spliced_body) = &mut self.spliced_body {
+                match ready!(spliced_body.poll(cx, from, to, |_| {})) {
+                    Ok(()) if spliced_body.has_ended() => return Poll::Ready(Stop::Incomplete),
+                    Ok(()) => self.spliced_body = None,
+                    Err(error) if to.tcp.is_broken() => {
+                        return Poll::Ready(Stop::WriteFailed(error));
+                    }
+                    Err(error) => return Poll::Ready(Stop::ReadFailed(error)),
+                }
+            }
+            while self.sent < self.framed {
+                match ready!(to.poll_send(cx, &self.bytes[self.sent..self.framed])) {
+                    Ok(count) => self.sent += count,
+                    Err(error) => return Poll::Ready(Stop::WriteFailed(error)),
+                }
+            }
+            if self.framing.is_done() {
+                return Poll::Ready(Stop::Complete);
+            }
+            if self.framing.is_lost() {
+                return Poll::Ready(Stop::Incomplete);
+            }
+            let opaque = self.framing.opaque();
+            if !self.is_replayable
+                || opaque.saturating_add(self.sent as u64) > MAX_REPLAY_BYTES as u64
+            {
+                (self.bytes, self.framed, self.sent, self.is_replayable) =
+                    (Vec::new(), 0, 0, false);
+                if opaque >= SCRATCH_BYTES as u64 {
+                    self.framing.skip(opaque);
+                    self.spliced_body = Some(HalfDuplex::limited(opaque));
+                    continue;
+                }
+            }
+            match ready!(from.poll_append(cx, &mut self.bytes)) {
+                Ok(0) => return Poll::Ready(Stop::Incomplete),
+                Ok(_) => self.framed += self.framing.take(&self.bytes[self.framed..]),
+                Err(error) => return Poll::Ready(Stop::ReadFailed(error)),
+            }
+        }
+    }
+}

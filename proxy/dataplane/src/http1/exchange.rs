@@ -1,0 +1,266 @@
+//! One request and its response, on one connection to a server.
+//!
+//! Both move at once, so interim responses and responses that come early need nothing special. An
+//! exchange is polled in two stages: [`Exchange::poll_head`] until it is known how the server answered,
+//! and [`Exchange::poll_end`] until both messages are through. A retry is possible only between them.
+
+use std::{
+    io,
+    task::{Context, Poll, ready},
+};
+
+use super::{
+    body::{Stop, Transfer},
+    framing::Framing,
+    head,
+    head::Head,
+};
+use crate::net::socket::Socket;
+
+/// How the server answered.
+pub(crate) enum Answer {
+    /// The response's head has come. One that cannot be parsed has no status.
+    Head { status: Option<u16> },
+    /// The exchange cannot be followed any further, and no head has come yet.
+    Unframed,
+    /// The server's connection ended before any response: in order, or with this error.
+    None(Option<io::Error>),
+}
+
+/// What the two connections are good for, once an exchange is over.
+pub(crate) enum End {
+    /// Both can take another request.
+    Reusable,
+    /// The server's can take another request, and the client has been told to close.
+    CloseAfterResponse,
+    /// What follows depends on this server and this client, so the TCP relay takes over.
+    Pinned,
+}
+
+pub(crate) struct Exchange {
+    pub(crate) server: Socket,
+    pub(crate) response: Transfer,
+    head: head::Request,
+    sending: Sending,
+    receiving: Receiving,
+}
+
+/// The client's side of an exchange, which outlasts it.
+pub(crate) struct Client<'a> {
+    pub(crate) socket: &'a Socket,
+    /// What has been read from the client. The request is at its front.
+    pub(crate) request: &'a mut Transfer,
+}
+
+enum Sending {
+    Request,
+    Sent,
+    /// The client has ended its stream, and the server has been told.
+    Ended,
+    /// The rest of the client's stream is the TCP relay's to carry.
+    Unframed,
+    /// A server that answers early and closes fails the write. Its response is still there to read.
+    Failed(io::Error),
+}
+
+#[derive(Clone, Copy)]
+enum Receiving {
+    Nothing,
+    /// A head, of which this many bytes have been seen to be partial.
+    Head(usize),
+    Interim,
+    /// The final response. It either ends the connection, or has been changed to say so, or neither.
+    Final {
+        closes: bool,
+        is_made_last: bool,
+    },
+    /// Something whose end cannot be known.
+    Unframed,
+}
+
+impl Exchange {
+    /// Starts to send the request from its beginning.
+    pub(crate) fn new(server: Socket, head: head::Request, request: &mut Transfer) -> Self {
+        request.begin(head.framing);
+        Self {
+            server,
+            response: Transfer::new(Vec::new()),
+            head,
+            sending: Sending::Request,
+            receiving: Receiving::Nothing,
+        }
+    }
+
+    /// Sends the request, and passes interim responses on. An error must reset both connections.
+    ///
+    /// While `is_draining`, the response's head is changed to ask the client to close.
+    pub(crate) fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &mut Client<'_>,
+        is_draining: bool,
+    ) -> Poll<io::Result<Answer>> {
+        self.send(cx, client)?;
+        if matches!(self.sending, Sending::Unframed) {
+            self.receiving = Receiving::Unframed;
+        }
+        loop {
+            self.receiving = match self.receiving {
+                Receiving::Nothing => match ready!(self.poll_read(cx)) {
+                    Ok(0) => return Poll::Ready(Ok(self.unanswered(None))),
+                    Ok(_) => Receiving::Head(0),
+                    Err(error) => return Poll::Ready(Ok(self.unanswered(Some(error)))),
+                },
+                Receiving::Head(seen) if head::may_be_whole(&self.response.bytes, seen) => {
+                    // A client that has pipelined more would have to send that again.
+                    let may_close = is_draining && !client.request.has_more();
+                    let (status, next) = self.read_head(may_close);
+                    if matches!(next, Receiving::Final { .. } | Receiving::Unframed) {
+                        self.receiving = next;
+                        return Poll::Ready(Ok(Answer::Head { status }));
+                    }
+                    next
+                }
+                Receiving::Head(_) => {
+                    self.receiving = Receiving::Head(self.response.bytes.len());
+                    match ready!(self.poll_read(cx)) {
+                        Ok(0) => Receiving::Unframed,
+                        Ok(_) => self.receiving,
+                        Err(error) => {
+                            self.flush_after_reset(client);
+                            return Poll::Ready(Err(error));
+                        }
+                    }
+                }
+                Receiving::Interim => match ready!(self.poll_message(cx, client))? {
+                    true => Receiving::Head(0),
+                    false => Receiving::Unframed,
+                },
+                Receiving::Final { .. } | Receiving::Unframed => {
+                    return Poll::Ready(Ok(Answer::Unframed));
+                }
+            };
+        }
+    }
+
+    /// Moves the rest of both messages. An error must reset both connections.
+    pub(crate) fn poll_end(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &mut Client<'_>,
+    ) -> Poll<io::Result<End>> {
+        self.send(cx, client)?;
+        let end = match (&self.sending, self.receiving) {
+            (Sending::Unframed, _) => End::Pinned,
+            (_, Receiving::Final { closes, is_made_last }) => {
+                let is_complete = ready!(self.poll_message(cx, client))?;
+                let has_excess = !self.response.bytes.is_empty();
+                if !is_complete || closes || has_excess {
+                    End::Pinned
+                } else if is_made_last {
+                    End::CloseAfterResponse
+                } else {
+                    End::Reusable
+                }
+            }
+            _ => End::Pinned,
+        };
+        let sending = std::mem::replace(&mut self.sending, Sending::Ended);
+        Poll::Ready(match sending {
+            Sending::Sent => Ok(end),
+            Sending::Request | Sending::Ended | Sending::Unframed => Ok(End::Pinned),
+            Sending::Failed(error) => {
+                if matches!(end, End::Pinned) {
+                    self.flush_after_reset(client);
+                }
+                Err(error)
+            }
+        })
+    }
+
+    fn send(&mut self, cx: &mut Context<'_>, client: &mut Client<'_>) -> io::Result<()> {
+        let Client { socket, request } = client;
+        if matches!(self.sending, Sending::Request)
+            && let Poll::Ready(stop) = request.poll(cx, socket, &self.server)
+        {
+            self.sending = match stop {
+                Stop::Complete => Sending::Sent,
+                Stop::Incomplete => Sending::Unframed,
+                Stop::ReadFailed(error) => return Err(error),
+                Stop::WriteFailed(error) => Sending::Failed(error),
+            };
+        }
+        // The server must learn of a client that has stopped waiting.
+        if matches!(self.sending, Sending::Sent) && !request.has_more() {
+            let read = socket.poll_append(cx, &mut request.bytes)?;
+            if read == Poll::Ready(0) {
+                self.server.shutdown_write();
+                self.sending = Sending::Ended;
+            }
+        }
+        // While the client is not being read, its reset has to be watched for.
+        match self.sending {
+            Sending::Sent if !request.has_more() => Ok(()),
+            Sending::Sent | Sending::Ended => socket.tcp.poll_reset(cx),
+            _ => Ok(()),
+        }
+    }
+
+    /// Passes on the response that has begun, and says whether its end was found.
+    fn poll_message(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &Client<'_>,
+    ) -> Poll<io::Result<bool>> {
+        Poll::Ready(match ready!(self.response.poll(cx, &self.server, client.socket)) {
+            Stop::Complete => {
+                self.response.end();
+                Ok(true)
+            }
+            Stop::Incomplete => Ok(false),
+            Stop::ReadFailed(error) | Stop::WriteFailed(error) => Err(error),
+        })
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        self.server.poll_append(cx, &mut self.response.bytes)
+    }
+
+    /// A failed write has consumed the connection's error, so the read after it sees a plain end.
+    fn unanswered(&mut self, read_error: Option<io::Error>) -> Answer {
+        let sending = std::mem::replace(&mut self.sending, Sending::Ended);
+        match sending {
+            Sending::Failed(write_error) => Answer::None(Some(write_error)),
+            _ => Answer::None(read_error),
+        }
+    }
+
+    fn flush_after_reset(&mut self, client: &Client<'_>) {
+        self.response.take_unsent().flush_after_reset(&self.server, client.socket);
+    }
+
+    /// Parses the head at the front of the response, and returns its status and the next state.
+    fn read_head(&mut self, may_close: bool) -> (Option<u16>, Receiving) {
+        let (status, head) = head::response(&self.response.bytes, self.head.wants_no_body);
+        let next = match head {
+            Head::Partial => Receiving::Head(self.response.bytes.len()),
+            Head::Unusual | Head::Ambiguous | Head::TooLong => Receiving::Unframed,
+            Head::Plain(interim) if status < Some(200) => {
+                self.response.begin(Framing::sized(interim.head_bytes as u64));
+                Receiving::Interim
+            }
+            Head::Plain(mut response) => {
+                let closes = response.closes || self.head.closes;
+                let is_made_last = may_close && !closes;
+                if is_made_last {
+                    let closing = head::closing(&self.response.bytes[..response.head_bytes]);
+                    response.framing.resize_head(response.head_bytes, closing.len());
+                    self.response.bytes.splice(..response.head_bytes, closing);
+                }
+                self.response.begin(response.framing);
+                Receiving::Final { closes, is_made_last }
+            }
+        };
+        (status, next)
+    }
+}

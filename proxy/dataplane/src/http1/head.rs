@@ -1,0 +1,266 @@
+//! Reads what a message's head says about its length and its connection.
+
+use std::mem::MaybeUninit;
+
+use httparse::{Header, ParserConfig, Status};
+
+use super::framing::Framing;
+
+/// The longest head. nginx and Node take 32 KiB and 16 KiB, and Kerberos tickets reach 64 KiB.
+pub(crate) const MAX_HEAD_BYTES: usize = 256 << 10;
+/// How many fields are parsed with no allocation.
+const USUAL_FIELDS: usize = 64;
+/// Beyond this, a head is parsed again only once a blank line has come, or trickling it would be costly.
+const SHORT_BYTES: usize = 4 << 10;
+
+/// What the bytes at the start of a message are.
+#[derive(Debug, PartialEq)]
+pub enum Head<T> {
+    /// Not all of it has come.
+    Partial,
+    /// An ordinary message.
+    Plain(T),
+    /// Something that depends on its connection, or has no clear end. It is relayed as TCP.
+    Unusual,
+    /// Its length can be read in two ways.
+    Ambiguous,
+    /// It is longer than [`MAX_HEAD_BYTES`].
+    TooLong,
+}
+
+/// An ordinary request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Request {
+    pub framing: Framing,
+    pub(crate) idempotent: bool,
+    pub(crate) wants_no_body: bool,
+    pub(crate) closes: bool,
+}
+
+/// An ordinary reply, which may be an interim one.
+#[derive(Debug, PartialEq)]
+pub struct Response {
+    pub(crate) head_bytes: usize,
+    pub framing: Framing,
+    pub(crate) closes: bool,
+}
+
+/// Whether a head that was partial at `before` bytes is worth parsing again.
+pub(crate) fn may_be_whole(bytes: &[u8], before: usize) -> bool {
+    let has_blank_line = || {
+        let new = &bytes[before.saturating_sub(2)..];
+        new.windows(2).any(|pair| pair == b"\n\n") || new.windows(3).any(|end| end == b"\n\r\n")
+    };
+    bytes.len() > before
+        && (before < SHORT_BYTES || bytes.len() > MAX_HEAD_BYTES || has_blank_line())
+}
+
+/// Parses the head of a request from the start of `bytes`.
+pub fn request(bytes: &[u8]) -> Head<Request> {
+    with_fields(bytes, |fields| {
+        let mut parsed = httparse::Request::new(&mut []);
+        let length = parsed.parse_with_uninit_headers(bytes, fields)?;
+        let head_bytes = match complete(bytes, length) {
+            Ok(length) => length as u64,
+            Err(head) => return Ok(head),
+        };
+        let framing = match body(parsed.headers) {
+            Body::Ambiguous => return Ok(Head::Ambiguous),
+            Body::Unusual => return Ok(Head::Unusual),
+            Body::Undeclared => Framing::sized(head_bytes),
+            Body::Sized(length) => Framing::sized(length.saturating_add(head_bytes)),
+            Body::Chunked => Framing::chunked(head_bytes),
+        };
+        let method = parsed.method.unwrap_or_default();
+        if parsed.version != Some(1)
+            || method == "CONNECT"
+            || parsed.headers.iter().any(authenticates_connection)
+        {
+            return Ok(Head::Unusual);
+        }
+        Ok(Head::Plain(Request {
+            framing,
+            idempotent: matches!(method, "GET" | "HEAD" | "OPTIONS" | "TRACE" | "PUT" | "DELETE"),
+            wants_no_body: method == "HEAD",
+            closes: parsed.headers.iter().any(says_close),
+        }))
+    })
+    .unwrap_or(Head::Unusual)
+}
+
+/// A reply's status if it has one, and what kind of reply it is.
+pub fn response(bytes: &[u8], wants_no_body: bool) -> (Option<u16>, Head<Response>) {
+    with_fields(bytes, |fields| {
+        let mut parsed = httparse::Response::new(&mut []);
+        let length = ParserConfig::default().parse_response_with_uninit_headers(
+            &mut parsed,
+            bytes,
+            fields,
+        )?;
+        let head = complete(bytes, length).map(|head_bytes| {
+            let head = head_bytes as u64;
+            let framing = match body(parsed.headers) {
+                _ if parsed.version != Some(1) || parsed.code == Some(101) => return Head::Unusual,
+                Body::Unusual | Body::Ambiguous => return Head::Unusual,
+                _ if wants_no_body || matches!(parsed.code, Some(..200 | 204 | 304)) => {
+                    Framing::sized(head)
+                }
+                Body::Undeclared => return Head::Unusual,
+                Body::Sized(length) => Framing::sized(length.saturating_add(head)),
+                Body::Chunked => Framing::chunked(head),
+            };
+            Head::Plain(Response {
+                head_bytes,
+                framing,
+                closes: parsed.headers.iter().any(says_close),
+            })
+        });
+        Ok((parsed.code, head.unwrap_or_else(|head| head)))
+    })
+    .unwrap_or((None, Head::Unusual))
+}
+
+/// A plain reply's head, changed to say that the connection closes. That comes first and
+/// `keep-alive` goes, since some clients read only one `Connection` field.
+pub(crate) fn closing(head: &[u8]) -> Vec<u8> {
+    let keeps_alive = |line: &[u8]| {
+        let (name, value) = line.split_at(line.len().min("connection:".len()));
+        is(name, "connection:") && is(value.trim_ascii(), "keep-alive")
+    };
+    let mut lines = head.trim_ascii_start().split_inclusive(|byte| *byte == b'\n');
+    let start = [lines.next().unwrap_or_default(), b"Connection: close\r\n"];
+    start.into_iter().chain(lines.filter(|line| !keeps_alive(line))).flatten().copied().collect()
+}
+
+/// Runs `parse` with room for as many fields as the head has.
+fn with_fields<'b, T>(
+    bytes: &'b [u8],
+    parse: impl Fn(&mut [MaybeUninit<Header<'b>>]) -> Result<T, httparse::Error>,
+) -> Result<T, httparse::Error> {
+    match parse(&mut [const { MaybeUninit::uninit() }; USUAL_FIELDS]) {
+        Err(httparse::Error::TooManyHeaders) => {
+            let lines = bytes.iter().filter(|byte| **byte == b'\n').count();
+            parse(&mut Box::new_uninit_slice(lines))
+        }
+        result => result,
+    }
+}
+
+fn complete<T>(bytes: &[u8], parsed: Status<usize>) -> Result<usize, Head<T>> {
+    match parsed {
+        Status::Complete(length) if length > MAX_HEAD_BYTES => Err(Head::TooLong),
+        Status::Complete(length) if has_bare_line_feed(&bytes[..length]) => Err(Head::Unusual),
+        Status::Complete(length) => Ok(length),
+        Status::Partial if bytes.len() > MAX_HEAD_BYTES => Err(Head::TooLong),
+        Status::Partial => Err(Head::Partial),
+    }
+}
+
+/// Some servers end a line there, and some do not. httparse allows no bare carriage return.
+fn has_bare_line_feed(head: &[u8]) -> bool {
+    let count = |wanted: u8| head.iter().map(|byte| u32::from(*byte == wanted)).sum::<u32>();
+    count(b'\n') != count(b'\r')
+}
+
+/// NTLM and Negotiate do, and the connection must then be shared with nobody.
+fn authenticates_connection(field: &Header<'_>) -> bool {
+    let scheme = |name: &str| field.value.get(..name.len()).is_some_and(|start| is(start, name));
+    (is(field.name, "authorization") || is(field.name, "proxy-authorization"))
+        && (scheme("ntlm") || scheme("negotiate"))
+}
+
+fn says_close(field: &Header<'_>) -> bool {
+    is(field.name, "connection")
+        && field.value.split(|byte| *byte == b',').any(|word| is(word.trim_ascii(), "close"))
+}
+
+enum Body {
+    Undeclared,
+    Sized(u64),
+    Chunked,
+    Unusual,
+    Ambiguous,
+}
+
+fn body(fields: &[Header<'_>]) -> Body {
+    let (mut length, mut coding, mut unusual) = (None, None, false);
+    for field in fields {
+        if is(field.name, "content-length") {
+            match length.replace(field.value) {
+                Some(other) if other != field.value => return Body::Ambiguous,
+                repeated => unusual |= repeated.is_some(),
+            }
+        } else if is(field.name, "transfer-encoding") {
+            unusual |= coding.replace(field.value).is_some() || !is(field.value, "chunked");
+        }
+    }
+    match (length, coding) {
+        (Some(_), Some(_)) => Body::Ambiguous,
+        _ if unusual => Body::Unusual,
+        (None, Some(_)) => Body::Chunked,
+        (Some(digits), None) => str::from_utf8(digits)
+            .ok()
+            .filter(|digits| !digits.starts_with('+'))
+            .and_then(|digits| digits.parse().ok())
+            .map_or(Body::Unusual, Body::Sized),
+        (None, None) => Body::Undeclared,
+    }
+}
+
+fn is(text: impl AsRef<[u8]>, lower: &str) -> bool {
+    text.as_ref().eq_ignore_ascii_case(lower.as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kind<T>(head: &Head<T>) -> &'static str {
+        match head {
+            Head::Partial => "partial",
+            Head::Plain(_) => "plain",
+            Head::Unusual => "unusual",
+            Head::Ambiguous => "ambiguous",
+            Head::TooLong => "too long",
+        }
+    }
+
+    #[test]
+    fn requests_are_sorted_by_what_they_depend_on() {
+        for (rest, want) in [
+            ("Host: a\r\n", "partial"),
+            ("Host: a\r\n\r\n", "plain"),
+            ("Upgrade: h2c\r\n\r\n", "plain"),
+            ("Authorization: Bearer x\r\n\r\n", "plain"),
+            ("Transfer-Encoding: Chunked\r\n\r\n", "plain"),
+            ("Authorization: NTLM x\r\n\r\n", "unusual"),
+            ("Expect: 100-continue\r\n\r\n", "plain"),
+            ("A: b\nC: d\r\n\r\n", "unusual"),
+            (&format!("{}\r\n", "A: b\r\n".repeat(200)), "plain"),
+            (&format!("A: {}", "b".repeat(MAX_HEAD_BYTES)), "too long"),
+            ("Transfer-Encoding: gzip, chunked\r\n\r\n", "unusual"),
+            ("Content-Length: +1\r\n\r\n", "unusual"),
+            ("A: b\r\n folded\r\n\r\n", "unusual"),
+            ("Content-Length: 1\r\nContent-Length: 2\r\n\r\n", "ambiguous"),
+            ("Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", "ambiguous"),
+        ] {
+            let bytes = format!("POST / HTTP/1.1\r\n{rest}");
+            assert_eq!(kind(&request(bytes.as_bytes())), want, "{rest:?}");
+        }
+    }
+
+    #[test]
+    fn a_reply_is_plain_only_if_its_end_is_clear() {
+        for (bytes, to_head, want) in [
+            ("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n", false, "plain"),
+            ("HTTP/1.1 204 \r\n\r\n", false, "plain"),
+            ("HTTP/1.1 200 OK\r\n\r\n", true, "plain"),
+            ("HTTP/1.1 200 OK\r\n\r\n", false, "unusual"),
+            ("HTTP/1.1 103 Early Hints\r\n\r\n", false, "plain"),
+            ("HTTP/1.1 101 Switching Protocols\r\n\r\n", false, "unusual"),
+            ("HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n", false, "unusual"),
+        ] {
+            assert_eq!(kind(&response(bytes.as_bytes(), to_head).1), want, "{bytes:?}");
+        }
+    }
+}

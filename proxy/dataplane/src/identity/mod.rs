@@ -1,0 +1,10 @@
+//! Who a pod is, and how it proves that with mTLS.
+//!
+//! The control loop gets each pod a certificate, and puts it in the pod's [`store`] as
+//! [`credentials`]. [`peers`] says which addresses expect mTLS, and [`handshake`] is the calling side.
+//! The receiving side is [`crate::inbound`].
+
+pub(crate) mod credentials;
+pub(crate) mod handshake;
+pub(crate) mod peers;
+pub(crate) mod store;

@@ -1,0 +1,28 @@
+//! What the control loop tells the workers about one pod's inbound connections.
+
+use std::sync::Arc;
+
+use rhumb_destination_core::Inbound;
+
+/// It is published whole, and open connections are checked again each time.
+///
+/// When its publisher is dropped, the workers reset the pod's inbound connections.
+#[derive(Clone, Default, PartialEq)]
+pub struct InboundConfig {
+    /// Who may connect.
+    pub rules: Arc<Inbound>,
+    /// Whether the pod goes on accepting mTLS.
+    pub phase: InboundPhase,
+}
+
+/// How far a pod is from no longer accepting mTLS.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum InboundPhase {
+    /// It accepts mTLS, and means to go on.
+    #[default]
+    Serving,
+    /// Callers are asked to send no new request on the connections that they have.
+    Leaving,
+    /// Callers are asked to leave, and the listeners close once the last has.
+    Closing,
+}

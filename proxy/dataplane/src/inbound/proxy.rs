@@ -1,0 +1,259 @@
+//! One worker's accept loop for one pod's mTLS connections.
+//!
+//! Each connection is authenticated, authorized and delivered, and then relayed as TCP whatever it carries.
+//! The caller is told how that went in the first frame, before it has sent any of the application's bytes.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{HashMap, VecDeque},
+    io,
+    net::SocketAddr,
+    rc::{Rc, Weak},
+    sync::Arc,
+    time::Duration,
+};
+
+use rhumb_destination_core::Decision;
+use tokio::{
+    sync::mpsc,
+    task,
+    task::{AbortHandle, JoinSet},
+    time::{sleep, timeout},
+};
+
+use super::{
+    config::{InboundConfig, InboundPhase},
+    deliver::{DeliveryTableRequest, connect_as_client, ensure_table},
+};
+use crate::{
+    clock::{Seconds, Time, now},
+    identity::{
+        handshake::ConnectStatus,
+        store::{RejectReason, Side},
+    },
+    net::{
+        frame::ControlFrame,
+        listener::{DRAIN_GRACE, accept, register_all},
+        relay::{HalfDuplex, relay},
+        socket::Socket,
+    },
+    quota::{Limit, Permit},
+    span::spawn_in_span,
+    sync::Subscriber,
+    workload::Workload,
+};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the application may take to accept. The caller has given up by then.
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
+/// An unfinished handshake is dropped once this many connections have come after it.
+const MAX_PENDING_HANDSHAKES: usize = 4096;
+/// A handshake that has taken longer than this counts as slow.
+const SLOW_HANDSHAKE: Seconds = 2.0;
+/// A slow handshake is dropped once this many connections have come after it.
+const MAX_PENDING_IF_SLOW: usize = 512;
+/// While the whole node has too many handshakes, one is dropped once this many have come after it.
+const MAX_PENDING_IF_CROWDED: usize = 64;
+
+/// One pod, on one worker.
+pub(crate) struct InboundProxy {
+    workload: Arc<Workload>,
+    config: Subscriber<InboundConfig>,
+    table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
+    /// A new config is applied to these from the accept loop, so that no connection has to watch for it.
+    connections: RefCell<HashMap<task::Id, InboundConn>>,
+    has_logged_table_error: Cell<bool>,
+}
+
+struct InboundConn {
+    task: AbortHandle,
+    /// None until it has been let in.
+    admitted: Option<Admitted>,
+}
+
+struct Admitted {
+    socket: Weak<Socket>,
+    source: SocketAddr,
+    port: u16,
+}
+
+/// Recent connections and when they came, oldest first. Some may have finished their handshakes.
+type PendingHandshakes = VecDeque<(task::Id, Time)>;
+
+impl InboundProxy {
+    pub(crate) fn new(
+        workload: Arc<Workload>,
+        config: Subscriber<InboundConfig>,
+        table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
+    ) -> Self {
+        Self {
+            workload,
+            config,
+            table_writer,
+            connections: RefCell::default(),
+            has_logged_table_error: Cell::new(false),
+        }
+    }
+
+    /// Serves until the pod is closing and its last connection has ended, or its config is dropped.
+    pub(crate) async fn run(self, listeners: Vec<socket2::Socket>) {
+        let listeners = match register_all(listeners) {
+            Ok(listeners) => listeners,
+            Err(error) => {
+                return tracing::error!(pod = %self.workload.name, %error, "cannot listen");
+            }
+        };
+        let mut config = self.config.clone();
+        let proxy = Rc::new(self);
+        let mut tasks = JoinSet::new();
+        let mut pending_handshakes = PendingHandshakes::new();
+        loop {
+            let is_drained = tasks.is_empty() && proxy.phase() == InboundPhase::Closing;
+            tokio::select! {
+                (client, dialled) = accept(&listeners) => {
+                    let span = tracing::debug_span!("inbound", pod = %proxy.workload.name, %dialled);
+                    let task = spawn_in_span(&mut tasks, span, proxy.clone().serve(client, dialled));
+                    pending_handshakes.push_back((task.id(), now()));
+                    proxy.connections.borrow_mut().insert(task.id(), InboundConn { task, admitted: None });
+                    proxy.shed_handshakes(&mut pending_handshakes);
+                }
+                Some(ended) = tasks.join_next_with_id() => {
+                    let id = ended.map_or_else(|error| error.id(), |(id, _)| id);
+                    proxy.connections.borrow_mut().remove(&id);
+                }
+                () = async { sleep(DRAIN_GRACE).await }, if is_drained => return,
+                changed = config.changed() => match changed {
+                    Ok(()) => proxy.connections.borrow().values().for_each(|open| proxy.recheck(open)),
+                    Err(_) => return,
+                },
+            }
+        }
+    }
+
+    async fn serve(self: Rc<Self>, client: Socket, dialled: SocketAddr) -> Option<()> {
+        let (client, application, _permit) = Box::pin(self.admit(client, dialled)).await?;
+        let (mut up, mut down) = (HalfDuplex::new(Vec::new()), HalfDuplex::new(Vec::new()));
+        relay((&client, &mut up), (&application, &mut down), |_| {}).await.ok()
+    }
+
+    /// Returns the client's socket and the application's, or None if the client was turned away.
+    async fn admit(
+        &self,
+        client: Socket,
+        dialled: SocketAddr,
+    ) -> Option<(Rc<Socket>, Socket, Permit)> {
+        let _counted = self.workload.quota.handshake();
+        let source = client.tcp.get_ref().peer_addr().ok()?.as_socket()?;
+        let client = Rc::new(self.authenticate(client, source).await?);
+        let refuse = |status: ConnectStatus| {
+            client.send_control(ControlFrame::Status, status as u8);
+            client.disarm_reset();
+            None
+        };
+        let decision = self.authorize(&client, source, dialled.port());
+        self.workload.tls.record_decision(&decision, client.peer()?, source, dialled.port());
+        if matches!(decision, Decision::Refused(_)) {
+            return refuse(ConnectStatus::Forbidden);
+        }
+        let Some(permit) = self.workload.quota.permit(Limit::InboundConnections) else {
+            return refuse(ConnectStatus::Undeliverable);
+        };
+        let admitted = Admitted { socket: Rc::downgrade(&client), source, port: dialled.port() };
+        self.connections.borrow_mut().get_mut(&task::id())?.admitted = Some(admitted);
+        // What was dialled to the listener itself was not translated, and is for no application.
+        if client.tcp.get_ref().local_addr().ok()?.as_socket()?.port() == dialled.port() {
+            return refuse(ConnectStatus::Undeliverable);
+        }
+        let Ok(Ok(application)) = timeout(DELIVERY_TIMEOUT, self.deliver(source, dialled)).await
+        else {
+            return refuse(ConnectStatus::Undeliverable);
+        };
+        client.send_control(ControlFrame::Status, ConnectStatus::Delivered as u8);
+        if self.phase() >= InboundPhase::Leaving {
+            client.send_control(ControlFrame::Leaving, 0);
+        }
+        Some((client, application, permit))
+    }
+
+    /// Finishes the TLS handshake, and reads the client's identity from its certificate.
+    async fn authenticate(&self, client: Socket, source: SocketAddr) -> Option<Socket> {
+        let tls = &self.workload.tls;
+        let credentials = tls.credentials.load_full()?;
+        let session = credentials.server().ok()?;
+        let handshake = async {
+            let stream = timeout(HANDSHAKE_TIMEOUT, client.handshake(session)).await??;
+            let identity = credentials.identify(&stream)?;
+            io::Result::Ok((stream, identity))
+        };
+        match handshake.await {
+            Ok((stream, identity)) => {
+                tls.record_handshake(Side::Server, &stream);
+                Some(stream.with_peer(identity))
+            }
+            Err(error) => {
+                let silent =
+                    (error.kind() == io::ErrorKind::TimedOut).then_some(RejectReason::NotTls);
+                if let Some(reason) = RejectReason::of(&error).or(silent) {
+                    tls.refused(reason, Side::Server, source, &error);
+                }
+                None
+            }
+        }
+    }
+
+    fn authorize(&self, client: &Socket, source: SocketAddr, port: u16) -> Decision {
+        self.config.load().rules.authorize(client.peer(), source.ip(), port)
+    }
+
+    async fn deliver(&self, source: SocketAddr, to: SocketAddr) -> io::Result<Socket> {
+        if let Err(error) = ensure_table(&self.workload, &self.table_writer).await {
+            if !self.has_logged_table_error.get() {
+                self.has_logged_table_error.set(true);
+                tracing::error!(pod = %self.workload.name, %error, "cannot deliver mTLS connections");
+            }
+            return Err(error);
+        }
+        connect_as_client(&self.workload, source, to).await
+    }
+
+    /// Drops the oldest of too many unfinished handshakes. Anyone can start one, so they count
+    /// against no limit of the pod's, and a newcomer is never the one that is turned away.
+    fn shed_handshakes(&self, pending: &mut PendingHandshakes) {
+        let connections = self.connections.borrow();
+        while let Some((id, since)) = pending.front() {
+            if let Some(unfinished) = connections.get(id).filter(|open| open.admitted.is_none()) {
+                let max_pending = if self.workload.quota.is_crowded() {
+                    MAX_PENDING_IF_CROWDED
+                } else if now() - since > SLOW_HANDSHAKE {
+                    MAX_PENDING_IF_SLOW
+                } else {
+                    MAX_PENDING_HANDSHAKES
+                };
+                if pending.len() <= max_pending {
+                    break;
+                }
+                unfinished.task.abort();
+                self.workload.quota.refused(Limit::InboundConnections);
+            }
+            pending.pop_front();
+        }
+    }
+
+    /// Applies a new config to a connection that is open.
+    fn recheck(&self, InboundConn { task, admitted }: &InboundConn) {
+        let Some(Admitted { socket, source, port }) = admitted else { return };
+        let Some(socket) = socket.upgrade() else { return };
+        let decision = self.authorize(&socket, *source, *port);
+        // A connection that is only audited was counted when it came, and is not counted again.
+        if let (Decision::Refused(_), Some(caller)) = (&decision, socket.peer()) {
+            self.workload.tls.record_decision(&decision, caller, *source, *port);
+            task.abort();
+        } else if self.phase() >= InboundPhase::Leaving {
+            socket.send_control(ControlFrame::Leaving, 0);
+        }
+    }
+
+    fn phase(&self) -> InboundPhase {
+        self.config.load().phase
+    }
+}

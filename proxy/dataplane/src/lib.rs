@@ -1,0 +1,85 @@
+//! The data plane: everything that a pod's connection or DNS lookup passes through.
+//!
+//! The agent's control loop, in `rhumb-proxy`, starts the [`Workers`] and gives them each pod as a
+//! [`Workload`]. From then on it only publishes state for them to read: the [`ServiceTable`], the
+//! [`Peers`] and the [`ClusterState`]. A worker writes no nftables, and never waits for the control loop.
+//!
+//! The modules, from the top down:
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `worker` | the threads, and what each runs for a pod |
+//! | `outbound`, `inbound`, `dns` | a pod's own calls, the mTLS calls that it accepts, and its lookups |
+//! | `telemetry` | metrics, taps and observe mode |
+//! | `http1`, `http2`, `pool`, `detect` | the protocols on the wire |
+//! | `balance`, `identity`, `quota`, `workload` | what is known of endpoints, certificates and pods |
+//! | `net` | sockets, TLS and copying |
+//!
+//! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
+
+mod balance;
+mod clock;
+mod cluster;
+mod detect;
+mod dns;
+mod http1;
+mod http2;
+mod identity;
+mod inbound;
+mod net;
+mod outbound;
+mod pool;
+mod quota;
+mod span;
+mod sync;
+mod telemetry;
+mod worker;
+mod workload;
+
+pub use balance::{
+    endpoint::{Counters, EndpointId},
+    service::PortOptions,
+    table::ServiceTable,
+};
+pub use cluster::ClusterState;
+pub use dns::{
+    lookups::{DnsMetrics, DnsReporting},
+    server::DnsHandle,
+};
+pub use identity::{
+    credentials::{Credentials, TrustBundle},
+    peers::{PeerMap, Peers},
+    store::TlsState,
+};
+pub use inbound::{
+    config::{InboundConfig, InboundPhase},
+    deliver::DeliveryTableRequest,
+};
+pub use outbound::connection::CONNECTION_LOG;
+pub use quota::NodeQuota;
+pub use sync::{Publisher, Subscriber};
+pub use telemetry::{
+    metrics::{pods::PodCollector, services::ServiceCollector},
+    tap::{
+        events::{Decision, Event, Finding, Lookup, json_line},
+        findings::{FindingLog, FindingSender},
+        flow_log::FlowLogHandle,
+        observer::FlowObserver,
+        taps::{TapFilter, Taps},
+    },
+};
+pub use worker::{InboundHandle, OutboundHandle, WorkerContext, Workers};
+pub use workload::Workload;
+
+/// The pure parts that the fuzz targets and the micro-benchmarks run by themselves.
+#[doc(hidden)]
+pub mod testing {
+    pub use crate::{
+        balance::ewma::{PeakEwma, choose},
+        detect::{DetectedProtocol, is_http2_settings},
+        http1::{
+            framing::Framing,
+            head::{Head, request, response},
+        },
+    };
+}

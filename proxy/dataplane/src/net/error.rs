@@ -1,0 +1,16 @@
+//! Why a connection could not be made.
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+/// Why there is no connection to an endpoint.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum ConnectError {
+    #[error("the Service has no endpoints")]
+    NoEndpoints,
+    #[error("cannot connect to {0}: {1}")]
+    Endpoint(SocketAddr, Arc<io::Error>),
+    #[error("the pod has no ephemeral port left for {0}")]
+    NoPorts(SocketAddr),
+    #[error("cannot make a socket in the pod: {0}")]
+    Local(Arc<io::Error>),
+}

@@ -1,0 +1,120 @@
+//! Listens inside a pod, and accepts the connections that its nftables rules redirect.
+//!
+//! Every worker has its own listener on one shared port, and the kernel spreads connections over them.
+
+use std::{
+    cell::Cell,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use rustix::{
+    io::Errno,
+    net::{SocketFlags, accept_with, sockopt},
+};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    time::sleep,
+};
+
+use super::{
+    options::{register, stagger_keepalive, tcp_socket},
+    socket::Socket,
+};
+use crate::clock::{Time, now};
+
+const BACKLOG: i32 = 4096;
+
+/// How long accepting pauses when descriptors or memory have run out.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+
+/// The least seconds between a worker's warnings of that.
+const WARNING_INTERVAL: Time = 10.0;
+
+/// How long a draining pod's listeners stay open, for connections already on their way.
+pub(crate) const DRAIN_GRACE: Duration = Duration::from_millis(200);
+
+/// The loopback address of each family that the calling thread's namespace has, IPv4's first.
+pub(crate) fn loopbacks() -> io::Result<Vec<SocketAddr>> {
+    let [v4, v6]: [SocketAddr; 2] =
+        [(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()];
+    match std::net::UdpSocket::bind(v6) {
+        Ok(_) => Ok(vec![v4, v6]),
+        Err(e)
+            if matches!(
+                Errno::from_io_error(&e),
+                Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT)
+            ) =>
+        {
+            Ok(vec![v4])
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Listens on `address`, and fills in its port. The kernel spreads connections over the listeners.
+pub(crate) fn listen(address: &mut SocketAddr) -> io::Result<socket2::Socket> {
+    let socket = tcp_socket(*address)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    // Set before a bind to port 0, this could pick a port that another agent is listening on.
+    socket.set_reuse_port(address.port() != 0)?;
+    socket.bind(&(*address).into())?;
+    socket.set_reuse_port(true)?;
+    socket.listen(BACKLOG)?;
+    *address = socket.local_addr()?.as_socket().unwrap_or(*address);
+    Ok(socket)
+}
+
+/// The next connection, and the address that it was dialled to before the redirect.
+pub(crate) async fn accept(listeners: &[AsyncFd<socket2::Socket>]) -> (Socket, SocketAddr) {
+    thread_local!(static LAST_WARNING: Cell<Time> = const { Cell::new(Time::MIN) });
+    loop {
+        let (is_v4, mut readiness) = std::future::poll_fn(|cx| {
+            let mut polls = listeners
+                .iter()
+                .enumerate()
+                .map(|(i, l)| l.poll_read_ready(cx).map(|r| (i == 0, r)));
+            polls.find(|poll| poll.is_ready()).unwrap_or(std::task::Poll::Pending)
+        })
+        .await;
+        let Ok(readiness) = &mut readiness else { return std::future::pending().await };
+        let socket = match accept_with(
+            readiness.get_inner(),
+            SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
+        ) {
+            Ok(socket) => socket,
+            Err(Errno::AGAIN) => {
+                readiness.clear_ready();
+                continue;
+            }
+            Err(Errno::CONNABORTED) => continue,
+            Err(error) => {
+                if now() - LAST_WARNING.get() > WARNING_INTERVAL {
+                    LAST_WARNING.set(now());
+                    tracing::warn!(%error, "cannot accept a connection");
+                }
+                sleep(ACCEPT_BACKOFF).await;
+                continue;
+            }
+        };
+        // If it fails, the socket keeps its listener's times.
+        let _ = stagger_keepalive(&socket);
+        let dialled = match is_v4 {
+            true => sockopt::ip_original_dst(&socket).map(SocketAddr::V4),
+            false => sockopt::ipv6_original_dst(&socket).map(SocketAddr::V6),
+        };
+        if let (Ok(dialled), Ok(socket)) = (dialled, Socket::new(socket.into())) {
+            return (socket, dialled);
+        }
+    }
+}
+
+/// Hands listeners over to the calling worker's runtime.
+pub(crate) fn register_all(
+    listeners: Vec<socket2::Socket>,
+) -> io::Result<Vec<AsyncFd<socket2::Socket>>> {
+    listeners.into_iter().map(|listener| register(listener, Interest::READABLE)).collect()
+}

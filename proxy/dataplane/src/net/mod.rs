@@ -1,0 +1,15 @@
+//! Sockets, and copying between them.
+//!
+//! [`socket::Socket`] is what the rest of the crate reads and writes. It is a [`tcp`] socket, and may
+//! have a [`tls`] session on top, whose [`frame`]s carry the application's bytes between two agents.
+//! [`relay`] copies between two sockets, and [`listener`] accepts the connections that nftables redirects.
+
+pub(crate) mod error;
+pub(crate) mod frame;
+pub(crate) mod io;
+pub(crate) mod listener;
+pub(crate) mod options;
+pub(crate) mod relay;
+pub(crate) mod socket;
+pub(crate) mod tcp;
+pub(crate) mod tls;

@@ -1,0 +1,276 @@
+//! Copies bytes both ways. An idle connection holds no buffer, and bulk data stays in the kernel.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    io,
+    os::fd::OwnedFd,
+    task::{Context, Poll, Waker, ready},
+};
+
+use bytes::{Buf, Bytes};
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+
+use super::socket::{SCRATCH, SCRATCH_BYTES, Socket};
+
+/// A read that fills the buffer starts splicing. A splice that moves less than this ends it: copying so little is cheaper.
+const BULK_BYTES: usize = 4 << 10;
+const PIPE_BYTES: usize = 256 << 10;
+/// The most empty pipes that a worker keeps.
+const SPARE_PIPES: usize = 8;
+
+thread_local! {
+    static PIPES: RefCell<Vec<Pipe>> = const { RefCell::new(Vec::new()) };
+}
+
+/// What a relay sees of the server.
+pub(crate) enum ServerEvent<'a> {
+    Bytes(&'a [u8]),
+    /// Its stream has ended or failed, and the client's had not.
+    EndedFirst,
+}
+
+/// Relays until both sides have ended. After an error, dropping the sockets resets them.
+pub(crate) async fn relay(
+    (client, up): (&Socket, &mut HalfDuplex),
+    (server, down): (&Socket, &mut HalfDuplex),
+    mut observe: impl FnMut(ServerEvent<'_>),
+) -> io::Result<()> {
+    // Moves what it can both ways. It is ready once `ends` of the two directions have ended, and then
+    // says whether the client's has.
+    let mut turn = |cx: &mut Context<'_>, ends: usize| {
+        let sent = up.poll(cx, client, server, |_| {});
+        // A server that refuses the rest of an upload has often said why first.
+        if matches!(sent, Poll::Ready(Err(_))) {
+            down.flush_after_reset(server, client);
+        }
+        let sent = sent?.is_ready();
+        let received = down.poll(cx, server, client, |bytes| observe(ServerEvent::Bytes(bytes)));
+        if received.is_ready() && !sent {
+            observe(ServerEvent::EndedFirst);
+        }
+        if matches!(received, Poll::Ready(Err(_))) {
+            up.flush_after_reset(client, server);
+        }
+        match usize::from(sent) + usize::from(received?.is_ready()) >= ends {
+            true => Poll::Ready(io::Result::Ok(sent)),
+            false => Poll::Pending,
+        }
+    };
+    let relayed = async {
+        let client_ended = poll_fn(|cx| turn(cx, 1)).await?;
+        // Nothing reads the side that has ended, so its reset or disappearance has to be watched for.
+        tokio::select! {
+            biased;
+            both = poll_fn(|cx| turn(cx, 2)) => both.map(drop),
+            error = async { Box::pin(if client_ended { client } else { server }.tcp.failed()).await } => Err(error),
+        }
+    };
+    let result = relayed.await;
+    // A stream that did end is delivered whole, even if its sender has vanished since.
+    for (flow, to) in [(up, server), (down, client)] {
+        if flow.ended {
+            to.disarm_reset();
+        }
+    }
+    result
+}
+
+/// One direction.
+pub(crate) struct HalfDuplex {
+    /// What was read, and has not fitted into the other socket yet.
+    buffered: Buffered,
+    /// How many more bytes it may read.
+    remaining: u64,
+    bulk: bool,
+    ended: bool,
+}
+
+enum Buffered {
+    Nothing,
+    Bytes(Bytes),
+    Pipe(Pipe, usize),
+}
+
+impl HalfDuplex {
+    /// For a whole stream, of which this has been read.
+    pub(crate) fn new(read: Vec<u8>) -> Self {
+        let buffered =
+            if read.is_empty() { Buffered::Nothing } else { Buffered::Bytes(read.into()) };
+        Self { buffered, remaining: u64::MAX, bulk: false, ended: false }
+    }
+
+    /// For the next `count` bytes, which are many.
+    pub(crate) fn limited(count: u64) -> Self {
+        Self { buffered: Buffered::Nothing, remaining: count, bulk: true, ended: false }
+    }
+
+    pub(crate) fn unlimited(self) -> Self {
+        Self { remaining: u64::MAX, ..self }
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Moves what it can, showing `seen` each copied read. Ready at its limit, or once the end has
+    /// been passed on.
+    pub(crate) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &Socket,
+        to: &Socket,
+        mut observe: impl FnMut(&[u8]),
+    ) -> Poll<io::Result<()>> {
+        while !self.ended {
+            ready!(self.poll_flush(cx, to))?;
+            if self.remaining == 0 {
+                break;
+            }
+            from.pass_urgent_data(to);
+            let splices = self.bulk && from.can_splice() && to.peer().is_none();
+            let count = match splices.then(Pipe::take).flatten() {
+                Some(pipe) => match ready!(self.poll_splice(cx, from, pipe))? {
+                    // `splice` also stops at urgent data, so only `recv` can say that this is the end.
+                    0 => {
+                        self.bulk = false;
+                        continue;
+                    }
+                    count => count,
+                },
+                None => ready!(SCRATCH.with_borrow_mut(|scratch| self.poll_copy(
+                    cx,
+                    (from, to),
+                    scratch,
+                    &mut observe
+                )))?,
+            };
+            self.remaining -= count as u64;
+            if count == 0 {
+                self.ended = true;
+                to.shutdown_write();
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Reads once and writes that. Zero means that the end is to be passed on.
+    fn poll_copy(
+        &mut self,
+        cx: &mut Context<'_>,
+        (from, to): (&Socket, &Socket),
+        scratch: &mut [u8],
+        mut observe: impl FnMut(&[u8]),
+    ) -> Poll<io::Result<usize>> {
+        let room = self.at_most(SCRATCH_BYTES);
+        let mut count = ready!(from.poll_recv(cx, &mut scratch[..room]))?;
+        if count == 0 {
+            return Poll::Ready(Ok(0));
+        }
+        // A short exchange often ends with the bytes and the end both waiting.
+        let next =
+            (count < room && from.has_ended()).then(|| from.recv_now(&mut scratch[count..room]));
+        count += next.as_ref().map_or(0, |next| *next.as_ref().unwrap_or(&0));
+        let (bytes, is_last) = (&scratch[..count], matches!(next, Some(Ok(0))));
+        let sent = if is_last { to.poll_send_last(cx, bytes) } else { to.poll_send(cx, bytes) };
+        let rest = &bytes[if let Poll::Ready(sent) = sent? { sent } else { 0 }..];
+        observe(bytes);
+        if !rest.is_empty() {
+            self.buffered = Buffered::Bytes(Bytes::copy_from_slice(rest));
+        }
+        self.bulk = count == scratch.len();
+        Poll::Ready(match next {
+            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+            _ if is_last && rest.is_empty() => Ok(0),
+            _ => Ok(count),
+        })
+    }
+
+    fn at_most(&self, count: usize) -> usize {
+        self.remaining.min(count as u64) as usize
+    }
+
+    fn poll_splice(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &Socket,
+        pipe: Pipe,
+    ) -> Poll<io::Result<usize>> {
+        let moved = from.tcp.poll_read_with(cx, 0, |fd| {
+            splice(fd, None, &pipe.input, None, self.at_most(PIPE_BYTES), SpliceFlags::NONBLOCK)
+        });
+        match moved {
+            Poll::Ready(Ok(count @ 1..)) => {
+                self.bulk = count >= BULK_BYTES;
+                self.buffered = Buffered::Pipe(pipe, count);
+            }
+            _ => pipe.give_back(),
+        }
+        moved
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>, to: &Socket) -> Poll<io::Result<()>> {
+        match &mut self.buffered {
+            Buffered::Nothing => return Poll::Ready(Ok(())),
+            Buffered::Bytes(bytes) => {
+                while !bytes.is_empty() {
+                    bytes.advance(ready!(to.poll_send(cx, bytes))?);
+                }
+            }
+            Buffered::Pipe(pipe, count) => {
+                while *count > 0 {
+                    let flags = SpliceFlags::NONBLOCK;
+                    *count -= ready!(to.tcp.poll_write_with(cx, |fd| splice(
+                        &pipe.output,
+                        None,
+                        fd,
+                        None,
+                        *count,
+                        flags
+                    )))?;
+                }
+            }
+        }
+        if let Buffered::Pipe(pipe, _) = std::mem::replace(&mut self.buffered, Buffered::Nothing) {
+            pipe.give_back();
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Passes on what arrived ahead of a reset, as far as it fits: it is often the reason.
+    pub(crate) fn flush_after_reset(&mut self, from: &Socket, to: &Socket) {
+        let cx = &mut Context::from_waker(Waker::noop());
+        if matches!(self.poll_flush(cx, to), Poll::Ready(Ok(()))) {
+            SCRATCH.with_borrow_mut(|scratch| {
+                while let Ok(count @ 1..) = from.recv_now(scratch)
+                    && matches!(to.poll_send(cx, &scratch[..count]), Poll::Ready(Ok(n)) if n == count)
+                {}
+            });
+        }
+    }
+}
+
+struct Pipe {
+    output: OwnedFd,
+    input: OwnedFd,
+}
+
+impl Pipe {
+    /// An empty pipe, unless descriptors have run out.
+    fn take() -> Option<Self> {
+        PIPES.with_borrow_mut(Vec::pop).or_else(|| {
+            let (output, input) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+            // A smaller pipe works too.
+            let _ = fcntl_setpipe_size(&input, PIPE_BYTES);
+            Some(Self { output, input })
+        })
+    }
+
+    fn give_back(self) {
+        PIPES.with_borrow_mut(|spare| {
+            if spare.len() < SPARE_PIPES {
+                spare.push(self);
+            }
+        });
+    }
+}

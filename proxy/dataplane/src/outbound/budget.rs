@@ -1,0 +1,54 @@
+//! Bounds how often a pod retries. Without a budget, retries would multiply the load of an outage.
+
+use std::{net::SocketAddr, time::Duration};
+
+use dashmap::DashMap;
+use tower::retry::budget::{Budget, TpsBudget};
+
+use crate::clock::Time;
+
+/// How long a call counts towards the budget.
+const WINDOW: Duration = Duration::from_secs(10);
+/// A pod may always retry this often on one Service port.
+const MIN_RETRIES_PER_SECOND: u32 = 100;
+/// On top of that, it may retry this share of its calls.
+const RETRY_RATIO: f32 = 0.2;
+
+/// One pod's budget for each Service port, shared by the workers.
+///
+/// A port has one only while it has needed a retry lately, so most calls pay for none.
+pub(crate) struct RetryBudgets(DashMap<SocketAddr, PortBudget>);
+
+struct PortBudget {
+    budget: TpsBudget,
+    used_at: Time,
+}
+
+impl RetryBudgets {
+    pub(crate) fn new() -> Self {
+        Self(DashMap::with_shard_amount(2))
+    }
+
+    /// Counts a call.
+    pub(crate) fn deposit(&self, port: SocketAddr) {
+        if let Some(entry) = self.0.get(&port) {
+            entry.budget.deposit();
+        }
+    }
+
+    /// Pays for one retry, and says whether there was enough.
+    pub(crate) fn withdraw(&self, port: SocketAddr, now: Time) -> bool {
+        let fresh = || PortBudget {
+            budget: TpsBudget::new(WINDOW, MIN_RETRIES_PER_SECOND, RETRY_RATIO),
+            used_at: now,
+        };
+        let mut entry = self.0.entry(port).or_insert_with(fresh);
+        entry.used_at = now;
+        entry.budget.withdraw()
+    }
+
+    /// Forgets the budgets that have not been needed for a whole window.
+    pub(crate) fn sweep(&self, now: Time) {
+        self.0.retain(|_, entry| now < entry.used_at + WINDOW.as_secs_f64());
+    }
+}

@@ -1,0 +1,82 @@
+//! Connects to one endpoint, from inside the calling pod, with mTLS if both ends have it.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use rustix::io::Errno;
+use tokio::time::timeout;
+
+use super::connection::Connection;
+use crate::{
+    balance::{endpoint::Endpoint, outcome::Outcome},
+    clock::now,
+    identity::handshake::{connect_mtls, mark_syn},
+    net::{
+        error::ConnectError,
+        options::{FirstSpeaker, defer_ack, tcp_socket},
+        socket::Socket,
+    },
+    workload::Workload,
+};
+
+/// How long a connect may take while other endpoints are left: one lost SYN's retransmission.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1250);
+/// How long mTLS may take on top. In a burst, giving up sooner would only add handshakes.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long each of the two may take when no other endpoint is left.
+const LAST_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Connects to `endpoint`, and records a failure. `is_last` says that no other endpoint is left to try.
+pub(crate) async fn connect(
+    connection: &Connection,
+    endpoint: &Endpoint,
+    first_speaker: FirstSpeaker,
+    is_last: bool,
+) -> Result<Socket, ConnectError> {
+    let Connection { pod, balancer, .. } = connection;
+    let address = endpoint.backend.address;
+    let socket = pod
+        .workload
+        .socket(|| tcp_socket(address))
+        .map_err(|error| ConnectError::Local(error.into()))?;
+    pod.picker.connect_started(endpoint, CONNECT_TIMEOUT.as_secs_f64(), now());
+    let error = match establish(&pod.workload, socket, address, first_speaker, is_last).await {
+        Ok(socket) => {
+            pod.picker.connect_succeeded(endpoint);
+            return Ok(socket);
+        }
+        Err(error) => error,
+    };
+    balancer.record(endpoint, Outcome::Unreachable);
+    // The pod has run out of ports for this address, which is no reason to avoid the endpoint.
+    if Errno::from_io_error(&error) == Some(Errno::ADDRNOTAVAIL) {
+        return Err(ConnectError::NoPorts(address));
+    }
+    pod.picker.connect_failed(endpoint, now());
+    Err(ConnectError::Endpoint(address, error.into()))
+}
+
+async fn establish(
+    workload: &Workload,
+    socket: socket2::Socket,
+    to: SocketAddr,
+    first_speaker: FirstSpeaker,
+    is_last: bool,
+) -> io::Result<Socket> {
+    let (connect_timeout, handshake_timeout) = match is_last {
+        true => (LAST_CONNECT_TIMEOUT, LAST_CONNECT_TIMEOUT),
+        false => (CONNECT_TIMEOUT, HANDSHAKE_TIMEOUT),
+    };
+    let peer = workload.expected_peer(to.ip());
+    // With mTLS this side always speaks first, since it sends the ClientHello.
+    if first_speaker == FirstSpeaker::Client || peer.is_some() {
+        defer_ack(&socket)?;
+    }
+    if peer.is_some() {
+        mark_syn(&socket, to, true)?;
+    }
+    let socket = timeout(connect_timeout, Socket::connect(socket, to)).await??;
+    let Some(peer) = peer else { return Ok(socket) };
+    let credentials = workload.tls.credentials.load_full().ok_or(io::ErrorKind::NotFound)?;
+    let handshake = connect_mtls(socket, to, &credentials, peer, &workload.tls);
+    Box::pin(timeout(handshake_timeout, handshake)).await?
+}

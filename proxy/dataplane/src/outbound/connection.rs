@@ -1,0 +1,41 @@
+//! What the requests of one client connection share.
+
+use std::{cell::Cell, io, net::SocketAddr, rc::Rc, sync::Arc};
+
+use super::pod::WorkerPod;
+use crate::{
+    balance::{in_flight::InFlight, service::ServiceBalancer},
+    detect::DetectedProtocol,
+    net::{error::ConnectError, socket::Socket},
+};
+
+/// The tracing target of the line logged for each connection, at debug level.
+pub const CONNECTION_LOG: &str = "rhumb::connection";
+
+/// A connection from a pod, to one Service port or to one other pod.
+pub(crate) struct Connection {
+    pub(crate) pod: Rc<WorkerPod>,
+    pub(crate) balancer: Arc<ServiceBalancer>,
+    /// What it turned out to carry, for the log.
+    pub(crate) protocol: Cell<DetectedProtocol>,
+    /// The endpoint last used, for the log.
+    pub(crate) endpoint: Cell<Option<SocketAddr>>,
+}
+
+/// A connection to an endpoint that has carried nothing yet.
+pub(crate) struct Upstream {
+    pub(crate) in_flight: InFlight,
+    pub(crate) socket: Socket,
+}
+
+/// Why a connection was reset. No reply is made up in place of the server's: the client sees a
+/// failed connection, as it would with no mesh.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Http2(#[from] h2::Error),
+}

@@ -1,0 +1,169 @@
+//! Reads request after request from an HTTP/1.1 client.
+//!
+//! It makes up only two responses itself: a 400 for a request with two lengths, and a 431 for a head that
+//! is too large. Everything else is the server's to answer.
+
+use std::{cell::Cell, future::poll_fn, io, ops::ControlFlow, time::Duration};
+
+use tracing::Instrument;
+
+use super::request::forward;
+use crate::{
+    http1::{body::Transfer, exchange::Client, head, head::Head},
+    net::socket::Socket,
+    outbound::{
+        connection::{Connection, Error, Upstream},
+        tcp,
+        tcp::LatencyProbe,
+    },
+    quota::Limit,
+};
+
+/// While draining, a connection is closed if it starts no request for this long.
+const DRAIN_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a refused client may go on sending. Closing on unread bytes would reset the refusal away.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
+/// From this length, an unfinished head counts against its pod.
+const LONG_HEAD_BYTES: usize = 16 << 10;
+const TOO_LARGE: &str = "431 Request Header Fields Too Large";
+
+pub(crate) async fn serve(
+    connection: &Connection,
+    client: &Socket,
+    first: Vec<u8>,
+    upstream: Option<Upstream>,
+) -> Result<(), Error> {
+    let session = ClientSession { connection, client, idle_after: Cell::new(None) };
+    // Ends once the agent is draining, and the client has started no request for a while.
+    let drained = async {
+        connection.pod.drain.started().await;
+        loop {
+            let before = session.idle_after.get();
+            Box::pin(tokio::time::sleep(DRAIN_IDLE_TIMEOUT)).await;
+            if before.is_some() && before == session.idle_after.get() {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        result = session.requests(first, upstream.map(Box::new)) => result?,
+        () = drained => {}
+    }
+    client.disarm_reset();
+    Ok(())
+}
+
+struct ClientSession<'a> {
+    connection: &'a Connection,
+    client: &'a Socket,
+    /// While the client is between requests, how many it has sent. None during a request.
+    idle_after: Cell<Option<u64>>,
+}
+
+impl ClientSession<'_> {
+    async fn requests(
+        &self,
+        first: Vec<u8>,
+        mut upstream: Option<Box<Upstream>>,
+    ) -> Result<(), Error> {
+        let mut inbox = Transfer::new(first);
+        for count in 0.. {
+            let (mut seen, mut permit) = (0, None);
+            let head = loop {
+                if head::may_be_whole(&inbox.bytes, seen) {
+                    match head::request(&inbox.bytes) {
+                        Head::Partial => {}
+                        head => break head,
+                    }
+                }
+                seen = inbox.bytes.len();
+                if seen >= LONG_HEAD_BYTES && permit.is_none() {
+                    permit = self.connection.pod.workload.quota.permit(Limit::HeaderBytes);
+                    if permit.is_none() {
+                        let why = "the pod has too many unfinished heads of over 16 KiB";
+                        return Ok(Box::pin(self.refuse(TOO_LARGE, why)).await?);
+                    }
+                }
+                self.idle_after.set((seen == 0).then_some(count));
+                match poll_fn(|cx| self.client.poll_append(cx, &mut inbox.bytes)).await? {
+                    0 if seen == 0 => return Ok(()),
+                    0 => break Head::Unusual,
+                    _ => {}
+                }
+            };
+            self.idle_after.set(None);
+            drop(permit);
+            // Boxed, so that an idle connection does not hold the room that a request takes.
+            let request = Box::pin(
+                self.request(head, &mut inbox, upstream.take())
+                    .instrument(tracing::debug_span!("request", number = count)),
+            );
+            let next = request.await?;
+            if next.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deals with the request at the front of `inbox`, and says whether the connection goes on.
+    async fn request(
+        &self,
+        head: Head<head::Request>,
+        inbox: &mut Transfer,
+        upstream: Option<Box<Upstream>>,
+    ) -> Result<ControlFlow<()>, Error> {
+        let mut upstream = upstream.map(|upstream| *upstream);
+        // The client may have been silent for long since an endpoint was dialled for it.
+        if let Some(retired) = upstream.take_if(|upstream| upstream.in_flight.endpoint.is_retired())
+        {
+            retired.socket.disarm_reset();
+        }
+        let (status, why) = match head {
+            Head::Plain(head) => {
+                let client = Client { socket: self.client, request: inbox };
+                return forward(self.connection, head, client, upstream).await;
+            }
+            Head::Partial | Head::Unusual => {
+                let unsent = std::mem::take(&mut inbox.bytes);
+                let relay = tcp::serve(
+                    self.connection,
+                    self.client,
+                    unsent,
+                    upstream,
+                    LatencyProbe::HttpStatus,
+                );
+                return Box::pin(relay).await.map(ControlFlow::Break);
+            }
+            Head::Ambiguous => (
+                "400 Bad Request",
+                "the request has conflicting Content-Length or Transfer-Encoding fields".into(),
+            ),
+            Head::TooLong => {
+                self.connection.pod.workload.quota.refused(Limit::HeaderBytes);
+                let why = format!("the request's head is over {} KiB", head::MAX_HEAD_BYTES >> 10);
+                (TOO_LARGE, why)
+            }
+        };
+        if let Some(unused) = upstream {
+            unused.socket.disarm_reset();
+        }
+        Box::pin(self.refuse(status, &why)).await?;
+        Ok(ControlFlow::Break(()))
+    }
+
+    async fn refuse(&self, status: &str, why: &str) -> io::Result<()> {
+        let body = format!("rhumb: {why}\n");
+        let fields = format!("Connection: close\r\nContent-Length: {}", body.len());
+        self.client
+            .send_all(format!("HTTP/1.1 {status}\r\n{fields}\r\n\r\n{body}").as_bytes())
+            .await?;
+        self.client.shutdown_write();
+        let discard = async {
+            while let Ok(1..) = poll_fn(|cx| self.client.poll_append(cx, &mut Vec::new())).await {}
+        };
+        let _ = tokio::time::timeout(LINGER_TIMEOUT, discard).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,246 @@
+//! One HTTP/2 stream: what the stack needs of it, and what the client is told if it gets no response.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    pin::Pin,
+    rc::Rc,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use h2::{
+    Reason, RecvStream, SendStream,
+    client::{ResponseFuture, SendRequest},
+    server::SendResponse,
+};
+use http::{Method, Version};
+use tokio::sync::Notify;
+
+use super::response::{Client, Http2Response, client_reason};
+use crate::{
+    balance::{endpoint::Endpoint, in_flight::InFlight},
+    http2::{
+        body::{BodyPipe, Chunk, PipeError},
+        grpc,
+        pool::StreamSlot,
+    },
+    net::{error::ConnectError, socket::Socket},
+    outbound::{
+        connection::{CONNECTION_LOG, Connection},
+        pod::WorkerPod,
+        stack,
+        stack::{
+            policy::Cause,
+            request::{Blame, Failure, Message, Request, ResponseClass, SendError},
+        },
+    },
+    quota::{BufferPermit, Permit},
+};
+
+/// The most interim responses that are passed on. No window holds them back.
+const MAX_INTERIM_RESPONSES: u8 = 64;
+
+struct Http2Request<'a> {
+    pod: &'a WorkerPod,
+    head: http::Request<()>,
+    client: RefCell<Client>,
+}
+
+struct Http2Upstream {
+    slot: StreamSlot,
+    sender: SendRequest<Chunk>,
+    /// Whether the connection was there before this stream asked for it.
+    is_reused: bool,
+}
+
+/// What the client is told when there is no response.
+#[derive(Clone, Copy)]
+enum NoResponse {
+    /// No server has acted on the request, so the client may send it again.
+    Refused,
+    /// The connection to the server ended, and the server may have acted.
+    Lost,
+    /// One side reset the stream, and the other is told the same reason.
+    Reset(Reason),
+}
+
+/// Carries one stream to its end. `no_endpoints` is notified if no endpoint can be reached.
+pub(crate) async fn forward(
+    connection: Rc<Connection>,
+    no_endpoints: Rc<Notify>,
+    _permit: Permit,
+    request: http::Request<RecvStream>,
+    mut respond: SendResponse<Chunk>,
+) {
+    let Connection { pod, balancer, .. } = &*connection;
+    let (head, body) = request.into_parts();
+    let mut head = http::Request::from_parts(head, ());
+    if head.uri().authority().is_none() {
+        if head.method() == Method::CONNECT {
+            return respond.send_reset(Reason::PROTOCOL_ERROR);
+        }
+        // h2 sends a request that has only `Host` if it is marked as converted from HTTP/1.
+        *head.version_mut() = Version::HTTP_11;
+    }
+    pod.budgets.deposit(balancer.address);
+    let upload = BodyPipe::new(body, BufferPermit::new(&pod.workload.quota), true);
+    let client = RefCell::new(Client { upload, respond, interim_responses: 0 });
+    let request = Request::new(&connection, Http2Request { pod, head, client });
+    let result = stack::call(&request).await;
+    let Request { message: Http2Request { head, client, .. }, history, .. } = request;
+    let mut client = client.into_inner();
+    let may_have_been_processed = history.into_inner().may_have_been_processed;
+    let no_response = match result {
+        Ok(response) => {
+            let awaits_trailers = response.class == ResponseClass::AwaitingTrailers;
+            return response
+                .body
+                .stream_to(&mut client, balancer, response.in_flight, awaits_trailers)
+                .await;
+        }
+        // REFUSED_STREAM would promise that no attempt was acted on.
+        Err(Failure::Connect { .. }) if may_have_been_processed => NoResponse::Lost,
+        Err(Failure::Connect { error, .. }) => {
+            let (pod, service) = (&pod.workload.name, &balancer.service);
+            tracing::debug!(target: CONNECTION_LOG, %pod, %service, %error, "stream refused");
+            no_endpoints.notify_one();
+            NoResponse::Refused
+        }
+        Err(Failure::Send { error, .. }) => match error.detail {
+            NoResponse::Refused if may_have_been_processed => NoResponse::Lost,
+            other => other,
+        },
+    };
+    match no_response {
+        NoResponse::Refused => client.respond.send_reset(Reason::REFUSED_STREAM),
+        NoResponse::Lost if grpc::is_grpc(head.headers()) => {
+            let _ = client.respond.send_response(grpc::unavailable_reply(), true);
+        }
+        NoResponse::Lost => client.respond.send_reset(Reason::INTERNAL_ERROR),
+        NoResponse::Reset(reason) => client.respond.send_reset(reason),
+    }
+}
+
+impl Message for Http2Request<'_> {
+    type Upstream = Http2Upstream;
+    type Body = Http2Response;
+    type Error = NoResponse;
+
+    const MAX_RESENDS: u8 = 3;
+
+    fn is_idempotent(&self) -> bool {
+        self.head.method().is_idempotent()
+    }
+
+    fn can_replay(&self) -> bool {
+        let client = self.client.borrow();
+        client.interim_responses == 0 && client.upload.can_replay()
+    }
+
+    /// A connection that fails is closed to new streams, so a retry can use the pool too.
+    async fn checkout(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        _is_first_attempt: bool,
+        connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
+    ) -> Result<Http2Upstream, ConnectError> {
+        let peer = self.pod.workload.expected_peer(endpoint.backend.address.ip());
+        let slot = self.pod.http2.reserve(endpoint, peer);
+        let is_reused = slot.is_connected();
+        let sender = slot.sender(connect).await?;
+        Ok(Http2Upstream { slot, sender, is_reused })
+    }
+
+    async fn send(
+        &self,
+        Http2Upstream { slot, mut sender, is_reused }: Http2Upstream,
+        in_flight: &mut InFlight,
+    ) -> Result<(ResponseClass, Http2Response), SendError<NoResponse>> {
+        // The client may have given up during the connect, or at once.
+        let cancelled = poll_fn(|cx| Poll::Ready(self.client.borrow_mut().poll_cancel(cx))).await;
+        if let Poll::Ready(reason) = cancelled {
+            return Err(abandoned(reason));
+        }
+        let has_no_body = self.client.borrow().upload.is_empty();
+        // This fails if the connection is closing, or has no stream numbers left.
+        let Ok((mut response, mut upload)) = sender.send_request(self.head.clone(), has_no_body)
+        else {
+            slot.close();
+            return Err(SendError {
+                cause: Cause::Unprocessed,
+                blame: Blame::Nobody,
+                detail: NoResponse::Refused,
+            });
+        };
+        in_flight.start_timer();
+        self.client.borrow_mut().upload.replay(&mut upload);
+        match poll_fn(|cx| self.poll_response(cx, &mut response, &mut upload)).await {
+            Ok(Ok(response)) => {
+                let permit = BufferPermit::new(&self.pod.workload.quota);
+                let response = Http2Response::new(response, upload, slot, permit);
+                Ok((response.class(), response))
+            }
+            Ok(Err(error)) => Err(server_failed(&error, &slot, is_reused)),
+            Err(reason) => {
+                upload.send_reset(reason);
+                Err(abandoned(reason))
+            }
+        }
+    }
+}
+
+impl Http2Request<'_> {
+    /// Uploads the body until the server answers. The outer error is the client's reason for not waiting.
+    fn poll_response(
+        &self,
+        cx: &mut Context<'_>,
+        response: &mut ResponseFuture,
+        upload: &mut SendStream<Chunk>,
+    ) -> Poll<Result<Result<http::Response<RecvStream>, h2::Error>, Reason>> {
+        let client = &mut *self.client.borrow_mut();
+        match client.upload.poll(cx, upload, |_| {}) {
+            Poll::Ready(Err(PipeError::Sender(error))) => {
+                return Poll::Ready(Err(client_reason(Err(error))));
+            }
+            Poll::Ready(Err(PipeError::Full)) => {
+                return Poll::Ready(Err(Reason::ENHANCE_YOUR_CALM));
+            }
+            _ => {}
+        }
+        if let Poll::Ready(reason) = client.poll_cancel(cx) {
+            return Poll::Ready(Err(reason));
+        }
+        while let Some(Ok(interim)) = ready!(response.poll_informational(cx)) {
+            if client.interim_responses < MAX_INTERIM_RESPONSES {
+                client.interim_responses += 1;
+                let _ = client.respond.send_informational(interim);
+            }
+        }
+        Pin::new(response).poll(cx).map(Ok)
+    }
+}
+
+fn abandoned(reason: Reason) -> SendError<NoResponse> {
+    SendError { cause: Cause::Other, blame: Blame::Abandoned, detail: NoResponse::Reset(reason) }
+}
+
+/// Accounts for a stream that the server ended with no response, and closes a connection that is no good.
+fn server_failed(error: &h2::Error, slot: &StreamSlot, is_reused: bool) -> SendError<NoResponse> {
+    // h2 reports GOAWAY only to the streams beyond the last that the server took.
+    let is_graceful_goaway =
+        error.is_go_away() && error.is_remote() && error.reason() == Some(Reason::NO_ERROR);
+    let stream_reset = error.reason().filter(|_| error.is_reset());
+    if stream_reset.is_none() {
+        slot.close();
+    }
+    let (cause, blame, detail) = match stream_reset {
+        Some(Reason::REFUSED_STREAM) => (Cause::Unprocessed, Blame::Refusal, NoResponse::Refused),
+        Some(reason) => (Cause::Other, Blame::Endpoint, NoResponse::Reset(reason)),
+        None if is_graceful_goaway => (Cause::Unprocessed, Blame::Nobody, NoResponse::Refused),
+        // An HTTP/2 server closes an idle connection with GOAWAY, so any other loss is a failure.
+        None if is_reused => (Cause::ReusedConnectionLost, Blame::Endpoint, NoResponse::Lost),
+        None => (Cause::Other, Blame::Endpoint, NoResponse::Lost),
+    };
+    SendError { cause, blame, detail }
+}

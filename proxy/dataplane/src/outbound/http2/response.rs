@@ -1,0 +1,155 @@
+//! Carries both directions of an HTTP/2 stream, from the response's head to the end.
+//!
+//! Nothing is retried from here on. A reset from either side is passed to the other with its reason.
+
+use std::{
+    future::poll_fn,
+    task::{Context, Poll, ready},
+};
+
+use h2::{Reason, RecvStream, SendStream, server::SendResponse};
+
+use crate::{
+    balance::{in_flight::InFlight, service::ServiceBalancer},
+    http2::{
+        body::{BodyPipe, Chunk, PipeError},
+        grpc,
+        pool::StreamSlot,
+    },
+    outbound::stack::request::ResponseClass,
+    quota::BufferPermit,
+};
+
+/// The client's side of a stream.
+pub(crate) struct Client {
+    pub(crate) upload: BodyPipe,
+    pub(crate) respond: SendResponse<Chunk>,
+    /// How many it has been sent.
+    pub(crate) interim_responses: u8,
+}
+
+/// The server's side of a stream, once the server has answered.
+pub(crate) struct Http2Response {
+    head: http::Response<()>,
+    download: BodyPipe,
+    to_server: SendStream<Chunk>,
+    _slot: StreamSlot,
+}
+
+impl Client {
+    /// Ready once the client has reset the stream or lost its connection.
+    pub(crate) fn poll_cancel(&mut self, cx: &mut Context<'_>) -> Poll<Reason> {
+        self.respond.poll_reset(cx).map(client_reason)
+    }
+}
+
+impl Http2Response {
+    pub(crate) fn new(
+        response: http::Response<RecvStream>,
+        to_server: SendStream<Chunk>,
+        slot: StreamSlot,
+        permit: BufferPermit,
+    ) -> Self {
+        let (head, body) = response.into_parts();
+        Self {
+            head: http::Response::from_parts(head, ()),
+            download: BodyPipe::new(body, permit, false),
+            to_server,
+            _slot: slot,
+        }
+    }
+
+    pub(crate) fn class(&self) -> ResponseClass {
+        let fields = self.head.headers();
+        match ResponseClass::of_status(Some(self.head.status().as_u16())) {
+            // A gRPC call that fails at once has its status in the head.
+            _ if grpc::has_failed(fields) => ResponseClass::Failure,
+            ResponseClass::Success if grpc::is_grpc(fields) && !self.download.is_empty() => {
+                ResponseClass::AwaitingTrailers
+            }
+            class => class,
+        }
+    }
+
+    /// Carries both directions to their ends. If `awaits_trailers`, it also records the outcome.
+    pub(crate) async fn stream_to(
+        self,
+        client: &mut Client,
+        balancer: &ServiceBalancer,
+        mut in_flight: InFlight,
+        mut awaits_trailers: bool,
+    ) {
+        let Self { head, mut download, mut to_server, _slot } = self;
+        client.upload.stop_recording();
+        let is_grpc = grpc::is_grpc(head.headers());
+        let mut record = |failed| {
+            if awaits_trailers {
+                awaits_trailers = false;
+                in_flight.record_request(balancer, failed);
+            }
+        };
+        let Ok(mut to_client) = client.respond.send_response(head, download.is_empty()) else {
+            return;
+        };
+        // The error is the server's. If the client gives up, that is no failure of the endpoint's.
+        let ended = poll_fn(|cx| {
+            let uploaded = match client.upload.poll(cx, &mut to_server, |_| {}) {
+                Poll::Ready(Err(PipeError::Sender(error))) => {
+                    to_server.send_reset(client_reason(Err(error)));
+                    return Poll::Ready(Ok(()));
+                }
+                Poll::Ready(Err(PipeError::Full)) => {
+                    return reset_overloaded(&mut to_client, &mut to_server);
+                }
+                // A server may stop the upload, and still respond in full.
+                uploaded => uploaded.map(drop),
+            };
+            match ready!(
+                download.poll(cx, &mut to_client, |trailers| record(grpc::has_failed(trailers)))
+            ) {
+                Ok(()) => uploaded.map(Ok),
+                Err(PipeError::Sender(error)) => Poll::Ready(Err(error)),
+                Err(PipeError::Full) => reset_overloaded(&mut to_client, &mut to_server),
+                Err(PipeError::Receiver) => {
+                    let reason = match to_client.poll_reset(cx) {
+                        Poll::Ready(reset) => client_reason(reset),
+                        Poll::Pending => Reason::CANCEL,
+                    };
+                    to_server.send_reset(reason);
+                    Poll::Ready(Ok(()))
+                }
+            }
+        })
+        .await;
+        record(ended.is_err());
+        let Err(error) = ended else { return };
+        match error.reason().filter(|_| error.is_reset()) {
+            None if is_grpc => {
+                let _ = to_client.send_trailers(grpc::unavailable());
+            }
+            reason => {
+                // A reset discards what has not been written, and that often says why. So the
+                // connection's task gets a turn to write it first.
+                tokio::task::yield_now().await;
+                to_client.send_reset(reason.unwrap_or(Reason::INTERNAL_ERROR));
+            }
+        }
+    }
+}
+
+/// Ends a stream whose pod has too much buffered in the agent, which frees what the stream had.
+fn reset_overloaded(
+    client: &mut SendStream<Chunk>,
+    server: &mut SendStream<Chunk>,
+) -> Poll<Result<(), h2::Error>> {
+    client.send_reset(Reason::ENHANCE_YOUR_CALM);
+    server.send_reset(Reason::CANCEL);
+    Poll::Ready(Ok(()))
+}
+
+/// What the server is told of a client that has reset its stream, or lost its connection.
+pub(crate) fn client_reason(reset: Result<Reason, h2::Error>) -> Reason {
+    reset.unwrap_or_else(|error| {
+        error.reason().filter(|_| error.is_reset()).unwrap_or(Reason::CANCEL)
+    })
+}

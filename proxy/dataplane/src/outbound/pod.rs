@@ -1,0 +1,73 @@
+//! What one worker keeps for one pod's outbound connections.
+
+use std::{cell::Cell, rc::Rc, sync::Arc};
+
+use tokio::sync::Notify;
+
+use super::{budget::RetryBudgets, picker::EndpointPicker};
+use crate::{
+    balance::{endpoint::Endpoint, table::ServiceTable},
+    clock::Time,
+    cluster::ClusterState,
+    http1::pool::IdleConn,
+    http2::pool::PooledConn,
+    pool::Pool,
+    sync::Subscriber,
+    workload::Workload,
+};
+
+/// One pod, on one worker.
+pub(crate) struct WorkerPod {
+    pub(crate) workload: Arc<Workload>,
+    pub(crate) picker: Arc<EndpointPicker>,
+    pub(crate) budgets: Arc<RetryBudgets>,
+    pub(crate) http1: Pool<IdleConn>,
+    pub(crate) http2: Pool<Rc<PooledConn>>,
+    pub(crate) services: Arc<ServiceTable>,
+    pub(crate) cluster: Subscriber<ClusterState>,
+    pub(crate) drain: Drain,
+}
+
+/// Tells a pod's HTTP connections to end between requests, so that their clients connect again.
+#[derive(Default)]
+pub(crate) struct Drain {
+    has_started: Cell<bool>,
+    started: Notify,
+}
+
+impl WorkerPod {
+    /// Closes the pooled connections to an endpoint that nobody will call again.
+    pub(crate) fn forget(&self, endpoint: &Endpoint) {
+        self.http1.forget(endpoint);
+        self.http2.forget(endpoint);
+    }
+
+    pub(crate) fn has_pooled_connections(&self) -> bool {
+        !(self.http1.is_empty() && self.http2.is_empty())
+    }
+
+    /// Lets go of whatever has expired.
+    pub(crate) fn sweep(&self, now: Time) {
+        self.http1.sweep(now);
+        self.http2.sweep(now);
+        self.picker.sweep(now);
+        self.budgets.sweep(now);
+    }
+}
+
+impl Drain {
+    pub(crate) fn start(&self) {
+        self.has_started.set(true);
+        self.started.notify_waiters();
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_started.get()
+    }
+
+    pub(crate) async fn started(&self) {
+        if !self.has_started() {
+            self.started.notified().await;
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! What passes through the stack, and what a protocol must provide for that.
+//!
+//! A request goes down as a `&Request`, which tower's retry layer can copy for each attempt. Its body is
+//! a stream that cannot be cloned, so each protocol keeps what it has read, and replays that.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+};
+
+use super::policy::Cause;
+use crate::{
+    balance::{
+        endpoint::{Endpoint, EndpointId},
+        in_flight::InFlight,
+        outcome::is_failure_status,
+    },
+    net::{error::ConnectError, options::FirstSpeaker, socket::Socket},
+    outbound::connection::Connection,
+};
+
+/// One request in its protocol's own form. A TCP connection counts as one request with no response.
+pub(crate) trait Message {
+    /// A connection to an endpoint, or a place on one.
+    type Upstream;
+    /// What is needed to stream the rest of the response.
+    type Body;
+    /// What is needed to tell the client of an attempt that failed.
+    type Error;
+
+    /// How often it may be sent again. Failed connects do not count, since they sent nothing.
+    const MAX_RESENDS: u8;
+
+    /// Whether a server that acts on it twice does no harm.
+    fn is_idempotent(&self) -> bool;
+
+    /// Whether it can still be sent from its beginning, and the client has seen nothing of a response.
+    fn can_replay(&self) -> bool;
+
+    /// Who speaks first on a new connection for it.
+    fn first_speaker(&self) -> FirstSpeaker {
+        FirstSpeaker::Client
+    }
+
+    /// Takes a connection from the protocol's pool, or else makes one with `connect`.
+    async fn checkout(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        is_first_attempt: bool,
+        connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
+    ) -> Result<Self::Upstream, ConnectError>;
+
+    /// Sends it, starts the timer of `in_flight`, and waits for the response's head.
+    async fn send(
+        &self,
+        upstream: Self::Upstream,
+        in_flight: &mut InFlight,
+    ) -> Result<(ResponseClass, Self::Body), SendError<Self::Error>>;
+}
+
+/// A message, with where it comes from and what has been tried for it.
+pub(crate) struct Request<'a, M> {
+    pub(crate) connection: &'a Connection,
+    pub(crate) message: M,
+    pub(crate) history: RefCell<History>,
+    /// The endpoint that was dialled before the client spoke. The first attempt goes there.
+    pub(crate) preselected: Cell<Option<InFlight>>,
+}
+
+/// What the earlier attempts of a request have shown.
+#[derive(Default)]
+pub(crate) struct History {
+    /// The endpoints that could not be connected to. They are not tried again.
+    pub(crate) unreachable: Vec<EndpointId>,
+    /// The endpoints that reset the request. They are tried again only if no other is left.
+    pub(crate) reset_by: Vec<EndpointId>,
+    pub(crate) resends: u8,
+    /// Whether some server may have acted on the request.
+    pub(crate) may_have_been_processed: bool,
+}
+
+/// A request, and the endpoint that has been picked for it.
+pub(crate) struct Attempt<'a, M> {
+    pub(crate) request: &'a Request<'a, M>,
+    pub(crate) in_flight: InFlight,
+}
+
+/// An attempt, and the connection to send it on.
+pub(crate) struct Connected<'a, M: Message> {
+    pub(crate) attempt: Attempt<'a, M>,
+    pub(crate) upstream: M::Upstream,
+}
+
+/// A response whose head has come.
+pub(crate) struct Response<M: Message> {
+    pub(crate) class: ResponseClass,
+    pub(crate) body: M::Body,
+    /// Keep this until the body has ended, so that the request counts as load until then.
+    pub(crate) in_flight: InFlight,
+}
+
+/// What the head of a response says of the endpoint.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ResponseClass {
+    Success,
+    Failure,
+    /// It is gRPC, which gives its status in the trailers. The protocol records the outcome then.
+    AwaitingTrailers,
+    /// There is no head, because the connection is relayed as TCP.
+    Opaque,
+}
+
+/// Why an attempt got no response.
+pub(crate) enum Failure<M: Message> {
+    /// Nothing was sent. There is no endpoint if the Service has none left to try.
+    Connect { error: ConnectError, endpoint: Option<EndpointId> },
+    /// The request was sent, or sending it failed.
+    Send { error: SendError<M::Error>, in_flight: InFlight },
+}
+
+/// A protocol's account of a request that got no response.
+pub(crate) struct SendError<E> {
+    /// Decides whether the request may be sent again.
+    pub(crate) cause: Cause,
+    /// Decides what the balancer and the metrics learn.
+    pub(crate) blame: Blame,
+    pub(crate) detail: E,
+}
+
+/// What a request that got no response says of its endpoint.
+#[derive(Clone, Copy)]
+pub(crate) enum Blame {
+    /// The endpoint failed it.
+    Endpoint,
+    /// It crossed the close of an idle connection. That is nobody's fault, so it counts as a
+    /// failure only if the client is going to see one.
+    EndpointUnlessRetried,
+    /// The endpoint turned it away at once.
+    Refusal,
+    /// It says nothing.
+    Nobody,
+    /// It was given up. All that it says is that the endpoint takes at least that long.
+    Abandoned,
+}
+
+impl<'a, M> Request<'a, M> {
+    pub(crate) fn new(connection: &'a Connection, message: M) -> Self {
+        Self { connection, message, history: RefCell::default(), preselected: Cell::new(None) }
+    }
+}
+
+impl History {
+    pub(crate) fn is_first_attempt(&self) -> bool {
+        self.resends == 0 && self.unreachable.is_empty()
+    }
+}
+
+impl ResponseClass {
+    pub(crate) fn of_status(status: Option<u16>) -> Self {
+        if status.is_some_and(is_failure_status) { Self::Failure } else { Self::Success }
+    }
+}

@@ -1,0 +1,42 @@
+//! The service at the bottom of the stack: sends one attempt, and records the response.
+
+use std::task::{Context, Poll};
+
+use futures_util::future::LocalBoxFuture;
+use tower::Service;
+
+use super::request::{Attempt, Connected, Failure, Message, Response, ResponseClass};
+
+#[derive(Clone)]
+pub(crate) struct SendRequest;
+
+impl<'a, M: Message> Service<Connected<'a, M>> for SendRequest {
+    type Response = Response<M>;
+    type Error = Failure<M>;
+    type Future = LocalBoxFuture<'a, Result<Response<M>, Failure<M>>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Failure<M>>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, Connected { attempt, upstream }: Connected<'a, M>) -> Self::Future {
+        let Attempt { request, mut in_flight } = attempt;
+        Box::pin(async move {
+            let (class, body) = match request.message.send(upstream, &mut in_flight).await {
+                Ok(response) => response,
+                Err(error) => return Err(Failure::Send { error, in_flight }),
+            };
+            let balancer = &request.connection.balancer;
+            match class {
+                ResponseClass::Success => in_flight.record_request(balancer, false),
+                ResponseClass::Failure => in_flight.record_request(balancer, true),
+                // A call's latency is the time to its head, however long it then streams.
+                ResponseClass::AwaitingTrailers => {
+                    in_flight.stop_timer();
+                }
+                ResponseClass::Opaque => {}
+            }
+            Ok(Response { class, body, in_flight })
+        })
+    }
+}

@@ -1,0 +1,259 @@
+//! The threads that carry traffic, and how the control loop gives them pods to serve.
+//!
+//! Each worker has its own single-threaded runtime, and its own listeners and pools in every pod. A
+//! connection stays on the worker that accepted it, so nothing about it needs a lock.
+//!
+//! Each `serve_` method makes its sockets in the calling thread's network namespace, which must be the
+//! pod's, and then sends them to the workers.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    thread,
+};
+
+use futures_util::{FutureExt, future::LocalBoxFuture};
+use rhumb_capture::{FlowLog, Netns, UPSTREAM_MARK};
+use tokio::{
+    runtime::{Builder, LocalOptions},
+    sync::{mpsc, oneshot, watch},
+};
+use tokio_util::task::TaskTracker;
+
+use crate::{
+    balance::table::ServiceTable,
+    cluster::ClusterState,
+    dns::{
+        lookups::{DnsReporting, Lookups},
+        server::{DnsHandle, DnsServer},
+    },
+    inbound::{config::InboundConfig, deliver::DeliveryTableRequest, proxy::InboundProxy},
+    net::listener::{listen, loopbacks},
+    outbound,
+    outbound::{
+        budget::RetryBudgets,
+        picker::EndpointPicker,
+        pod::{Drain, WorkerPod},
+    },
+    sync::{Publisher, Subscriber},
+    telemetry::tap::{
+        flow_log::{FlowLogHandle, FlowLogTask},
+        observer::FlowObserver,
+    },
+    workload::Workload,
+};
+
+/// What the workers share with the control loop.
+pub struct WorkerContext {
+    /// The node's own network namespace.
+    pub host_netns: Arc<Netns>,
+    /// Where a call to a Service is looked up.
+    pub services: Arc<ServiceTable>,
+    /// The cluster, for everything else.
+    pub cluster: Subscriber<ClusterState>,
+    /// What DNS lookups report to.
+    pub dns: DnsReporting,
+    /// Where to ask for a pod's delivery table.
+    pub table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
+}
+
+/// The pool of workers.
+pub struct Workers {
+    queues: Vec<mpsc::UnboundedSender<Job>>,
+    context: WorkerContext,
+    dns_servers: TaskTracker,
+}
+
+/// Makes a task. It runs on the worker, since the task itself cannot be sent between threads.
+type Job = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
+
+/// The workers' service of one pod's outbound connections. Dropping it resets them.
+pub struct OutboundHandle {
+    /// The listening address of each family that the pod has.
+    pub listeners: Vec<SocketAddr>,
+    drain: watch::Sender<()>,
+    accept_loops: TaskTracker,
+}
+
+/// The workers' service of one pod's inbound connections. It lasts as long as their config says.
+pub struct InboundHandle {
+    /// The listening address of each family that the pod has.
+    pub listeners: Vec<SocketAddr>,
+    accept_loops: TaskTracker,
+}
+
+impl Workers {
+    /// Starts `count` threads.
+    pub fn start(count: usize, context: WorkerContext) -> io::Result<Self> {
+        let queues = (0..count)
+            .map(|index| start_worker(index, context.host_netns.clone()))
+            .collect::<io::Result<_>>()?;
+        Ok(Self { queues, context, dns_servers: TaskTracker::new() })
+    }
+
+    /// Has every worker take the pod's redirected connections, on its loopback interface.
+    pub fn serve_outbound(&self, workload: &Arc<Workload>) -> io::Result<OutboundHandle> {
+        let mut handle = OutboundHandle {
+            listeners: loopbacks()?,
+            drain: watch::Sender::new(()),
+            accept_loops: TaskTracker::new(),
+        };
+        let (picker, budgets) = (Arc::new(EndpointPicker::new()), Arc::new(RetryBudgets::new()));
+        for queue in &self.queues {
+            let listeners = handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
+            let (workload, picker, budgets) = (workload.clone(), picker.clone(), budgets.clone());
+            let (services, cluster) = (self.context.services.clone(), self.context.cluster.clone());
+            let drain = handle.drain.subscribe();
+            spawn(queue, &handle.accept_loops, move || {
+                let (http1, http2) = Default::default();
+                let pod = WorkerPod {
+                    workload,
+                    picker,
+                    budgets,
+                    http1,
+                    http2,
+                    services,
+                    cluster,
+                    drain: Drain::default(),
+                };
+                outbound::listener::run(pod, listeners, drain)
+            })?;
+        }
+        Ok(handle)
+    }
+
+    /// Has every worker take the pod's mTLS connections, on all of its addresses.
+    pub fn serve_inbound(
+        &self,
+        workload: &Arc<Workload>,
+        config: &Publisher<InboundConfig>,
+    ) -> io::Result<InboundHandle> {
+        let mut handle =
+            InboundHandle { listeners: loopbacks()?, accept_loops: TaskTracker::new() };
+        for address in &mut handle.listeners {
+            address.set_ip(if address.is_ipv4() {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            });
+        }
+        for queue in &self.queues {
+            let listeners: Vec<_> =
+                handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
+            // What they accept inherits the mark, which tells it from the application's own.
+            listeners.iter().try_for_each(|listener| listener.set_mark(UPSTREAM_MARK))?;
+            let (workload, config) = (workload.clone(), config.subscribe());
+            let table_writer = self.context.table_writer.clone();
+            spawn(queue, &handle.accept_loops, move || {
+                InboundProxy::new(workload, config, table_writer).run(listeners)
+            })?;
+        }
+        Ok(handle)
+    }
+
+    /// Has one of the workers serve the pod's DNS.
+    pub fn serve_dns(
+        &self,
+        workload: Arc<Workload>,
+        observer: Arc<FlowObserver>,
+    ) -> io::Result<DnsHandle> {
+        let (server, handle) = DnsServer::bind()?;
+        let (cluster, reporting) = (self.context.cluster.clone(), self.context.dns.clone());
+        let lookups =
+            Lookups { workload, observer, cluster, reporting, in_flight: TaskTracker::new() };
+        spawn(self.any_queue(), &self.dns_servers, move || server.run(lookups))?;
+        Ok(handle)
+    }
+
+    /// Has one of the workers read the pod's flow log `id`.
+    pub fn serve_flow_log(
+        &self,
+        id: u16,
+        workload: Arc<Workload>,
+        observer: Arc<FlowObserver>,
+        inbound: Subscriber<InboundConfig>,
+    ) -> io::Result<FlowLogHandle> {
+        let (_stop, stop) = oneshot::channel();
+        let cluster = self.context.cluster.clone();
+        let task =
+            FlowLogTask { log: FlowLog::open(id)?, workload, observer, inbound, cluster, stop };
+        spawn(self.any_queue(), &TaskTracker::new(), move || task.run())?;
+        Ok(FlowLogHandle { _stop })
+    }
+
+    /// Whether any pod's DNS is still being served, if only to finish the lookups under way.
+    pub fn is_serving_dns(&self) -> bool {
+        !self.dns_servers.is_empty()
+    }
+
+    fn any_queue(&self) -> &mpsc::UnboundedSender<Job> {
+        &self.queues[fastrand::usize(..self.queues.len())]
+    }
+}
+
+impl OutboundHandle {
+    /// Asks HTTP clients to connect again. Other connections go on until this is dropped.
+    pub fn drain(&self) {
+        self.drain.send_replace(());
+    }
+
+    /// Whether every worker has closed its listeners, which it does after its last connection.
+    pub fn is_drained(&self) -> bool {
+        self.accept_loops.is_empty()
+    }
+}
+
+impl InboundHandle {
+    /// Whether every worker has closed its listeners, which it does after its last connection.
+    pub fn is_drained(&self) -> bool {
+        self.accept_loops.is_empty()
+    }
+}
+
+/// Runs a task on a worker. `tracker` counts it from now until it ends.
+fn spawn<F: Future<Output = ()> + 'static>(
+    queue: &mpsc::UnboundedSender<Job>,
+    tracker: &TaskTracker,
+    make: impl FnOnce() -> F + Send + 'static,
+) -> io::Result<()> {
+    let token = tracker.token();
+    let job = move || {
+        async move {
+            make().await;
+            drop(token);
+        }
+        .boxed_local()
+    };
+    queue.send(Box::new(job)).map_err(|_| io::Error::other("a worker has stopped"))
+}
+
+fn start_worker(index: usize, host_netns: Arc<Netns>) -> io::Result<mpsc::UnboundedSender<Job>> {
+    let (queue, jobs) = mpsc::unbounded_channel();
+    let (report, started) = std::sync::mpsc::channel();
+    // The runtime is built on its own thread, because a local runtime cannot be moved to another.
+    thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+        match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
+            Ok(runtime) => {
+                let _ = report.send(Ok(()));
+                runtime.block_on(run_jobs(jobs, host_netns));
+            }
+            Err(error) => {
+                let _ = report.send(Err(error));
+            }
+        }
+    })?;
+    started.recv().map_err(io::Error::other)??;
+    Ok(queue)
+}
+
+async fn run_jobs(mut jobs: mpsc::UnboundedReceiver<Job>, host_netns: Arc<Netns>) {
+    while let Some(job) = jobs.recv().await {
+        let host_netns = host_netns.clone();
+        tokio::task::spawn_local(async move {
+            job().await;
+            // A worker stays in the pod where it last made a socket, and would keep a deleted one alive.
+            let _ = host_netns.enter_sticky();
+        });
+    }
+}

@@ -1,0 +1,97 @@
+//! One enrolled pod, as the workers know it.
+//!
+//! A socket stays in the network namespace where it was made. So the agent needs no process in the pod:
+//! it steps into the pod's namespace to make each socket, and the server sees the pod's own address.
+
+use std::{
+    io,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use rhumb_capture::{Netns, UPSTREAM_MARK};
+use rhumb_destination_core::Name;
+use rhumb_policy::Identity;
+
+use crate::{
+    identity::{peers::Peers, store::TlsState},
+    quota::{NodeQuota, PodQuota},
+};
+
+/// A pod, shared by the control loop and every worker.
+pub struct Workload {
+    /// Its namespace and name.
+    pub name: Name,
+    /// Its network namespace.
+    pub netns: Netns,
+    /// Its certificate.
+    pub tls: Arc<TlsState>,
+    /// The addresses of its interfaces.
+    pub addresses: ArcSwap<Vec<IpAddr>>,
+    /// Whether it has the nftables table that delivering an mTLS connection to it needs.
+    pub has_delivery_table: AtomicBool,
+    /// When it was last given an alias in a DNS answer.
+    pub last_alias_at: ArcSwapOption<Instant>,
+    pub(crate) quota: Arc<PodQuota>,
+    peers: Arc<Peers>,
+    /// Whether it calls with mTLS the pods that accept it.
+    mtls_enabled: AtomicBool,
+}
+
+impl Workload {
+    /// A pod that has no addresses yet, and calls in plaintext.
+    pub fn new(name: Name, netns: Netns, node: &Arc<NodeQuota>, peers: Arc<Peers>) -> Self {
+        let quota = node.quota(&name, netns.id());
+        Self {
+            name,
+            netns,
+            tls: quota.tls.clone(),
+            addresses: ArcSwap::default(),
+            has_delivery_table: AtomicBool::new(false),
+            last_alias_at: ArcSwapOption::empty(),
+            quota,
+            peers,
+            mtls_enabled: AtomicBool::new(false),
+        }
+    }
+
+    /// Sets whether the pod's new connections use mTLS, to the pods that accept it.
+    pub fn set_mtls_enabled(&self, is_enabled: bool) {
+        self.mtls_enabled.store(is_enabled, Relaxed);
+    }
+
+    /// Who must answer when this pod calls `address`. None if the call is plaintext.
+    pub(crate) fn expected_peer(&self, address: IpAddr) -> Option<Identity> {
+        if !self.mtls_enabled.load(Relaxed) {
+            return None;
+        }
+        // What a pod sends to itself never leaves it, and never meets its inbound rules.
+        self.peers.at(address).filter(|_| !self.addresses.load().contains(&address))
+    }
+
+    /// Makes a socket inside the pod, marked so that the pod's rules do not redirect it to the agent.
+    ///
+    /// The calling thread stays in the pod's namespace afterwards, so this is only for workers.
+    pub(crate) fn socket(
+        &self,
+        make: impl FnOnce() -> io::Result<socket2::Socket>,
+    ) -> io::Result<socket2::Socket> {
+        self.marked_socket(UPSTREAM_MARK, make)
+    }
+
+    pub(crate) fn marked_socket(
+        &self,
+        mark: u32,
+        make: impl FnOnce() -> io::Result<socket2::Socket>,
+    ) -> io::Result<socket2::Socket> {
+        self.netns.enter_sticky()?;
+        let socket = make()?;
+        socket.set_mark(mark)?;
+        Ok(socket)
+    }
+}

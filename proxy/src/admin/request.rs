@@ -1,0 +1,23 @@
+//! What the admin pages ask of the control loop, which alone knows the state of each pod.
+
+use std::sync::Arc;
+
+use rhumb_dataplane::Workload;
+use rhumb_destination::Name;
+use tokio::sync::oneshot;
+
+use super::types::{Source, Status};
+
+pub(crate) enum AdminRequest {
+    Status(oneshot::Sender<Status>),
+    /// Whether a pod is enrolled. The answer is None before the first snapshot.
+    LookUpPod(Option<Name>, oneshot::Sender<Option<PodLookup>>),
+    /// A tap has been added, so some pods may need their flows logged.
+    TapAdded,
+}
+
+pub(crate) struct PodLookup {
+    pub(crate) source: Source,
+    /// None unless the pod is enrolled or observed.
+    pub(crate) workload: Option<Arc<Workload>>,
+}

@@ -1,0 +1,367 @@
+//! The control loop: updates and new pods in, balancers and kernel rules out.
+//!
+//! It waits in one place only, for the next event, and handles each event to its end without waiting.
+//! Whatever takes time, such as a pod's certificate, is a state of that pod and ends in another event.
+
+use std::{
+    collections::BTreeSet,
+    future::pending,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rhumb_capture::cni::CniAddReply;
+use rhumb_dataplane::{ClusterState, FindingLog};
+use rhumb_destination::{
+    Change, Collision, Feed, Membership, Name, OutboundPolicy, Reports, Settings, Update,
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, watch},
+    task::AbortHandle,
+    time::{Interval, MissedTickBehavior, interval, sleep_until},
+};
+
+use crate::{
+    admin::{request::AdminRequest, router::Readiness},
+    cache::ClusterCache,
+    cni::{CniServer, PendingAdd},
+    collisions::Collisions,
+    discovery::{PodDiscovery, is_for_pod},
+    metrics::Metrics,
+    options::{Error, Options},
+    pod::managed::ManagedPod,
+    progress::{Progress, SyncState},
+    reconcile::{drift, reconciler::Reconciler},
+    shutdown::Shutdown,
+    status::StatusView,
+};
+
+/// How often the kernel is checked for what changes with no event.
+const DRIFT_POLL: Duration = Duration::from_secs(2);
+/// How often the CNI configuration is checked.
+const CNI_POLL: Duration = Duration::from_millis(500);
+
+pub(crate) struct Agent {
+    pub(crate) options: Options,
+    pub(crate) feed: Feed,
+    pub(crate) progress: Progress,
+    pub(crate) cache: ClusterCache,
+    pub(crate) discovery: PodDiscovery,
+    pub(crate) reconciler: Reconciler,
+    /// When the last pass was made.
+    pub(crate) reconciled_at: Instant,
+    pub(crate) cni: Option<CniServer>,
+    /// CNI ADDs for pods that are not in the snapshot yet.
+    pub(crate) unknown_adds: Vec<PendingAdd>,
+    /// CNI ADDs for pods that are being enrolled.
+    pub(crate) enrolling_adds: Vec<PendingAdd>,
+    pub(crate) collisions: Collisions,
+    pub(crate) findings: FindingLog,
+    /// The policies that the findings were made under.
+    pub(crate) findings_policies: Vec<Arc<OutboundPolicy>>,
+    pub(crate) metrics: Metrics,
+    pub(crate) readiness: watch::Sender<Readiness>,
+    /// The task that holds the admin address.
+    pub(crate) admin_listener: AbortHandle,
+}
+
+/// The events that come from the agent's other threads and tasks.
+pub(crate) struct Inbox {
+    pub(crate) adds: mpsc::Receiver<PendingAdd>,
+    pub(crate) collisions: mpsc::Receiver<Collision>,
+    pub(crate) admin: mpsc::Receiver<AdminRequest>,
+}
+
+impl Agent {
+    /// Runs until SIGTERM or SIGINT, and then shuts down.
+    pub(crate) async fn run(mut self, mut inbox: Inbox) -> Result<(), Error> {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut stop =
+            async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+        let (mut drift_poll, mut cni_poll) = (every(DRIFT_POLL), every(CNI_POLL));
+        let certificate_changed = self.reconciler.context.certificate_changed.clone();
+        loop {
+            // A pass that failed early leaves deadlines in the past. The drift check tries those again.
+            let deadline =
+                self.reconciler.pods.next_deadline().filter(|at| *at > self.reconciled_at);
+            tokio::select! {
+                update = self.feed.updates.recv() => self.handle_update(update.ok_or(Error::SourceStopped)?)?,
+                Some(add) = inbox.adds.recv() => self.unknown_adds.push(add),
+                Some(collision) = inbox.collisions.recv() => self.record_collision(collision),
+                Some(request) = inbox.admin.recv() => self.handle_admin(request),
+                () = certificate_changed.notified() => self.handle_certificate(),
+                () = at(deadline) => self.reconcile(),
+                _ = drift_poll.tick(), if self.progress.has_snapshot() => self.check_drift(),
+                _ = cni_poll.tick(), if self.cni.is_some() => self.check_cni(),
+                never = self.findings.receive() => match never {},
+                () = stop() => break,
+            }
+            if self.sort_adds() {
+                // The replies so far are written by other tasks, which should not wait for this pass.
+                tokio::task::yield_now().await;
+                self.reconcile();
+            }
+            self.answer_enrolled_adds();
+            self.publish_status();
+        }
+        // The plugin goes by the hold list from here on, and commands look for the next agent.
+        drop((inbox, self.unknown_adds, self.enrolling_adds));
+        self.reconciler.context.taps.close_all();
+        let Self { options, reconciler, readiness, admin_listener, .. } = self;
+        Shutdown { options, reconciler, readiness, admin_listener }.run(stop()).await
+    }
+
+    fn handle_update(&mut self, update: Update) -> Result<(), Error> {
+        match update {
+            Update::Fatal(reason) => return Err(Error::Configuration(reason)),
+            Update::Age(age) => {
+                self.progress.note_age(Instant::now(), age);
+                self.metrics.snapshot_age.set(age.as_secs_f64());
+            }
+            Update::Rejected(reason) => {
+                tracing::error!("keeping the last good state: {reason}");
+                self.metrics.rejected_updates.inc();
+                self.progress.rejected = Some(reason);
+            }
+            Update::Changes { settings, changes } => self.apply_changes(settings, changes)?,
+        }
+        Ok(())
+    }
+
+    fn apply_changes(&mut self, settings: Settings, changes: Vec<Change>) -> Result<(), Error> {
+        tracing::debug!(changes = changes.len(), "update");
+        let received = Instant::now();
+        let is_first = !self.progress.has_snapshot();
+        if is_first {
+            self.reconciler.leadership.claim()?;
+        }
+        let already_waiting = self.reconciler.pods.waiting();
+        // The workers have the new endpoints as soon as this returns, before any rule is written.
+        let rules_may_differ =
+            self.cache.apply(&settings, changes, |pod| self.discovery.named.contains_key(pod));
+        self.discovery.settings = settings;
+        if rules_may_differ || is_first {
+            self.reconcile();
+        }
+        if is_first {
+            self.reconciler
+                .release_orphans(&Vec::from_iter(self.discovery.named.values().cloned()));
+        }
+        if self.progress.rejected.is_some() {
+            self.progress.rejected = None;
+            tracing::info!("the configuration is good again");
+        }
+        self.progress.note_update(received, &self.reconciler.pods.waiting() - &already_waiting);
+        Ok(())
+    }
+
+    /// Makes one pass over the node's and the pods' rules, and reports the result.
+    fn reconcile(&mut self) {
+        let cluster = &self.cache.state;
+        if let Some(cni) = &mut self.cni {
+            let has_changed = cni.set_hold_list(
+                self.discovery.hold_list(&cluster.snapshot, self.cache.local_pods()),
+            );
+            if has_changed && self.reconciler.leadership.is_leader() {
+                cni.reconcile();
+            }
+        }
+        let recorded = self.cni.iter().flat_map(|cni| cni.installation.recorded_pods()).collect();
+        let host_netns = &self.reconciler.context.host_netns;
+        let mut desired = self.discovery.desired(
+            &cluster.snapshot,
+            self.cache.local_pods(),
+            recorded,
+            host_netns,
+        );
+        desired.held = self.held_pods();
+        self.reconciler.pods.keep_known_netns(&mut desired);
+        self.reconciled_at = Instant::now();
+        self.reconciler.reconcile(&self.cache.planner(), &desired, self.reconciled_at);
+
+        self.collisions.forget_fixed(cluster, &self.reconciler.pods);
+        self.forget_outdated_findings();
+        self.cache.report(self.reconciler.warning().into_iter(), &self.metrics);
+        self.report_to_source();
+    }
+
+    /// A certificate has come, or a first request for one has failed.
+    fn handle_certificate(&mut self) {
+        // When a hundred pods start together, one pass at the end does for all of them.
+        let pods = &self.reconciler.pods;
+        let awaiting = pods.awaiting_certificates(&self.held_pods());
+        let can_go_on = |pod: &ManagedPod| match pod.lifecycle.awaits_certificate() {
+            true => !awaiting.contains(pod.name()),
+            false => pod.identity().is_none(),
+        };
+        if pods.current.values().any(can_go_on) {
+            self.reconcile();
+        }
+    }
+
+    /// Answers the CNI ADDs of pods that need no rules, and moves those of pods that do to
+    /// `enrolling_adds`. Returns whether any pod needs a pass.
+    fn sort_adds(&mut self) -> bool {
+        let snapshot = &self.cache.state.snapshot;
+        let mut needs_reconcile = false;
+        for add in std::mem::take(&mut self.unknown_adds) {
+            let name = add.pod();
+            let is_late = Instant::now() >= add.deadline;
+            // The namespace's label matters too, so that is waited for as well.
+            let has_labels = is_late || snapshot.namespace(name.namespace()).is_some();
+            let pod = snapshot.pod(&name).filter(|pod| has_labels && is_for_pod(&add.request, pod));
+            match pod.map(|pod| self.discovery.membership(snapshot, pod)) {
+                None if self.progress.has_snapshot() && !is_late => self.unknown_adds.push(add),
+                None => add.answer(CniAddReply::Unknown),
+                Some(Membership::Out) => add.answer(CniAddReply::Start),
+                // An observed pod is not held, so its very first flows may go unseen.
+                Some(Membership::Observe) => {
+                    add.answer(CniAddReply::Start);
+                    needs_reconcile = true;
+                }
+                Some(Membership::Enrolled) => {
+                    self.enrolling_adds.push(add);
+                    needs_reconcile = true;
+                }
+            }
+        }
+        needs_reconcile
+    }
+
+    /// Lets the held pods start whose rules are in, and tells the plugin of those that have failed.
+    fn answer_enrolled_adds(&mut self) {
+        for add in std::mem::take(&mut self.enrolling_adds) {
+            match self.reconciler.error_of(&add.pod()) {
+                Some(error) => add.answer(CniAddReply::Failed(error)),
+                None if self.reconciler.pods.is_enrolling(&add.pod()) => {
+                    self.enrolling_adds.push(add)
+                }
+                None => add.answer(CniAddReply::Start),
+            }
+        }
+    }
+
+    fn held_pods(&self) -> BTreeSet<Name> {
+        self.enrolling_adds.iter().map(PendingAdd::pod).collect()
+    }
+
+    fn check_cni(&mut self) {
+        self.reconciler.refresh_leadership();
+        match &mut self.cni {
+            Some(cni) if self.reconciler.leadership.is_leader() => cni.reconcile(),
+            Some(cni) => cni.release(),
+            None => {}
+        }
+    }
+
+    fn check_drift(&mut self) {
+        let drift = drift::check(&mut self.reconciler);
+        self.metrics.repairs.inc_by(drift.repairs);
+        if drift.needs_reconcile {
+            self.discovery.forget_addresses();
+            self.reconcile();
+        }
+        self.send_tap_heartbeats();
+        // It is repeated until the snapshot shows it, so a report that is lost does no harm.
+        self.report_to_source();
+    }
+
+    fn handle_admin(&mut self, request: AdminRequest) {
+        // A reply that cannot be sent is for a command that has given up.
+        match request {
+            AdminRequest::Status(reply) => {
+                let (findings, left_out) = self.findings.findings();
+                let _ = reply.send(self.view().status(findings, left_out, Instant::now()));
+            }
+            AdminRequest::LookUpPod(pod, reply) => {
+                let _ = reply.send(self.view().look_up(pod.as_ref(), Instant::now()));
+            }
+            AdminRequest::TapAdded if self.progress.has_snapshot() => {
+                self.reconcile();
+                self.send_tap_heartbeats();
+            }
+            AdminRequest::TapAdded => {}
+        }
+    }
+
+    fn send_tap_heartbeats(&self) {
+        self.reconciler.context.taps.heartbeat(self.reconciler.pods.current.keys());
+    }
+
+    fn record_collision(&mut self, collision: Collision) {
+        let is_new = self.collisions.record(collision, &self.cache.state, &self.reconciler.pods);
+        if is_new {
+            self.metrics.dns_collisions.inc();
+            self.report_to_source();
+        }
+    }
+
+    /// Forgets the findings that were made under another policy, or where nothing is observed now.
+    fn forget_outdated_findings(&mut self) {
+        let ClusterState { snapshot, config } = &self.cache.state;
+        let is_same_policy = self.findings_policies == config.policies;
+        self.findings.retain(|namespace| {
+            // A namespace's findings outlive its pods, which may be those of Jobs.
+            let label =
+                snapshot.namespace(namespace).map(|found| found.membership(&config.settings));
+            let has_observed_pod =
+                self.reconciler.pods.observed.iter().any(|pod| pod.namespace() == namespace);
+            is_same_policy && (label == Some(Membership::Observe) || has_observed_pod)
+        });
+        self.findings_policies.clone_from(&config.policies);
+    }
+
+    /// Asks the source to write the pods' annotations, and an Event for each collision.
+    fn report_to_source(&self) {
+        let reports = Reports {
+            pods: self.view().outdated_annotations(),
+            collisions: self.collisions.all().to_vec(),
+        };
+        let is_empty = reports.pods.is_empty() && reports.collisions.is_empty();
+        if self.reconciler.leadership.is_leader() && !is_empty {
+            self.feed.reports.send_replace(reports);
+        }
+    }
+
+    /// Sets the gauges, then the count of updates, then readiness. Whoever sees a later one of these
+    /// change can rely on the earlier ones.
+    fn publish_status(&mut self) {
+        self.view().set_gauges();
+        let was_synced = self.progress.state == SyncState::Synced;
+        let finished = self.progress.finish_updates(&self.reconciler.pods.waiting());
+        if !was_synced && self.progress.state == SyncState::Synced {
+            tracing::info!(services = self.cache.state.snapshot.services().len(), "synced");
+        }
+        self.metrics.updates.inc_by(finished);
+        let _ = self.readiness.send_replace(self.view().readiness());
+    }
+
+    fn view(&self) -> StatusView<'_> {
+        StatusView {
+            node: &self.options.node,
+            cache: &self.cache,
+            discovery: &self.discovery,
+            reconciler: &self.reconciler,
+            progress: &self.progress,
+            collisions: &self.collisions,
+            metrics: &self.metrics,
+            cni_error: self.cni.as_ref().and_then(|cni| cni.error.as_ref()),
+        }
+    }
+}
+
+fn every(period: Duration) -> Interval {
+    let mut ticks = interval(period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
+
+/// Ends at `deadline`, or never if there is none.
+async fn at(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline.into()).await,
+        None => pending().await,
+    }
+}

@@ -1,0 +1,277 @@
+//! The agent's copy of the cluster, and what it derives from it. A change costs what it touches.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use rhumb_dataplane::{
+    ClusterState, PeerMap, Peers, PortOptions, Publisher, ServiceTable, Subscriber,
+};
+use rhumb_destination::{
+    Change, Config, HandledBy, Name, Object, Pod, Protocol, Service, Settings,
+};
+
+use crate::{
+    metrics::Metrics,
+    plan::{Planner, ServicePorts},
+};
+
+pub(crate) struct ClusterCache {
+    /// The control loop's own copy. Workers read the clone of it that was last published.
+    pub(crate) state: ClusterState,
+    published: Publisher<ClusterState>,
+    ports: ServicePorts,
+    node: String,
+    /// The pods on this node.
+    local: BTreeSet<Name>,
+    services: Arc<ServiceTable>,
+    pub(crate) peers: Arc<Peers>,
+    /// The pods that are announced as accepting mTLS.
+    announced: PeerMap,
+    /// What has been logged, so that each thing is said once.
+    warnings: BTreeSet<String>,
+}
+
+/// What a batch of changes touched.
+#[derive(Default)]
+struct Touched {
+    cluster_ips: BTreeSet<IpAddr>,
+    /// Services whose slices changed.
+    services: BTreeSet<Name>,
+    /// Namespaces where an annotation may have changed what a port speaks.
+    namespaces: BTreeSet<String>,
+    /// The addresses of pods, which may have started or stopped accepting mTLS.
+    peers: BTreeSet<IpAddr>,
+    /// Whether the mTLS mode of any number of pods may have changed.
+    modes: bool,
+    /// Whether the policy in force has to be worked out again.
+    config: bool,
+    /// Whether kernel rules may have to change.
+    rules: bool,
+}
+
+impl ClusterCache {
+    pub(crate) fn new(node: &str, services: Arc<ServiceTable>) -> Self {
+        Self {
+            state: ClusterState::default(),
+            published: Publisher::default(),
+            announced: PeerMap::default(),
+            ports: ServicePorts::default(),
+            node: node.into(),
+            local: BTreeSet::new(),
+            services,
+            peers: Arc::default(),
+            warnings: BTreeSet::new(),
+        }
+    }
+
+    pub(crate) fn subscribe(&self) -> Subscriber<ClusterState> {
+        self.published.subscribe()
+    }
+
+    pub(crate) fn local_pods(&self) -> impl Iterator<Item = &Pod> {
+        self.local.iter().filter_map(|name| self.state.snapshot.pod(name)).map(|pod| &**pod)
+    }
+
+    pub(crate) fn planner(&self) -> Planner<'_> {
+        Planner { snapshot: &self.state.snapshot, config: &self.state.config, ports: &self.ports }
+    }
+
+    /// Applies changes and publishes the result to the workers. Returns whether kernel rules may have
+    /// to follow. `is_local` names the pods that are this node's whatever the snapshot says.
+    pub(crate) fn apply(
+        &mut self,
+        settings: &Settings,
+        changes: Vec<Change>,
+        is_local: impl Fn(&Name) -> bool,
+    ) -> bool {
+        let config = *settings != self.state.config.settings;
+        let mut touched = Touched { config, modes: config, ..Touched::default() };
+        let old_zone = self.zone();
+        let mut old_services = Vec::new();
+        for change in changes {
+            if let Change::Put(new) = &change {
+                self.note(new, &mut touched, &is_local);
+            }
+            let new =
+                if let Change::Put(Object::Pod(pod)) = &change { Some(pod.clone()) } else { None };
+            if let Some(old) = self.state.snapshot.apply(change) {
+                self.note(&old, &mut touched, &is_local);
+                match old {
+                    Object::Service(service) => old_services.push(service),
+                    Object::Pod(pod) => {
+                        self.local.remove(&pod.name);
+                    }
+                    _ => {}
+                }
+            }
+            self.local.extend(new.filter(|pod| pod.node == self.node).map(|pod| pod.name.clone()));
+        }
+        if touched.config {
+            self.state.config = Config::resolve(settings, &self.state.snapshot).into();
+            self.services.set_aliases(&self.state.config.aliases);
+        }
+        if !touched.namespaces.is_empty() {
+            let names = self.state.snapshot.services().map(|service| &service.name);
+            touched.services.extend(
+                names.filter(|name| touched.namespaces.contains(name.namespace())).cloned(),
+            );
+        }
+        // Topology hints depend on the zone, so a new zone can change any Service's endpoints.
+        let changed_services: Vec<_> = match self.zone() == old_zone {
+            true => touched
+                .services
+                .iter()
+                .filter_map(|name| self.state.snapshot.service(name))
+                .collect(),
+            false => self.state.snapshot.services().collect(),
+        };
+        touched
+            .cluster_ips
+            .extend(changed_services.iter().flat_map(|service| &service.cluster_ips));
+        self.refresh_peers(&mut touched);
+        old_services.iter().for_each(|old| self.remove_balancers(old));
+        for address in touched.cluster_ips {
+            self.put_balancers(address);
+            touched.rules |= self.ports.refresh(&self.state.snapshot, address, &self.node);
+        }
+        self.published.publish(self.state.clone());
+        touched.rules || touched.config
+    }
+
+    fn refresh_peers(&mut self, touched: &mut Touched) {
+        let ClusterState { snapshot, config } = &self.state;
+        if touched.modes {
+            touched.peers.extend(self.announced.keys());
+            touched.peers.extend(snapshot.mtls_peers(&config.settings).map(|(address, _)| address));
+        }
+        for &address in &touched.peers {
+            let identity = snapshot.mtls_identity_at(&config.settings, address);
+            match identity {
+                Some(identity) => self.announced.insert(address, identity.clone()),
+                None => self.announced.remove(&address),
+            };
+            touched.rules |= self.ports.set_peer(address, identity.is_some());
+        }
+        self.peers.set_announced(self.announced.clone());
+    }
+
+    /// Logs what is newly wrong or shadowed, and sets the gauges.
+    pub(crate) fn report(&mut self, more: impl Iterator<Item = String>, metrics: &Metrics) {
+        let ClusterState { snapshot, config } = &self.state;
+        let mut warnings: BTreeSet<_> =
+            config.problems.iter().map(ToString::to_string).chain(more).collect();
+        let mut shadowed = BTreeSet::new();
+        for policy in &config.policies {
+            for (address, service) in snapshot.shadowed_by(policy) {
+                let (origin, name) = (policy.origin(), &service.name);
+                shadowed.insert(name);
+                warnings.insert(match config.aliases_of(address) {
+                    Some(range) => format!(
+                        "{origin} shadows Service {name}: {address} now leads out of the cluster, and its name to {}",
+                        range.service_alias(address)
+                    ),
+                    None => format!(
+                        "{origin} covers Service {name} at {address}, which is in no Service range that has \
+                         aliases; its ports are refused until --service-cidr includes it"
+                    ),
+                });
+            }
+        }
+        for range in &config.service_ranges {
+            if let Some((address, pod)) =
+                snapshot.pods_in(range.network()..=range.broadcast()).next()
+            {
+                let name = &pod.name;
+                warnings.insert(format!("pod {name} has {address}, inside the Service range {range}; overlapping pod ranges are not supported"));
+            }
+        }
+        metrics.services.set(snapshot.services().len() as i64);
+        metrics.shadowed_services.set(shadowed.len() as i64);
+        warnings.difference(&self.warnings).for_each(|warning| tracing::warn!("{warning}"));
+        self.warnings = warnings;
+    }
+
+    fn zone(&self) -> Option<String> {
+        self.state.snapshot.node(&self.node).map(|node| node.zone.to_string())
+    }
+
+    /// Records what depends on an object. It is called for both the old and the new version.
+    fn note(&self, object: &Object, touched: &mut Touched, is_local: impl Fn(&Name) -> bool) {
+        let in_service_range =
+            |a: &IpAddr| self.state.config.service_ranges.iter().any(|range| range.contains(a));
+        let prefixes = &self.state.config.settings.alias_prefixes;
+        let clashes =
+            |a: &IpAddr| prefixes.external.iter().chain(&prefixes.service).any(|p| p.contains(a));
+        match object {
+            Object::Service(service) => {
+                touched.cluster_ips.extend(&service.cluster_ips);
+                touched.config |= service.cluster_ips.iter().any(clashes);
+            }
+            Object::Slice(slice) => drop(touched.services.insert(slice.service.clone())),
+            Object::Pod(pod) => {
+                touched.cluster_ips.extend(
+                    pod.addresses.iter().filter(|a| self.state.snapshot.service_at(**a).is_some()),
+                );
+                // One that is not announced can take an address from one that is, or give it back.
+                touched.peers.extend(&pod.addresses);
+                if pod.annotations.opaque_ports.is_some() {
+                    touched.namespaces.insert(pod.name.namespace().into());
+                }
+                touched.config |= pod.addresses.iter().any(clashes);
+                touched.rules |= is_local(&pod.name)
+                    || pod.node == self.node
+                    || pod.addresses.iter().any(in_service_range);
+            }
+            Object::Namespace(namespace) => {
+                touched.rules = true;
+                touched.modes |= namespace.annotations.mtls.is_some();
+                if namespace.annotations.opaque_ports.is_some() {
+                    touched.namespaces.insert(namespace.name.to_string());
+                }
+            }
+            Object::Authorization(_) => touched.rules = true,
+            Object::Node(_) | Object::ServiceCidr(_) | Object::Policy(_) => touched.config = true,
+        }
+    }
+
+    /// Removes the balancers of an old version of a Service that nothing has now.
+    fn remove_balancers(&self, old: &Service) {
+        for &address in &old.cluster_ips {
+            let now = self
+                .state
+                .snapshot
+                .service_at(address)
+                .filter(|service| service.steward == HandledBy::Mesh);
+            for port in old
+                .ports
+                .iter()
+                .filter(|port| now.is_none_or(|s| s.port(port.number, Protocol::Tcp).is_none()))
+            {
+                self.services.remove(SocketAddr::new(address, port.number));
+            }
+        }
+    }
+
+    fn put_balancers(&self, address: IpAddr) {
+        let Some(service) =
+            self.state.snapshot.service_at(address).filter(|s| s.steward == HandledBy::Mesh)
+        else {
+            return;
+        };
+        for port in service.ports.iter().filter(|port| port.protocol == Protocol::Tcp) {
+            let backends = self.state.snapshot.backends(service, address, port, Some(&self.node));
+            self.services.put(
+                SocketAddr::new(address, port.number),
+                &service.name,
+                PortOptions {
+                    app: self.state.snapshot.app_protocol(service, port, &backends),
+                    affinity: service.affinity,
+                },
+                &backends,
+            );
+        }
+    }
+}

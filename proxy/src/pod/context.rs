@@ -1,0 +1,26 @@
+//! What every pod needs of its node.
+
+use std::{sync::Arc, time::Duration};
+
+use rhumb_capture::Netns;
+use rhumb_dataplane::{FindingSender, NodeQuota, Peers, Taps, TrustBundle, Workers};
+use rhumb_destination::Signer;
+use tokio::sync::{Notify, watch};
+
+pub(crate) struct NodeContext {
+    pub(crate) host_netns: Arc<Netns>,
+    pub(crate) workers: Workers,
+    pub(crate) quota: Arc<NodeQuota>,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) taps: Arc<Taps>,
+    pub(crate) findings: FindingSender,
+    pub(crate) signer: Signer,
+    /// None while mTLS is off for the whole mesh.
+    pub(crate) trust: watch::Sender<Option<TrustBundle>>,
+    /// Wakes the control loop when a pod's first attempt at a certificate ends, or it gets its first.
+    pub(crate) certificate_changed: Arc<Notify>,
+    /// Whether a pod with an overlap rule is refused lookups while no agent runs.
+    pub(crate) refuse_lookups: bool,
+    /// How long an alias keeps working after it was given to a pod that has since left the mesh.
+    pub(crate) alias_grace: Duration,
+}

@@ -1,0 +1,395 @@
+//! A pod that this agent serves: its listeners and its tables, kept as its [`Lifecycle`] says.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
+
+use rhumb_capture::{
+    BASE_TABLE, BaseRules, DnsRules, LiveRules, LogRules, Netns, forget_closed, netlink,
+    nft::{Nftables, Ports},
+    route_to_loopback,
+};
+use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
+use rhumb_destination::{Inbound, Name};
+use rhumb_policy::{Identity, IpSet, MtlsMode};
+
+use super::{
+    context::NodeContext,
+    error::Error,
+    flow_log::FlowLogState,
+    inbound::{InboundState, no_rules, plaintext_filters},
+    lifecycle::{Facts, Lifecycle},
+    renewal::Renewal,
+};
+use crate::plan::{Planner, PodPlan};
+
+/// What the pod's labels ask for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum EnrolmentMode {
+    Enrolled,
+    /// Its flows and lookups are reported, and none is changed.
+    Observed,
+}
+
+pub(crate) struct ManagedPod {
+    pub(crate) workload: Arc<Workload>,
+    pub(crate) mode: EnrolmentMode,
+    pub(crate) lifecycle: Lifecycle,
+    /// Where its network namespace was found.
+    pub(crate) path: PathBuf,
+    /// Whether it still had an earlier agent's rules when this one found it.
+    pub(crate) is_adopted: bool,
+    /// The plan last applied.
+    pub(crate) plan: PodPlan,
+    /// The addresses that its base table sends as aliases now.
+    pub(crate) bypassed: IpSet,
+    pub(crate) inbound: InboundState,
+    pub(crate) flow_log: FlowLogState,
+    nftables: Nftables,
+    outbound: OutboundHandle,
+    dns: Option<DnsHandle>,
+    observer: Arc<FlowObserver>,
+    /// None until it first needs a certificate.
+    renewal: Option<Renewal>,
+}
+
+impl ManagedPod {
+    /// Listens in the pod, and starts conntrack there. No flow is redirected yet.
+    pub(crate) fn new(
+        name: &Name,
+        path: &Path,
+        netns: Netns,
+        mode: EnrolmentMode,
+        lifecycle: Lifecycle,
+        node: &NodeContext,
+    ) -> Result<Self, Error> {
+        let host_netns = &node.host_netns;
+        if netns.id() == host_netns.id() {
+            return Err(Error::HostNetwork);
+        }
+        let addresses = netns.addresses(host_netns)?;
+        let mut nftables = netns.run_in(host_netns, Nftables::open)??;
+        let workload =
+            Arc::new(Workload::new(name.clone(), netns, &node.quota, node.peers.clone()));
+        workload.addresses.store(addresses.into());
+        let outbound = workload
+            .netns
+            .run_in(host_netns, || node.workers.serve_outbound(&workload))?
+            .map_err(Error::Listen)?;
+        // A base table left by an earlier agent stays in force until it is replaced.
+        let is_adopted = nftables.tables()?.contains_key(BASE_TABLE);
+        if !is_adopted {
+            nftables.apply(conntrack_only(node).table())?;
+        }
+        let is_observed = mode == EnrolmentMode::Observed;
+        if is_adopted && !is_observed {
+            // The earlier agent may have given it an alias a moment ago.
+            workload.last_alias_at.store(Some(Instant::now().into()));
+        }
+        let observer =
+            FlowObserver::new(name.clone(), is_observed, node.taps.clone(), node.findings.clone());
+        Ok(Self {
+            inbound: InboundState::new(workload.clone(), &nftables)?,
+            workload,
+            mode,
+            lifecycle,
+            path: path.into(),
+            is_adopted,
+            plan: PodPlan::default(),
+            bypassed: IpSet::default(),
+            flow_log: FlowLogState::default(),
+            nftables,
+            outbound,
+            dns: None,
+            observer: observer.into(),
+            renewal: None,
+        })
+    }
+
+    pub(crate) fn name(&self) -> &Name {
+        &self.workload.name
+    }
+
+    /// The addresses of its interfaces, which are known before the API shows them.
+    pub(crate) fn addresses(&self) -> Arc<Vec<IpAddr>> {
+        self.workload.addresses.load_full()
+    }
+
+    /// Whether its path still leads to the namespace that was enrolled.
+    pub(crate) fn is_current(&self) -> bool {
+        self.workload.netns.is_at(&self.path)
+    }
+
+    pub(crate) fn captures_dns(&self) -> bool {
+        self.dns.is_some()
+    }
+
+    /// Who it accepts mTLS as, if it does and means to go on.
+    pub(crate) fn identity(&self) -> Option<Identity> {
+        let credentials = self.workload.tls.credentials.load_full()?;
+        self.lifecycle.offers_mtls().then(|| credentials.identity.clone())
+    }
+
+    /// Whether its first request for a certificate is still unanswered.
+    pub(crate) fn is_certificate_pending(&self) -> bool {
+        self.renewal.as_ref().is_some_and(Renewal::is_pending)
+    }
+
+    /// Why it should speak mTLS and cannot.
+    pub(crate) fn certificate_error(&self) -> Option<String> {
+        if self.inbound.rules().mode == MtlsMode::Off || self.lifecycle.awaits_certificate() {
+            return None;
+        }
+        let what = match &*self.workload.tls.credentials.load() {
+            None => "it has no certificate",
+            Some(held) if held.expires.elapsed().is_ok() => "its certificate has expired",
+            Some(_) => return None,
+        };
+        Some(match self.renewal.as_ref().and_then(Renewal::error) {
+            Some(why) => format!("{what}: {why}"),
+            None => format!("{what} yet"),
+        })
+    }
+
+    /// While this is set, the tables that outlive an agent are left to another writer.
+    pub(crate) fn set_standby(&mut self, is_standby: bool) {
+        self.nftables.set_standby(is_standby);
+    }
+
+    /// Puts back the tables that someone has changed, and returns their names.
+    pub(crate) fn repair(&mut self) -> Result<Vec<String>, Error> {
+        Ok(self.nftables.repair()?)
+    }
+
+    /// Whether something has changed that no update of the snapshot tells of.
+    pub(crate) fn needs_reconcile(&self, node: &NodeContext) -> bool {
+        let is_logged_in_vain = self.flow_log.logs_outbound()
+            && self.mode == EnrolmentMode::Enrolled
+            && !node.taps.is_tapped(self.name());
+        is_logged_in_vain || self.inbound.has_new_delivery_table(&self.nftables)
+    }
+
+    /// Moves the lifecycle on, and then puts the inbound rules in force unless it says to wait.
+    ///
+    /// `is_certificate_pending` is whether there is a request that this pod should wait for.
+    pub(crate) fn apply_inbound(
+        &mut self,
+        rules: &Inbound,
+        is_certificate_pending: bool,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let wants_mtls = rules.mode != MtlsMode::Off;
+        self.lifecycle
+            .advance(now, Facts { wants_mtls, is_certificate_pending, ..self.facts(planner) });
+        if self.lifecycle.awaits_certificate() {
+            if self.renewal.is_none() {
+                self.renewal = Some(Renewal::start(&self.workload, node));
+            }
+            return Ok(());
+        }
+        self.observer.refresh_taps();
+        self.apply_flow_log(rules, self.observer.is_active(), node);
+        let enforced = self.inbound.enforce(rules, &mut self.nftables, node);
+        // The filters come first, so that no caller is let in by an older rule.
+        self.follow_mtls_state(enforced, node)
+    }
+
+    /// Writes the rules for the pod's own calls. `neighbours` are this agent's pods that accept mTLS.
+    pub(crate) fn apply_outbound(
+        &mut self,
+        plan: &PodPlan,
+        neighbours: &Ports,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+    ) -> Result<(), Error> {
+        self.plan = plan.clone();
+        let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
+        self.nftables.apply(
+            planner.live(plan, self.live_id(), &self.outbound.listeners, neighbours).table(),
+        )?;
+        // A tap needs the names too. Where there is no overlap rule, capture changes no answer.
+        let captures_dns =
+            plan.captures_dns || (self.observer.is_active() && !planner.is_dns(self.name()));
+        // DNS is captured before an exclusion starts, and released only after it has ended. In between,
+        // a Service's name would resolve to an address that leads out of the cluster.
+        if captures_dns {
+            self.capture_dns(node)?;
+        }
+        let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
+        self.nftables.apply(
+            BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) }.table(),
+        )?;
+        self.set_bypass(plan.bypass.clone(), node)?;
+        if captures_dns { Ok(()) } else { self.release_dns() }
+    }
+
+    /// Takes the pod out of the mesh: ends its exclusions, its DNS capture and its redirects.
+    ///
+    /// Conntrack and NAT stay on, for the connections that are open.
+    pub(crate) fn unenrol(
+        &mut self,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let last_alias_at = self.workload.last_alias_at.load_full();
+        self.lifecycle.leave(now, last_alias_at.map(|given| *given + node.alias_grace));
+        let mut restore = || {
+            self.nftables.apply(conntrack_only(node).table())?;
+            self.set_bypass(IpSet::default(), node)?;
+            self.release_dns()?;
+            self.reconcile_terminating(planner, node, now)
+        };
+        let restored = restore();
+        // Only now: idle listeners close soon after, and would refuse what was still redirected.
+        self.outbound.drain();
+        restored
+    }
+
+    /// For a pod that has left: keeps its Service aliases up to date while it may hold one, and accepts
+    /// mTLS until its callers know better.
+    pub(crate) fn reconcile_terminating(
+        &mut self,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+        now: Instant,
+    ) -> Result<(), Error> {
+        self.lifecycle.advance(now, self.facts(planner));
+        if self.lifecycle.holds_aliases() {
+            self.nftables.apply(planner.live(&self.plan, self.live_id(), &[], None).table())?;
+        } else {
+            self.remove_live_table()?;
+        }
+        // If the pod is enrolled again, its new `ManagedPod` is the one to log its flows.
+        self.apply_flow_log(&no_rules(), false, node);
+        let written = self.inbound.write_tables(&no_rules(), &mut self.nftables);
+        self.follow_mtls_state(written, node)
+    }
+
+    /// For a stopping agent: gives new connections back to kube-proxy, and asks the open ones to end.
+    pub(crate) fn drain(&mut self) -> Result<(), Error> {
+        let removed = self.remove_live_table();
+        self.lifecycle.drain();
+        self.outbound.drain();
+        self.inbound.set_phase(self.lifecycle.inbound_phase());
+        removed
+    }
+
+    /// Takes no more mTLS, for good.
+    pub(crate) fn close(&mut self) -> Result<(), Error> {
+        self.lifecycle.close();
+        // The redirect goes first, since idle listeners close soon after they are told.
+        let stopped = self.inbound.stop_accepting(&mut self.nftables);
+        self.inbound.set_phase(self.lifecycle.inbound_phase());
+        stopped
+    }
+
+    /// Captures no more lookups. Those under way are still answered.
+    pub(crate) fn release_dns(&mut self) -> Result<(), Error> {
+        if let Some(dns) = self.dns.take() {
+            self.nftables.remove(&dns.rules.name())?;
+        }
+        Ok(())
+    }
+
+    /// Whether the connections that it made have all ended.
+    pub(crate) fn outbound_drained(&self) -> bool {
+        self.outbound.is_drained()
+    }
+
+    /// Whether the connections that it made, and those that it accepted, have all ended.
+    pub(crate) fn all_drained(&self) -> bool {
+        self.outbound.is_drained() && self.inbound.is_drained()
+    }
+
+    fn facts(&self, planner: &Planner<'_>) -> Facts {
+        Facts {
+            has_certificate: self.workload.tls.credentials.load().is_some(),
+            is_announced: planner.snapshot.pod(self.name()).is_some_and(|pod| pod.accepts_mtls),
+            ..Facts::default()
+        }
+    }
+
+    /// Starts or stops accepting mTLS as the lifecycle says, if `filters` were written, and tells the workers.
+    fn follow_mtls_state(
+        &mut self,
+        filters: Result<(), Error>,
+        node: &NodeContext,
+    ) -> Result<(), Error> {
+        let result = filters.and_then(|()| match self.lifecycle.accepts_mtls() {
+            true => self.inbound.start_accepting(&mut self.nftables, node),
+            false => self.inbound.stop_accepting(&mut self.nftables),
+        });
+        if self.lifecycle.accepts_mtls() && !self.inbound.is_accepting(&self.nftables) {
+            self.lifecycle.accept_failed();
+        }
+        self.workload.set_mtls_enabled(self.lifecycle.offers_mtls());
+        self.inbound.set_phase(self.lifecycle.inbound_phase());
+        result
+    }
+
+    fn apply_flow_log(&mut self, rules: &Inbound, outbound: bool, node: &NodeContext) {
+        let id = self.live_id();
+        let start_reader = || {
+            let (workload, observer) = (self.workload.clone(), self.observer.clone());
+            let serve = || {
+                node.workers.serve_flow_log(id, workload, observer, self.inbound.config.subscribe())
+            };
+            Ok(self.workload.netns.run_in(&node.host_netns, serve)??)
+        };
+        let log = LogRules { id, gates: plaintext_filters(rules), outbound };
+        self.flow_log.apply(&self.workload.name, log, &mut self.nftables, start_reader);
+    }
+
+    fn capture_dns(&mut self, node: &NodeContext) -> Result<(), Error> {
+        let dns = match &self.dns {
+            Some(dns) => dns,
+            None => {
+                let serve = || {
+                    route_to_loopback(&netlink::Socket::route()?, true)?;
+                    node.workers.serve_dns(self.workload.clone(), self.observer.clone())
+                };
+                let dns = self.workload.netns.run_in(&node.host_netns, serve)?;
+                self.dns.insert(dns.map_err(Error::Dns)?)
+            }
+        };
+        let rules = DnsRules { sidecar: self.plan.sidecar, ..dns.rules.clone() };
+        Ok(self.nftables.apply(rules.table())?)
+    }
+
+    /// Records what a new base table bypasses, and forgets the closed connections to addresses that
+    /// now lead to their other owner.
+    fn set_bypass(&mut self, bypass: IpSet, node: &NodeContext) -> Result<(), Error> {
+        if bypass != self.bypassed {
+            let has_changed = |address| bypass.contains(address) != self.bypassed.contains(address);
+            if let Err(error) =
+                self.workload.netns.run_in(&node.host_netns, || forget_closed(has_changed))?
+            {
+                tracing::warn!(pod = %self.name(), %error, "cannot forget closed connections");
+            }
+            self.bypassed = bypass;
+        }
+        Ok(())
+    }
+
+    fn remove_live_table(&mut self) -> Result<(), Error> {
+        self.nftables.remove(&LiveRules { id: self.live_id(), ..LiveRules::default() }.name())?;
+        Ok(())
+    }
+
+    /// Numbers this agent's tables in the pod. It is a port that the agent holds there, so no other
+    /// agent can have the same number.
+    fn live_id(&self) -> u16 {
+        self.outbound.listeners.first().map_or(0, SocketAddr::port)
+    }
+}
+
+/// A base table that translates nothing, and only keeps conntrack and NAT running.
+fn conntrack_only(node: &NodeContext) -> BaseRules {
+    BaseRules { node: node.host_netns.id(), ..BaseRules::default() }
+}

@@ -1,0 +1,62 @@
+//! Notices what changes with no event: tables that someone edited, addresses, namespaces that have gone,
+//! kube-proxy's mode, and the other agent. The control loop calls [`check`] every two seconds.
+
+use super::{reconciler::Reconciler, teardown::OrphanScan};
+
+/// What a check found.
+#[derive(Default)]
+pub(crate) struct Drift {
+    /// How many tables were put back.
+    pub(crate) repairs: u64,
+    /// Whether the reconciler should make a pass.
+    pub(crate) needs_reconcile: bool,
+}
+
+pub(crate) fn check(reconciler: &mut Reconciler) -> Drift {
+    reconciler.refresh_leadership();
+    // While another agent ran, its pods could not be told from abandoned ones.
+    let peer_has_gone = reconciler.leadership.refresh_peer();
+    let is_scan_due =
+        reconciler.orphan_scan == OrphanScan::Pending && reconciler.leadership.is_leader();
+    if peer_has_gone || is_scan_due {
+        reconciler.release_orphans(&[]);
+    }
+
+    let Reconciler { context, node, pods, node_error, .. } = reconciler;
+    let mut drift = Drift::default();
+    drift.needs_reconcile |= node.refresh_platform(&context.host_netns);
+    // Whatever failed is tried again.
+    drift.needs_reconcile |= node_error.is_some() || !pods.failures.is_empty();
+    // A terminating pod's last connection may have ended.
+    drift.needs_reconcile |= pods.terminating.iter().any(|pod| !pod.lifecycle.holds_aliases());
+    drift.needs_reconcile |= pods.all().any(|pod| pod.needs_reconcile(context));
+    drift.note_repairs("node", node.repair());
+
+    for (name, _) in pods.current.extract_if(.., |_, pod| !pod.is_current()) {
+        tracing::info!(pod = %name, "the pod's network namespace has gone");
+        drift.needs_reconcile = true;
+    }
+    for (name, pod) in &mut pods.current {
+        drift.note_repairs(name.as_str(), pod.repair());
+        if let Ok(addresses) = pod.workload.netns.addresses(&context.host_netns)
+            && addresses != *pod.addresses()
+        {
+            pod.workload.addresses.store(addresses.into());
+            drift.needs_reconcile = true;
+        }
+    }
+    drift
+}
+
+impl Drift {
+    fn note_repairs<E>(&mut self, place: &str, repaired: Result<Vec<String>, E>) {
+        let Ok(tables) = repaired else {
+            self.needs_reconcile = true;
+            return;
+        };
+        for table in tables {
+            tracing::warn!(place, table, "someone changed rhumb's rules; they are restored");
+            self.repairs += 1;
+        }
+    }
+}

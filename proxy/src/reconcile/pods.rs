@@ -1,0 +1,82 @@
+//! The pods that this agent serves, has served, or has failed to serve.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
+
+use rhumb_destination::Name;
+
+use crate::{discovery::DesiredPods, pod::managed::ManagedPod};
+
+#[derive(Default)]
+pub(crate) struct PodSet {
+    /// The pods that are enrolled or observed, or on their way to that.
+    pub(crate) current: BTreeMap<Name, ManagedPod>,
+    /// The pods that have left the mesh, and still have a connection or an alias. A pod that has come
+    /// back is in `current` too.
+    pub(crate) terminating: Vec<ManagedPod>,
+    /// The pods that should be enrolled or observed and are not, with the reason.
+    pub(crate) failures: BTreeMap<Name, String>,
+    /// The pods, current or failed, that are only to be observed.
+    pub(crate) observed: BTreeSet<Name>,
+}
+
+impl PodSet {
+    /// The current and the terminating pods.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &ManagedPod> {
+        self.current.values().chain(&self.terminating)
+    }
+
+    /// The current pods that are not just observed.
+    pub(crate) fn enrolled(&self) -> impl Iterator<Item = &Name> {
+        self.current.keys().filter(|pod| !self.observed.contains(pod))
+    }
+
+    /// The pods for which something is being held back.
+    pub(crate) fn waiting(&self) -> BTreeSet<Name> {
+        let waiting = self.current.iter().filter(|(_, pod)| pod.lifecycle.is_waiting());
+        waiting.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Whether the pod has been taken on, and its rules are yet to be written.
+    pub(crate) fn is_enrolling(&self, name: &Name) -> bool {
+        self.current.get(name).is_some_and(|pod| pod.lifecycle.is_enrolling())
+    }
+
+    /// When time alone will next change some pod's state.
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        self.all().filter_map(|pod| pod.lifecycle.next_deadline()).min()
+    }
+
+    /// The pods that have an unanswered request for a certificate to wait for.
+    ///
+    /// Running pods that asked in the same pass wait for each other. Otherwise, when a namespace turns
+    /// strict, the first to get its certificate would refuse its neighbours until they had theirs. A pod
+    /// that the CNI plugin holds has no traffic yet, so it waits for nobody, and nobody waits for it.
+    pub(crate) fn awaiting_certificates(&self, held: &BTreeSet<Name>) -> BTreeSet<Name> {
+        let running = self.current.values().filter(|pod| !held.contains(pod.name()));
+        let unanswered = running.filter(|pod| pod.is_certificate_pending());
+        // Pods that asked in the same pass have the same deadline.
+        let unfinished_passes: BTreeSet<_> =
+            unanswered.filter_map(|pod| pod.lifecycle.certificate_deadline()).collect();
+        let must_wait = |pod: &&ManagedPod| match pod.lifecycle.certificate_deadline() {
+            None => false,
+            Some(_) if held.contains(pod.name()) => pod.is_certificate_pending(),
+            Some(deadline) => unfinished_passes.contains(&deadline),
+        };
+        self.current.values().filter(must_wait).map(|pod| pod.name().clone()).collect()
+    }
+
+    /// Locates the desired pods whose addresses no longer tell where they are, by where they were.
+    pub(crate) fn keep_known_netns(&self, desired: &mut DesiredPods) {
+        for name in std::mem::take(&mut desired.unlocated) {
+            match self.current.get(&name).filter(|pod| pod.is_current()) {
+                Some(pod) => {
+                    desired.located.insert(name, pod.path.clone());
+                }
+                None => desired.unlocated.push(name),
+            }
+        }
+    }
+}

@@ -1,0 +1,347 @@
+//! One pass that brings every table in step with the snapshot.
+//!
+//! A pass never waits. A pod that is waiting for something is left as it is, and the control loop makes
+//! another pass when that has come. A pass writes only the tables that differ from the last.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Instant};
+
+use rhumb_capture::{
+    Error, LeaderLock, Netns,
+    nft::{Port, Ports},
+};
+use rhumb_dataplane::{PeerMap, TrustBundle};
+use rhumb_destination::{Inbound, Name, Settings};
+use rhumb_policy::IpSet;
+
+use super::{
+    leadership::Leadership,
+    node::{NodeFirewall, NodePod},
+    pods::PodSet,
+    teardown,
+    teardown::OrphanScan,
+};
+use crate::{
+    discovery::DesiredPods,
+    plan::{Planner, PodPlan},
+    pod::{
+        context::NodeContext,
+        error::Error as PodError,
+        inbound::no_rules,
+        lifecycle::Lifecycle,
+        managed::{EnrolmentMode, ManagedPod},
+    },
+};
+
+pub(crate) struct Reconciler {
+    node_name: String,
+    pub(crate) context: NodeContext,
+    pub(crate) node: NodeFirewall,
+    pub(crate) leadership: Leadership,
+    pub(crate) pods: PodSet,
+    /// Whether pods with an earlier agent's rules are still to be looked for.
+    pub(crate) orphan_scan: OrphanScan,
+    /// Why the last pass could not write the node's rules, if it could not.
+    pub(crate) node_error: Option<String>,
+    /// Why kube-proxy will refuse some of what the pods exclude, if it will.
+    cloak_warning: Option<&'static str>,
+}
+
+/// What the snapshot wants for one pod.
+struct PodIntent {
+    plan: PodPlan,
+    inbound: Inbound,
+}
+
+type Intents<'a> = BTreeMap<&'a Name, PodIntent>;
+type Failures = BTreeMap<Name, String>;
+
+impl Reconciler {
+    /// No flow is touched yet.
+    pub(crate) fn new(
+        node_name: String,
+        lock: LeaderLock,
+        context: NodeContext,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            node_name,
+            node: NodeFirewall::open(&context.host_netns)?,
+            context,
+            leadership: Leadership::new(lock),
+            pods: PodSet::default(),
+            orphan_scan: OrphanScan::Done,
+            node_error: None,
+            cloak_warning: None,
+        })
+    }
+
+    /// Finds out which agent leads, and leaves the lasting tables alone if it is another.
+    pub(crate) fn refresh_leadership(&mut self) {
+        self.leadership.refresh_role();
+        let is_standby = !self.leadership.is_leader();
+        self.node.set_standby(is_standby);
+        self.pods.current.values_mut().for_each(|pod| pod.set_standby(is_standby));
+    }
+
+    /// Removes an earlier agent's rules from the pods that this one does not serve.
+    pub(crate) fn release_orphans(&mut self, named: &[std::path::PathBuf]) {
+        self.orphan_scan = teardown::release_orphans(&self.pods, &self.context, named);
+    }
+
+    /// What the operator should know about this node.
+    pub(crate) fn warning(&self) -> Option<String> {
+        let unsupported = self.node.platform.unsupported.map(|plane| plane.to_string());
+        unsupported.or(self.cloak_warning.map(String::from))
+    }
+
+    /// Why a pod that should be enrolled is not.
+    pub(crate) fn error_of(&self, pod: &Name) -> Option<String> {
+        let absent = || {
+            (!self.pods.current.contains_key(pod))
+                .then(|| "its network namespace was not found".into())
+        };
+        self.node_error.as_ref().or(self.pods.failures.get(pod)).cloned().or_else(absent)
+    }
+
+    /// Whether this agent has failed to enrol a pod that an older agent still serves.
+    pub(crate) fn leaves_to_older(&self, pod: &Name) -> bool {
+        self.leadership.had_peer_agent() && self.pods.failures.contains_key(pod)
+    }
+
+    /// Makes one pass.
+    pub(crate) fn reconcile(&mut self, planner: &Planner<'_>, desired: &DesiredPods, now: Instant) {
+        self.node_error =
+            self.try_reconcile(planner, desired, now).err().map(|error| error.to_string());
+        if let Some(error) = &self.node_error {
+            tracing::error!(error, "cannot write the node's rules");
+        }
+    }
+
+    /// The error is the node's. A pod's own error goes into `failures`, and stops no other pod.
+    fn try_reconcile(
+        &mut self,
+        planner: &Planner<'_>,
+        desired: &DesiredPods,
+        now: Instant,
+    ) -> Result<(), Error> {
+        self.refresh_leadership();
+        let is_leader = self.leadership.is_leader();
+        teardown::remove_unwanted(&mut self.pods, desired, is_leader, planner, &self.context, now);
+        self.node.apply_masquerade(planner, is_leader)?;
+        self.publish_trust(&planner.config.settings);
+
+        let mut failures = Failures::new();
+        let intents = self.add_pods(planner, desired, &mut failures, now);
+        self.apply_inbound(planner, desired, &intents, &mut failures, now);
+        let neighbours = self.publish_local_peers();
+        // The node must know an alias before a pod sends it. It may refuse the bare address only after
+        // the pod has stopped sending that. So its table is written both before and after the pods'.
+        self.apply_node(planner, &intents)?;
+        self.apply_outbound(planner, &intents, &neighbours, &mut failures);
+        self.apply_node(planner, &intents)?;
+
+        for (pod, error) in
+            failures.iter().filter(|(pod, error)| self.pods.failures.get(pod) != Some(error))
+        {
+            let what = if desired.observed.contains(pod) { "observe" } else { "enrol" };
+            tracing::error!(%pod, error, "cannot {what} the pod");
+        }
+        self.pods.observed.clone_from(&desired.observed);
+        self.pods.failures = failures;
+        self.cloak_warning =
+            self.node.cloak_warning(planner, intents.values().map(|intent| &intent.plan));
+        Ok(())
+    }
+
+    /// Gives the pods' renewal tasks the roots to trust.
+    fn publish_trust(&self, settings: &Settings) {
+        let has_roots = !settings.trust.roots.is_empty();
+        let bundle = has_roots.then(|| TrustBundle {
+            trust: settings.trust.clone(),
+            domain: settings.trust_domain.clone(),
+        });
+        if *self.context.trust.borrow() != bundle {
+            self.context.trust.send_replace(bundle);
+        }
+    }
+
+    /// Works out what is wanted for each desired pod, and takes on those that are new.
+    fn add_pods<'a>(
+        &mut self,
+        planner: &Planner<'_>,
+        desired: &'a DesiredPods,
+        failures: &mut Failures,
+        now: Instant,
+    ) -> Intents<'a> {
+        failures.extend(
+            desired.unlocated.iter().map(|name| (name.clone(), PodError::Unlocated.to_string())),
+        );
+        let selects_pods =
+            planner.config.policies.iter().any(|policy| !policy.spec.pod_selector.is_empty());
+        let mut intents = Intents::new();
+        for (name, path) in &desired.located {
+            if selects_pods && planner.snapshot.pod(name).is_none() {
+                failures.insert(name.clone(), PodError::Unlisted.to_string());
+            }
+            let mode = desired.mode_of(name);
+            let intent = self.intent(planner, name, mode);
+            if !self.pods.current.contains_key(name)
+                && let Err(error) = self.add_pod(name, path, mode, &intent.plan, now)
+            {
+                failures.insert(name.clone(), error.to_string());
+            }
+            intents.insert(name, intent);
+        }
+        intents
+    }
+
+    fn intent(&self, planner: &Planner<'_>, name: &Name, mode: EnrolmentMode) -> PodIntent {
+        let mut plan = match mode {
+            EnrolmentMode::Enrolled => planner.pod(name),
+            EnrolmentMode::Observed => planner.observed_pod(name),
+        };
+        // Without the cloak some flows are refused. Without the rest of the plan, they would reach the
+        // wrong host.
+        if !self.node.can_cloak {
+            plan.cloak = IpSet::default();
+        }
+        // Another mesh's sidecar decides what reaches its pod.
+        if plan.sidecar || plan.observed {
+            return PodIntent { plan, inbound: no_rules() };
+        }
+        let mut inbound = planner.snapshot.inbound(&planner.config.settings, name, &self.node_name);
+        // A probe comes from whichever of the node's addresses is on the way to the pod, such as a bridge's.
+        inbound.node_addresses.extend(&self.node.platform.addresses);
+        PodIntent { plan, inbound }
+    }
+
+    fn add_pod(
+        &mut self,
+        name: &Name,
+        path: &Path,
+        mode: EnrolmentMode,
+        plan: &PodPlan,
+        now: Instant,
+    ) -> Result<(), PodError> {
+        let netns = Netns::open(path)?;
+        if let Some(other) =
+            self.pods.current.values().find(|other| other.workload.netns.id() == netns.id())
+        {
+            return Err(PodError::Shared(other.name().clone()));
+        }
+        let has_udp_flows =
+            netns.has_udp_sockets(&self.context.host_netns)? && !plan.bypass.is_empty();
+        // Conntrack starts in this pod only now, which in a long pass can be well after `now`.
+        let started = if has_udp_flows { Instant::now() } else { now };
+        let mut pod = ManagedPod::new(
+            name,
+            path,
+            netns,
+            mode,
+            Lifecycle::new(started, has_udp_flows),
+            &self.context,
+        )?;
+        pod.set_standby(!self.leadership.is_leader());
+        let what = if mode == EnrolmentMode::Observed { "observing" } else { "enrolling" };
+        tracing::info!(pod = %name, addresses = ?pod.addresses(), "{what}");
+        self.pods.current.insert(name.clone(), pod);
+        Ok(())
+    }
+
+    fn apply_inbound(
+        &mut self,
+        planner: &Planner<'_>,
+        desired: &DesiredPods,
+        intents: &Intents<'_>,
+        failures: &mut Failures,
+        now: Instant,
+    ) {
+        let awaiting = self.pods.awaiting_certificates(&desired.held);
+        for (name, intent) in intents {
+            let Some(pod) = self.pods.current.get_mut(name) else { continue };
+            if let Err(error) = pod.apply_inbound(
+                &intent.inbound,
+                awaiting.contains(name),
+                planner,
+                &self.context,
+                now,
+            ) {
+                failures.insert((*name).clone(), error.to_string());
+            }
+        }
+        // If a pod has left and come back, its connections from before must obey its present rules.
+        for former in &self.pods.terminating {
+            match intents.get(former.name()) {
+                Some(intent) => former.inbound.authorize_by(&intent.inbound),
+                None => former.inbound.authorize_by(&no_rules()),
+            }
+        }
+    }
+
+    /// Tells the workers which of this agent's pods accept mTLS, and returns their addresses.
+    fn publish_local_peers(&self) -> Ports {
+        let mut local = PeerMap::new();
+        for pod in self.pods.current.values() {
+            let Some(identity) = pod.identity() else { continue };
+            local.extend(pod.addresses().iter().map(|&address| (address, identity.clone())));
+        }
+        let addresses = Arc::new(local.keys().copied().map(Port::host).collect());
+        self.context.peers.set_local(local);
+        addresses
+    }
+
+    fn apply_outbound(
+        &mut self,
+        planner: &Planner<'_>,
+        intents: &Intents<'_>,
+        neighbours: &Ports,
+        failures: &mut Failures,
+    ) {
+        for (name, intent) in intents {
+            let Some(pod) =
+                self.pods.current.get_mut(name).filter(|pod| !pod.lifecycle.is_enrolling())
+            else {
+                continue;
+            };
+            let applied = match pod.certificate_error() {
+                // This agent would send plaintext where the older one sends mTLS.
+                Some(why) if self.leadership.had_peer_agent() => Err(PodError::Uncertified(why)),
+                _ => pod.apply_outbound(&intent.plan, neighbours, planner, &self.context),
+            };
+            if let Err(error) = applied {
+                failures.insert((*name).clone(), error.to_string());
+            }
+        }
+    }
+
+    fn apply_node(&mut self, planner: &Planner<'_>, intents: &Intents<'_>) -> Result<(), Error> {
+        let enrolled = |name: &Name| {
+            let intent = intents.get(name).filter(|intent| !intent.plan.observed)?;
+            Some((self.pods.current.get(name)?, intent))
+        };
+        let current = self.pods.current.keys().filter_map(enrolled).map(|(pod, intent)| {
+            // An earlier agent's rules are still in force in this pod, so the node must keep its part of them.
+            let (bypassed, inbound) = match pod.is_adopted && pod.lifecycle.is_enrolling() {
+                true => (&intent.plan.bypass, intent.inbound.clone()),
+                false => (&pod.bypassed, Inbound::clone(&pod.inbound.rules())),
+            };
+            NodePod {
+                addresses: pod.addresses().to_vec(),
+                plan: &intent.plan,
+                bypassed,
+                inbound: Some(inbound),
+            }
+        });
+        let former = self
+            .pods
+            .terminating
+            .iter()
+            .filter(|pod| pod.lifecycle.holds_aliases() && enrolled(pod.name()).is_none());
+        let former = former.map(|pod| NodePod {
+            addresses: pod.addresses().to_vec(),
+            plan: &pod.plan,
+            bypassed: &pod.bypassed,
+            inbound: None,
+        });
+        self.node.apply(planner, &current.chain(former).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,134 @@
+//! How pods leave the mesh, and how a stopping agent leaves its pods.
+//!
+//! Neither cuts a connection. A pod that leaves is kept as terminating until its connections have ended,
+//! and only then loses the table that keeps their NAT working.
+
+use std::{path::PathBuf, time::Instant};
+
+use rhumb_destination::Name;
+
+use super::pods::PodSet;
+use crate::{
+    discovery::DesiredPods,
+    plan::Planner,
+    pod::{
+        context::NodeContext,
+        error::Error,
+        managed::{EnrolmentMode, ManagedPod},
+    },
+};
+
+/// Whether pods with an earlier agent's rules are still to be looked for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OrphanScan {
+    Pending,
+    Done,
+}
+
+/// Restores the pods that an earlier agent enrolled and this one has not. `named` are namespaces to
+/// look at beside those that can be found on the node.
+pub(crate) fn release_orphans(pods: &PodSet, node: &NodeContext, named: &[PathBuf]) -> OrphanScan {
+    // The rules of a pod that has failed to enrol would look abandoned too.
+    if !pods.failures.is_empty() {
+        return OrphanScan::Pending;
+    }
+    for (path, netns) in rhumb_capture::abandoned(&node.host_netns, named) {
+        if pods.current.values().all(|pod| pod.workload.netns.id() != netns.id()) {
+            let error = rhumb_capture::restore(&netns, &node.host_netns)
+                .err()
+                .map(|error| error.to_string());
+            tracing::info!(
+                ?path,
+                error,
+                "removing an earlier agent's rules from a pod that is not enrolled"
+            );
+        }
+    }
+    OrphanScan::Done
+}
+
+/// Unenrols the pods that are no longer desired, or not in that namespace or that mode, and looks after
+/// those that left earlier.
+pub(crate) fn remove_unwanted(
+    pods: &mut PodSet,
+    desired: &DesiredPods,
+    is_leader: bool,
+    planner: &Planner<'_>,
+    node: &NodeContext,
+    now: Instant,
+) {
+    let is_unwanted = |name: &Name, pod: &mut ManagedPod| {
+        desired.located.get(name) != Some(&pod.path)
+            || desired.mode_of(name) != pod.mode
+            || !pod.is_current()
+    };
+    for (name, mut pod) in pods.current.extract_if(.., is_unwanted) {
+        let error = pod.unenrol(planner, node, now).err().map(|error| error.to_string());
+        let what = match pod.mode {
+            EnrolmentMode::Observed => "no longer observing",
+            EnrolmentMode::Enrolled => "leaving the mesh",
+        };
+        tracing::info!(pod = %name, error, "{what}");
+        pods.terminating.push(pod);
+    }
+    for pod in &mut pods.terminating {
+        // If the pod is back, its lasting tables are its new `ManagedPod`'s to write.
+        pod.set_standby(!is_leader || desired.located.contains_key(pod.name()));
+        if pod.is_current()
+            && let Err(error) = pod.reconcile_terminating(planner, node, now)
+        {
+            tracing::warn!(pod = %pod.name(), %error, "cannot keep its aliases");
+        }
+    }
+    reap_drained(pods, is_leader, node);
+}
+
+/// Finishes with the terminating pods that have no connection or alias left, or no namespace.
+fn reap_drained(pods: &mut PodSet, is_leader: bool, node: &NodeContext) {
+    let is_finished = |pod: &mut ManagedPod| {
+        (pod.all_drained() && !pod.lifecycle.holds_aliases()) || !pod.is_current()
+    };
+    let finished: Vec<_> = pods.terminating.extract_if(.., is_finished).collect();
+    for pod in finished {
+        let netns = &pod.workload.netns;
+        let is_still_served = pods.all().any(|other| other.workload.netns.id() == netns.id());
+        if is_leader
+            && !is_still_served
+            && let Err(error) = rhumb_capture::restore(netns, &node.host_netns)
+        {
+            tracing::warn!(pod = %pod.name(), %error, "cannot remove the base table");
+        }
+    }
+}
+
+/// Gives every pod's new connections back to kube-proxy, and asks the open ones to end.
+pub(crate) fn drain(pods: &mut PodSet) {
+    for_each(pods.current.values_mut(), ManagedPod::drain, "cannot remove the live table");
+}
+
+/// Captures no more lookups. Those under way are still answered.
+pub(crate) fn release_dns(pods: &mut PodSet) {
+    for_each(pods.current.values_mut(), ManagedPod::release_dns, "cannot end the capture of DNS");
+}
+
+/// Takes no more mTLS.
+pub(crate) fn stop_accepting(pods: &mut PodSet) {
+    for_each(
+        pods.current.values_mut().chain(&mut pods.terminating),
+        ManagedPod::close,
+        "cannot stop accepting mTLS",
+    );
+}
+
+/// One pod's error must not keep the step from the others.
+fn for_each<'a>(
+    pods: impl Iterator<Item = &'a mut ManagedPod>,
+    step: fn(&mut ManagedPod) -> Result<(), Error>,
+    on_error: &str,
+) {
+    for pod in pods {
+        if let Err(error) = step(pod) {
+            tracing::warn!(pod = %pod.name(), %error, "{on_error}");
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Starts the agent: makes its parts, joins them up, and runs the control loop on the calling thread.
+
+use std::{sync::Arc, time::Instant};
+
+use rhumb_capture::{LeaderLock, Netns};
+use rhumb_dataplane::{
+    DnsReporting, FindingLog, NodeQuota, ServiceTable, Taps, WorkerContext, Workers,
+};
+use rhumb_destination::Feed;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::{mpsc, watch};
+
+use crate::{
+    admin::{handlers::AdminHandlers, server::AdminServer},
+    agent::{Agent, Inbox},
+    cache::ClusterCache,
+    cni::CniServer,
+    collisions::Collisions,
+    discovery::PodDiscovery,
+    metrics::Metrics,
+    options::{Error, Options},
+    pod::{context::NodeContext, delivery},
+    progress::Progress,
+    reconcile::reconciler::Reconciler,
+};
+
+/// Runs the agent in the calling thread's network namespace, until SIGTERM or SIGINT.
+pub fn run(options: Options, feed: Feed) -> Result<(), Error> {
+    let descriptors = raise_descriptor_limit();
+    let quota = NodeQuota::new(descriptors, options.connections_per_pod);
+    // This comes first because it also tests the kernel and the agent's capabilities.
+    let leader_lock = LeaderLock::announce(fastrand::u32(..))?;
+    let host_netns = Arc::new(Netns::current()?);
+    let services = Arc::<ServiceTable>::default();
+    let cache = ClusterCache::new(&options.node, services.clone());
+    let taps = Arc::<Taps>::default();
+    let (findings, finding_sender) = FindingLog::new();
+    let metrics = Metrics::default();
+
+    let mut registry = metrics.registry(services.clone(), quota.clone(), &finding_sender);
+    feed.signer.register(&mut registry);
+    let (readiness, ready) = watch::channel(Err("not synced".into()));
+    let (admin_tx, admin_rx) = mpsc::channel(16);
+    let handlers = AdminHandlers {
+        control_loop: admin_tx,
+        cluster: cache.subscribe(),
+        services: services.clone(),
+        taps: taps.clone(),
+        host_netns: host_netns.clone(),
+    };
+    let server = AdminServer::start(registry, ready, Some(handlers))?;
+    // During an upgrade the old agent has the address, until it starts to drain.
+    let (admin, admin_listener) = server
+        .listen(options.admin, leader_lock.has_peer_agent())
+        .map_err(|error| Error::Admin(options.admin, error))?;
+    if let Some(path) = &options.admin_socket {
+        server.listen_at(path).map_err(|error| Error::AdminSocket(path.clone(), error))?;
+    }
+
+    let (collision_tx, collision_rx) = mpsc::channel(64);
+    let worker_context = WorkerContext {
+        host_netns: host_netns.clone(),
+        services,
+        cluster: cache.subscribe(),
+        dns: DnsReporting { collisions: collision_tx, metrics: metrics.dns.clone() },
+        table_writer: delivery::start_writer(host_netns.clone())?,
+    };
+    let context = NodeContext {
+        host_netns,
+        workers: Workers::start(options.workers.get(), worker_context)?,
+        quota,
+        peers: cache.peers.clone(),
+        taps,
+        findings: finding_sender,
+        signer: feed.signer.clone(),
+        trust: watch::Sender::default(),
+        certificate_changed: Arc::default(),
+        refuse_lookups: options.refuse_lookups,
+        alias_grace: options.alias_grace,
+    };
+    let reconciler = Reconciler::new(options.node.clone(), leader_lock, context)?;
+    tracing::info!(node = options.node, %admin, workers = options.workers, descriptors, "started");
+
+    let (add_tx, add_rx) = mpsc::channel(64);
+    let own_namespace = options.daemon_set.as_ref().map(|name| name.namespace().into());
+    let agent = Agent {
+        discovery: PodDiscovery::new(
+            options.pods.clone(),
+            options.netns_folder.clone(),
+            own_namespace,
+        ),
+        cni: options.cni.clone().map(|installation| CniServer::new(installation, add_tx)),
+        options,
+        feed,
+        progress: Progress::new(Instant::now()),
+        cache,
+        reconciler,
+        reconciled_at: Instant::now(),
+        unknown_adds: Vec::new(),
+        enrolling_adds: Vec::new(),
+        collisions: Collisions::default(),
+        findings,
+        findings_policies: Vec::new(),
+        metrics,
+        readiness,
+        admin_listener,
+    };
+    let inbox = Inbox { adds: add_rx, collisions: collision_rx, admin: admin_rx };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(agent.run(inbox))
+}
+
+/// Returns the limit. Each connection takes two descriptors, and the usual soft limit is 1,024.
+fn raise_descriptor_limit() -> usize {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |count| count as usize)
+}

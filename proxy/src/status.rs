@@ -1,0 +1,201 @@
+//! What the agent says of itself: its pods' annotations, its gauges, its readiness and its `/status` page.
+//!
+//! All of it is derived from the control loop's state, and none of it changes that.
+
+use std::{
+    collections::BTreeSet,
+    time::{Instant, SystemTime},
+};
+
+use rhumb_dataplane::{ClusterState, Finding};
+use rhumb_destination::{EnrolmentStatus, Membership, Name, PodReport};
+
+use crate::{
+    admin::{
+        request::PodLookup,
+        router::Readiness,
+        types::{PodStatus, Source, Status},
+    },
+    cache::ClusterCache,
+    collisions::Collisions,
+    discovery::PodDiscovery,
+    metrics::Metrics,
+    pod::managed::{EnrolmentMode, ManagedPod},
+    progress::{Progress, SyncState},
+    reconcile::reconciler::Reconciler,
+};
+
+/// The control loop's state, borrowed for reporting.
+pub(crate) struct StatusView<'a> {
+    pub(crate) node: &'a str,
+    pub(crate) cache: &'a ClusterCache,
+    pub(crate) discovery: &'a PodDiscovery,
+    pub(crate) reconciler: &'a Reconciler,
+    pub(crate) progress: &'a Progress,
+    pub(crate) collisions: &'a Collisions,
+    pub(crate) metrics: &'a Metrics,
+    /// Why new pods are not being held, if they are not.
+    pub(crate) cni_error: Option<&'a String>,
+}
+
+impl StatusView<'_> {
+    /// The agent is ready when it is synced, and every pod that should be enrolled is.
+    pub(crate) fn readiness(&self) -> Readiness {
+        if self.progress.state != SyncState::Synced {
+            return Err("not synced".into());
+        }
+        if let Some(error) = self.reconciler.node_error.as_ref().or(self.cni_error) {
+            return Err(error.clone());
+        }
+        match self.failed_pods().next() {
+            Some((pod, error)) => Err(format!("pod {pod} is not enrolled: {error}")),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn set_gauges(&self) {
+        let Self { metrics, reconciler, .. } = self;
+        let pods = &reconciler.pods;
+        let working = pods
+            .current
+            .keys()
+            .filter(|pod| !pods.failures.contains_key(pod) && !pods.is_enrolling(pod));
+        let observed = working.clone().filter(|pod| pods.observed.contains(pod)).count();
+        metrics.pods_enrolled.set((working.count() - observed) as i64);
+        metrics.pods_observed.set(observed as i64);
+        metrics.pods_failed.set(self.failed_pods().count() as i64);
+        let others = [
+            self.progress.rejected.is_some(),
+            reconciler.node.platform.unsupported.is_some(),
+            self.cni_error.is_some(),
+        ];
+        let problems = self.cache.state.config.problems.len()
+            + others.into_iter().filter(|is_wrong| *is_wrong).count();
+        metrics.config_problems.set(problems as i64);
+    }
+
+    /// The pods whose annotations do not say what is true.
+    pub(crate) fn outdated_annotations(&self) -> Vec<PodReport> {
+        let pods = &self.reconciler.pods;
+        // An older agent may still serve these with mTLS. Taking their identity out of the annotation
+        // would have their callers send plaintext.
+        let is_settled =
+            |pod: &Name| !pods.is_enrolling(pod) && !self.reconciler.leaves_to_older(pod);
+        let outdated =
+            self.cache.local_pods().filter(|pod| is_settled(&pod.name)).filter_map(|pod| {
+                let identity = pods.current.get(&pod.name).and_then(ManagedPod::identity);
+                let status = self.status_of(&pod.name);
+                let is_outdated =
+                    pod.enrolment() != status || pod.accepts_mtls != identity.is_some();
+                is_outdated.then(|| PodReport {
+                    name: pod.name.clone(),
+                    uid: pod.uid,
+                    status: status.map(|status| status.to_string()),
+                    identity,
+                })
+            });
+        outdated.collect()
+    }
+
+    /// The answer to `explain`'s question about a pod. None before the first snapshot.
+    pub(crate) fn look_up(&self, name: Option<&Name>, now: Instant) -> Option<PodLookup> {
+        let pod = name.and_then(|name| self.reconciler.pods.current.get(name));
+        let source = Source {
+            node: self.node.into(),
+            synced_seconds_ago: self.progress.age(now)?.as_secs(),
+            in_force: name.is_none() || pod.is_some_and(|pod| pod.mode == EnrolmentMode::Enrolled),
+        };
+        Some(PodLookup { source, workload: pod.map(|pod| pod.workload.clone()) })
+    }
+
+    /// The `/status` page, less what the admin thread reads from the kernel itself.
+    pub(crate) fn status(
+        &self,
+        findings: Vec<Finding>,
+        findings_left_out: u64,
+        now: Instant,
+    ) -> Status {
+        let cluster @ ClusterState { snapshot, config } = &self.cache.state;
+        let pods = &self.reconciler.pods;
+        let local = self.cache.local_pods().map(|pod| &pod.name);
+        let names: BTreeSet<_> =
+            local.chain(pods.current.keys()).chain(pods.failures.keys()).collect();
+        let problems = config.problems.iter().map(ToString::to_string);
+        let rejected =
+            self.progress.rejected.iter().map(|why| format!("keeping the last good state: {why}"));
+        let policies = config.policies.iter().map(|policy| match policy.name.as_str() {
+            "" => "the chart's values or flags".into(),
+            _ => policy.origin(),
+        });
+        Status {
+            node: self.node.into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            fault: self.readiness().err(),
+            synced_seconds_ago: self.progress.age(now).map(|age| age.as_secs()),
+            disabled: config.settings.disabled,
+            services: snapshot.services().len(),
+            policies: policies.collect(),
+            problems: problems.chain(rejected).chain(self.reconciler.warning()).collect(),
+            repairs: self.metrics.repairs.get(),
+            decides_sources: config.settings.masquerade.is_some()
+                || config.settings.keep_pod_address
+                || config.policies.iter().any(|policy| policy.spec.keep_pod_address),
+            earlier_masquerades: Vec::new(),
+            pods: names.into_iter().filter_map(|name| self.pod_status(name)).collect(),
+            collisions: self.collisions.current(cluster, pods).map(ToString::to_string).collect(),
+            findings,
+            findings_left_out,
+        }
+    }
+
+    fn pod_status(&self, name: &Name) -> Option<PodStatus> {
+        let pod = self.reconciler.pods.current.get(name);
+        let credentials = pod.and_then(|pod| pod.workload.tls.credentials.load_full());
+        let time_left = credentials
+            .map(|held| held.expires.duration_since(SystemTime::now()).unwrap_or_default());
+        Some(PodStatus {
+            name: name.to_string(),
+            status: self.status_of(name)?.to_string(),
+            captures_dns: pod.is_some_and(ManagedPod::captures_dns),
+            identity: pod.and_then(ManagedPod::identity).map(|identity| identity.to_string()),
+            certificate_seconds_left: time_left.map(|left| left.as_secs()),
+        })
+    }
+
+    /// None for a pod that is not in the mesh, or not yet.
+    fn status_of(&self, name: &Name) -> Option<EnrolmentStatus> {
+        let snapshot = &self.cache.state.snapshot;
+        let pods = &self.reconciler.pods;
+        let (listed, managed) = (snapshot.pod(name), pods.current.get(name));
+        let labelled =
+            listed.filter(|pod| self.discovery.membership(snapshot, pod) != Membership::Out);
+        if labelled.is_some_and(|pod| pod.host_network) {
+            return Some(EnrolmentStatus::Skipped("it uses the node's network".into()));
+        }
+        let failure = pods.failures.get(name);
+        if failure.is_none() && (managed.is_none() || pods.is_enrolling(name)) {
+            return None;
+        }
+        if pods.observed.contains(name) {
+            return Some(match failure.or(managed.and_then(|pod| pod.flow_log.error())) {
+                Some(why) => EnrolmentStatus::Degraded(format!("not observed: {why}")),
+                None => EnrolmentStatus::Observed,
+            });
+        }
+        if let Some(error) = self.reconciler.error_of(name) {
+            return Some(EnrolmentStatus::Failed(error));
+        }
+        let unsupported = self.reconciler.node.platform.unsupported.map(|plane| plane.to_string());
+        Some(match unsupported.or_else(|| managed?.certificate_error()) {
+            Some(why) => EnrolmentStatus::Degraded(why),
+            None if listed.is_some_and(|pod| pod.sidecar) => EnrolmentStatus::BesideSidecar,
+            None => EnrolmentStatus::Enrolled,
+        })
+    }
+
+    /// A pod that cannot be observed is not among these: it has lost nothing, and must not hold up an upgrade.
+    fn failed_pods(&self) -> impl Iterator<Item = (&Name, &String)> {
+        let pods = &self.reconciler.pods;
+        pods.failures.iter().filter(|(pod, _)| !pods.observed.contains(pod))
+    }
+}
