@@ -1,44 +1,69 @@
-# The kill switch. false returns every pod to no mesh, and uninstalls nothing. Masquerade stays.
+# Terms: the agent is rhumb's process on each node, and the destination service is its control
+# plane. A pod is enrolled, which means in the mesh, if it or its namespace is labelled
+# rhumb.dev/mesh=enabled.
+
+# The kill switch. false takes every pod out of the mesh, and uninstalls nothing. That also ends
+# mTLS, AuthorizationPolicies and the fix for overlapping addresses. Masquerade stays on.
 enabled: true
 
-# Addresses that lead out of the cluster for every enrolled pod, even where a Service has the same one.
+# Exclusions: addresses that lead out of the cluster for every enrolled pod, even where a Service
+# has the same address. Enrolled pods then reach such a Service only by its name.
 exclusionCIDRs: []
 # Domains whose names lead out of the cluster for every enrolled pod, such as corp.example.
 externalDomains: []
-# The Service ranges. Needed with either of those where there is no ServiceCIDR API, as before Kubernetes 1.33.
+# The ranges from which ClusterIPs are taken. The two settings above need this if the cluster has
+# no ServiceCIDR objects, which is the default before Kubernetes 1.33. `rhumb check` prints it.
 serviceCIDRs: []
-# Pod ranges, beside those that Nodes give. A list, or a comma-separated string as Linkerd has it.
+# Pod ranges to add to those in the Node objects. They do not affect routing. Give a list, or a
+# comma-separated string as in Linkerd's chart.
 clusterNetworks: []
 
+# The DNS domain of Services' names.
 clusterDomain: cluster.local
-# A domain of your own, under which agents answer [POD.]SERVICE.NAMESPACE.ZONE.DOMAIN. Empty means off.
+# A domain of your own for locality names, which resolve to a Service's pods in one zone:
+# [POD.]SERVICE.NAMESPACE.ZONE.DOMAIN. Empty means off.
 localityDomain: ""
-# What happens to the lookups of pods with an overlap rule while their node has no agent: refuse or forward.
+# What happens to DNS while a node's agent is down, in pods that have an external domain or an
+# exclusion inside the Service range.
+#   refuse:  every lookup fails, so that no call can reach the wrong host.
+#   forward: lookups work, but a call may reach the wrong host where two share an address.
 dnsWhenDown: refuse
 
 # docs/identity.md explains these.
 mtls:
-  # "off", permissive or strict, for namespaces with no rhumb.dev/mtls label.
+  # "off", permissive or strict, for namespaces with no rhumb.dev/mtls label. permissive uses mTLS
+  # between enrolled pods and accepts plaintext too. strict refuses plaintext TCP.
   mode: permissive
+  # The domain in every identity. Choose it at install: connections fail while a change rolls out.
   trustDomain: cluster.local
+  # How long a pod's certificate lasts. It is renewed halfway through.
   certificateLifetime: 24h
-  # A kubernetes.io/tls Secret in this namespace. Empty means that an issuer is made at first start.
+  # The issuer, which is the CA that signs pods' certificates: a kubernetes.io/tls Secret in this
+  # namespace. If this is empty, rhumb makes an issuer when it first starts.
   issuerSecret: ""
-  # A ConfigMap in this namespace, with the roots to trust in place of the issuer's ca.crt.
+  # A ConfigMap in this namespace, with the root certificates to trust in place of the issuer's ca.crt.
   trustBundle:
     configMap: ""
     key: ca.crt
 
 masquerade:
-  # ip-masq-agent's ConfigMaps, as NAMESPACE/NAME. Empty means off.
+  # ip-masq-agent's ConfigMaps, as NAMESPACE/NAME. rhumb then does that program's job: it gives pods'
+  # traffic the node's source address, except to the ranges that they exempt. Empty means off.
   configMaps: []
 
-# These three apply to every policy. docs/configuration.md explains them.
+# The next three apply to every policy. docs/configuration.md explains them.
+# Gets calls to company hosts through where kube-proxy would refuse them. The risk: NetworkPolicy
+# and other firewall rules on the node cannot match those calls by the host's real address.
 cloak: false
+# Company hosts inside the Service range see the pod's address instead of the node's. They then need
+# a route back to the pods.
 keepPodAddress: false
+# Allows an exclusion that covers a whole Service range. Enrolled pods then reach Services only by name.
 shadowAllServices: false
 
-# Where aliases come from, if not 241.0.0.0/8 and 242.0.0.0/8. One for each family.
+# An alias is a substitute address that rhumb puts in a DNS answer, to tell a company host from a
+# Service with the same address. These are the ranges for hosts' aliases (241.0.0.0/8 by default) and
+# for Services' aliases (242.0.0.0/8). Give at most one prefix for IPv4 and one for IPv6 in each.
 externalAliasPrefixes: []
 serviceAliasPrefixes: []
 
@@ -55,22 +80,26 @@ log:
 agent:
   # Threads that carry traffic. 0 means one for each CPU, up to 4.
   workers: 0
-  # How long open connections get to end when an agent stops.
+  # How long open connections get to finish when an agent stops. After that they are reset.
   drainSeconds: 10
-  # How many nodes are upgraded at a time, as a number or a percentage.
+  # How many nodes are upgraded at a time, as a number or a percentage. Each needs room for two
+  # agents during its upgrade.
   maxSurge: 10%
+  # The limit applies to each direction separately. Connections beyond it are reset.
   maxConnectionsPerPod: 100000
-  # How long an alias keeps working after it was given to a pod that has since left the mesh.
+  # When a pod leaves the mesh, its aliases work until this long after it was last given one.
   aliasGraceSeconds: 300
+  # Logs one line when each proxied connection ends.
   logConnections: false
-  # On the node's network. Use 0.0.0.0 to let Prometheus, and so any pod, read /metrics.
+  # Where the agent serves /metrics, on the node's network. Prometheus needs 0.0.0.0. Any pod can
+  # then read the metrics, which include the names of Services and pods.
   adminAddress: 127.0.0.1
   adminPort: 9440
   # Folders on the node.
   netnsDir: /var/run/netns
   cniBinDir: /opt/cni/bin
   cniConfDir: /etc/cni/net.d
-  # No memory limit: killing the agent would cut every proxied connection on its node.
+  # There is no memory limit, because killing the agent would cut every proxied connection on its node.
   resources:
     requests: {cpu: 100m, memory: 96Mi}
   priorityClassName: system-node-critical
@@ -88,12 +117,12 @@ destination:
   tolerations: [{key: CriticalAddonsOnly, operator: Exists}]
   podAnnotations: {}
 
-# docs/tools.md explains these. The first two need the Prometheus Operator's definitions.
+# docs/tools.md explains these. The first two need the Prometheus Operator's CRDs.
 monitoring:
   # Needs agent.adminAddress to be 0.0.0.0 or "[::]".
   podMonitor: false
   alerts: false
-  # A ConfigMap labelled for Grafana's sidecar.
+  # Creates a ConfigMap that holds the dashboard, labelled for Grafana's sidecar to load.
   dashboard: false
-  # Added to all three, such as the label by which your Prometheus selects them.
+  # Labels to add to all three, such as the one by which your Prometheus selects them.
   labels: {}
