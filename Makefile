@@ -5,7 +5,7 @@ SUDO := sudo -E
 endif
 
 # Cargo's profile for the image. `make test-cluster PROFILE=dev` builds far faster.
-PROFILE ?= release
+PROFILE ?= production
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)/rhumb
 # Where the tests keep Kubernetes and their other programs.
 export RHUMB_TOOLS ?= $(HOME)/.cache/rhumb/tools

@@ -57,7 +57,8 @@ pub struct Args {
     /// How long open connections get to end after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]
     drain_seconds: u32,
-    /// What happens to the lookups of a pod with an overlap rule while no agent runs
+    /// What happens to DNS while no agent runs, in pods that have an external domain or an
+    /// exclusion inside the Service range
     #[arg(long, value_name = "WHAT", default_value = "refuse")]
     dns_when_down: WhenDown,
     /// How long an alias keeps working after it was given to a pod that has since left the mesh
@@ -75,9 +76,9 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum WhenDown {
-    /// They fail, since a bare answer could lead to the wrong host
+    /// Every lookup fails, so that no answer can send a call to the wrong host
     Refuse,
-    /// They are answered as with no mesh
+    /// Lookups work, but a call may reach the wrong host where two share an address
     Forward,
 }
 

@@ -92,7 +92,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Output::Text => text(&mut out, &report, args.all),
         Output::Policy => match &report.policy {
             Some(policy) => cautions(&report, args.all).and(write!(out, "{}", yaml(policy))),
-            None => writeln!(io::stderr(), "No policy would help; run it without -o to see why."),
+            None => writeln!(
+                io::stderr(),
+                "There is no policy to print. Run check without -o to see why."
+            ),
         },
         Output::Json => {
             let mut json = serde_json::to_value(&report)?;

@@ -30,7 +30,7 @@ pub struct ManifestsFlag {
 pub struct SourceFlags {
     #[command(flatten)]
     pub files: ManifestsFlag,
-    /// Ask a destination service. Its policy is the only one
+    /// Ask a destination service, rhumb's control plane. Only its policy applies
     #[arg(long, value_name = "URL", conflicts_with_all = ["manifests", "PolicyFlags"])]
     destination: Option<String>,
     /// The certificate to trust for it, in PEM
@@ -57,10 +57,12 @@ impl SourceFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy (lists are repeatable or comma-separated)")]
 pub struct PolicyFlags {
-    /// Take every pod out of the mesh, whatever its labels. Masquerade stays
+    /// The kill switch: take every pod out of the mesh, whatever its labels. That ends exclusions,
+    /// mTLS and AuthorizationPolicies. Masquerade stays on
     #[arg(long)]
     disabled: bool,
-    /// Addresses that lead out of the cluster, even where a Service has the same one
+    /// Addresses that lead out of the cluster, even where a Service has the same one. Enrolled pods
+    /// then reach that Service only by name
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     exclude_cidr: Vec<Cidr>,
     /// Domains whose names lead out of the cluster, even where a Service has the same address
@@ -69,7 +71,7 @@ pub struct PolicyFlags {
     /// The domain of the cluster's own names [default: cluster.local]
     #[arg(long, value_name = "DOMAIN")]
     cluster_domain: Option<Domain>,
-    /// Answer [POD.]SERVICE.NAMESPACE.ZONE.DOMAIN under this domain
+    /// Answer DNS names for a Service's pods in one zone: [POD.]SERVICE.NAMESPACE.ZONE.DOMAIN
     #[arg(long, value_name = "DOMAIN")]
     locality_domain: Option<Domain>,
     /// Masquerade as ip-masq-agent does, by its folder, file or ConfigMap manifest
@@ -93,17 +95,21 @@ pub struct PolicyFlags {
     /// Accept exclusions that cover a whole Service range
     #[arg(long)]
     shadow_all_services: bool,
-    /// Show hosts inside the Service range the pod's address, not the node's
+    /// Let outside hosts in the Service range see the pod's address, not the node's. They then need
+    /// a route back to the pods
     #[arg(long)]
     keep_pod_address: bool,
-    /// Get past kube-proxy's refusals, by hiding those flows' destination from every filter,
+    /// Get calls to outside hosts through where kube-proxy would refuse them. The risk: the node's
+    /// firewall rules cannot match those calls by the host's real address,
     /// NetworkPolicy included
     #[arg(long)]
     cloak: bool,
-    /// Where external aliases come from [default: 241.0.0.0/8,fd72:6875:6d62:241::/64]
+    /// The range for external aliases, the substitute addresses that stand for outside hosts
+    /// [default: 241.0.0.0/8,fd72:6875:6d62:241::/64]
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     external_alias_prefix: Vec<Cidr>,
-    /// Where Service aliases come from [default: 242.0.0.0/8,fd72:6875:6d62:242::/64]
+    /// The range for Service aliases, the substitute addresses that stand for excluded Services
+    /// [default: 242.0.0.0/8,fd72:6875:6d62:242::/64]
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     service_alias_prefix: Vec<Cidr>,
 }

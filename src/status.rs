@@ -127,8 +127,7 @@ fn text(
         Err(error) => return rows("error", red, vec![error.clone()]),
     };
     rows("fault", red, Vec::from_iter(status.fault.clone()))?;
-    let disabled =
-        status.disabled.then(|| "the kill switch is thrown, so no pod is enrolled".into());
+    let disabled = status.disabled.then(|| "the kill switch is on, so no pod is enrolled".into());
     rows("problem", yellow, disabled.into_iter().chain(status.problems.clone()).collect())?;
     let policies = Some(status.policies.join(", ")).filter(|names| !names.is_empty());
     rows("policy", plain, vec![policies.unwrap_or("none".into())])?;
@@ -147,7 +146,10 @@ fn text(
         format!("{}: {} ({times})", finding.pod, finding.message)
     });
     let left_out = (status.findings_left_out > 0).then(|| {
-        format!("there was no room for {} more; `rhumb tap` shows all", status.findings_left_out)
+        format!(
+            "{} more findings were not kept; `rhumb tap` shows them live",
+            status.findings_left_out
+        )
     });
     rows("observed", yellow, findings.chain(left_out).collect())
 }

@@ -83,9 +83,9 @@ impl CniServer {
     /// Keeps the plugin on the node and in the chain, which the main CNI may rewrite at any time.
     pub(crate) fn reconcile(&mut self) {
         let result = self.ensure_installed();
-        let error = result
-            .err()
-            .map(|error| format!("new pods are not held until they are enrolled: {error}"));
+        let error = result.err().map(|error| {
+            format!("new pods may start outside the mesh, before they are enrolled: {error}")
+        });
         if error.is_some() && error != self.error {
             tracing::error!(error, "cannot keep the CNI plugin in place");
         }

@@ -59,7 +59,7 @@ impl Shutdown {
         let request = async { Access::infer().await?.api()?.is_uninstalling(daemon_set).await };
         request
             .await
-            .inspect_err(|error| tracing::warn!(%error, "cannot tell whether this is an uninstall"))
+            .inspect_err(|error| tracing::warn!(%error, "cannot tell whether this is an uninstall, so rhumb's rules stay on this node"))
             .unwrap_or(false)
     }
 

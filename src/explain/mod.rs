@@ -79,7 +79,8 @@ fn ask_agent(args: &Args) -> anyhow::Result<Option<Explained>> {
     match block_on(agent::ask(args)) {
         Err(error) if !needs_agent && can_do_without(&error) => {
             warn(
-                "no agent can answer, so this is from the API's objects, without the chart's values",
+                "no agent can answer, so this is from the API's objects, without the chart's values; \
+            pass those as flags, or the answer may differ from an agent's",
             );
             Ok(None)
         }

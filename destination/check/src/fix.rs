@@ -120,7 +120,8 @@ fn shadows(context: &Context<'_>, policy: &OutboundPolicy, name: &str) -> Option
     let mut under = context.inventory.snapshot.shadowed_by(policy);
     under.retain(|(_, service)| !context.is_placeholder(service));
     let message = format!(
-        "the exclusions in {name} shadow {}: enrolled pods reach these only by name",
+        "the exclusions in {name} shadow {}: enrolled pods reach these only by name, \
+         because calls to their ClusterIPs leave the cluster",
         pluralize(under.len(), "Service")
     );
     Finding::new(Warn, "shadowed", message)
@@ -140,7 +141,8 @@ fn uncloaked(
     if is_told || policy.spec.cloak || context.config.settings.cloak {
         return None;
     }
-    let fix = "cloak: true, after reading what it hides";
+    let fix = "cloak: true. NetworkPolicy and other firewall rules on the node then \
+        cannot match those calls by the host's real address";
     if context.mode == Some(ProxyMode::Nftables) {
         let is_inside = !policy.spec.external_domains.is_empty()
             || !policy.spec.excluded().intersection(&context.service_ranges).is_empty();
@@ -171,11 +173,13 @@ fn cloak(context: &Context<'_>, is_new: bool) -> Finding {
     let names: Vec<_> = policies.map(|(name, _)| format!("NetworkPolicy {name}")).collect();
     let flows = match context.mode {
         Some(ProxyMode::Nftables) => "every call to a host in the Service range",
-        _ => "calls to a port that a Service with no endpoints has",
+        _ => "calls to the address and port of a Service with no endpoints",
     };
     let state = if is_new { "the policy below needs the cloak" } else { "the cloak is on" };
     let message = format!(
-        "{state}: for {flows}, the node's filters see an alias in place of the host's address"
+        "{state}: for {flows}, NetworkPolicy and other firewall rules on the node see \
+         an alias, a substitute address, and cannot match the host's real one. A rule that \
+         blocks the host may let these calls through, and one that allows it may drop them"
     );
     let aliases: Vec<_> =
         context.config.aliases.iter().map(|range| range.external.to_string()).collect();

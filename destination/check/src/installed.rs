@@ -98,7 +98,8 @@ pub(crate) fn findings(inventory: &Inventory, settings: &Settings, now: Timestam
         true => found.push(Finding::new(
             Warn,
             "enrolment",
-            "the kill switch is on, so no pod is in the mesh",
+            "the kill switch is on, so no pod is in the mesh: exclusions, mTLS and \
+             AuthorizationPolicies do not apply",
         )),
         false => found.extend(enrolment(inventory, settings)),
     }
@@ -275,9 +276,13 @@ fn policies(inventory: &Inventory) -> [Option<Finding>; 4] {
         Finding::new(Fail, "policy", "these policies are not in force as written")
             .about(refused)
             .if_any(),
-        Finding::new(Warn, "policy", "the destination service has not yet judged these policies")
-            .about(pending)
-            .if_any(),
+        Finding::new(
+            Warn,
+            "policy",
+            "the destination service has not yet accepted or refused these policies",
+        )
+        .about(pending)
+        .if_any(),
         Finding::new(Warn, "policy", "these policies leave pods unprotected").about(open).if_any(),
         Finding::new(Ok, "policy", format!("{} in force", pluralize(accepted.len(), "policy")))
             .about(accepted)

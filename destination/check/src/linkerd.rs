@@ -53,7 +53,10 @@ pub(crate) fn findings(inventory: &Inventory) -> Vec<Finding> {
     });
     let meshed = (!sidecars.is_empty()).then(|| {
         let pods = pluralize(sidecars.len(), "pod");
-        let message = format!("Linkerd's sidecar is in {pods}. Enrolled with it, they get only the fix by name. The two meshes have no mTLS with each other");
+        let message = format!(
+            "Linkerd's sidecar is in {pods}. If you enrol them with the sidecar, rhumb fixes only \
+         their calls to outside hosts by name. The two meshes have no mTLS with each other"
+        );
         Finding::new(Warn, "linkerd", message)
     });
     let lists = [

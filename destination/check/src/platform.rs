@@ -109,7 +109,9 @@ fn unsupported(Context { inventory, mode, .. }: &Context<'_>) -> [Option<Finding
                     "kube-proxy",
                     "kube-proxy's mode is not known; taking it to be iptables",
                 )
-                .fix("--kube-proxy-mode; on a node, `curl localhost:10249/proxyMode` tells"),
+                .fix(
+                    "pass --kube-proxy-mode; on a node, `curl localhost:10249/proxyMode` shows it",
+                ),
             ),
         },
         Finding::new(Fail, "kernel", "the agent needs Linux 5.13 or later, which these nodes lack")
@@ -164,7 +166,8 @@ fn ranges(Context { inventory, config, .. }: &Context<'_>) -> Vec<Finding> {
         Finding::new(
             Warn,
             "pod-range",
-            "these pod ranges overlap the Service range; a pod outranks a Service",
+            "these pod ranges overlap the Service range; where a pod and a Service have the \
+            same address, calls go to the pod",
         )
         .about(pods.filter(|pods| ranges.iter().any(|range| overlap(*range, *pods))))
         .if_any(),

@@ -105,7 +105,7 @@ impl DestinationClient {
                 if error.is_some() && error != last_error {
                     tracing::warn!(
                         error,
-                        "no link to the destination service; the last snapshot stands"
+                        "no link to the destination service; the last snapshot stands, so routing may be out of date"
                     );
                 }
                 last_error = error;

@@ -95,7 +95,11 @@ impl WatchState {
     /// The last form of an object that cannot be read, as when a later release wrote it.
     fn last(&self, (key, cause): (Key, String)) -> Option<Object> {
         let object = key.to_string();
-        tracing::warn!(object, cause, "cannot read an object; its last form, if any, stands");
+        tracing::warn!(
+            object,
+            cause,
+            "cannot read an object; keeping its previous version, if there is one"
+        );
         self.known.get(&ByKey::placeholder(&key)).map(|known| known.0.clone())
     }
 

@@ -226,7 +226,7 @@ impl State<'_> {
                     health.is_failing = true;
                 }
                 if !was_failing && !self.options.impatient {
-                    tracing::warn!(?kind, %error, "the watch is broken; the last state stands");
+                    tracing::warn!(?kind, %error, "the watch is broken; using the last known state until it recovers");
                 }
                 return;
             }

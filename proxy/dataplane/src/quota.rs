@@ -165,7 +165,7 @@ impl PodQuota {
         let count = self.refusals[limit as usize].fetch_add(1, Relaxed) + 1;
         // Ever more seldom, so that a flood does not become one of log lines.
         if 10u64.pow(count.ilog10()) == count {
-            tracing::warn!(pod = %self.pod, limit = limit.name(), count, "the pod is over a limit, and was refused");
+            tracing::warn!(pod = %self.pod, limit = limit.name(), count, "the pod is over a limit, so some of its traffic was refused");
         }
     }
 

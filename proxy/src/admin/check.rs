@@ -38,7 +38,7 @@ pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding>
     add(
         Fail,
         "snapshot",
-        "these agents are out of touch, and go by an old snapshot",
+        "these agents get no updates, so they route by an old copy of the cluster's state",
         "see the destination service's log, and that the nodes can reach it",
         by_node(&|s| {
             let stale = s.synced_seconds_ago.filter(|age| *age > STALE_SECONDS);
@@ -51,7 +51,7 @@ pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding>
         Warn,
         "rules",
         "something has changed rhumb's rules on these nodes; they were restored",
-        "see the agent's log for when, and keep that program off tables named rhumb_*",
+        "the agent's log says when; stop other programs from changing nftables tables named rhumb_*",
         by_node(&|s| {
             Vec::from_iter((s.repairs > 0).then(|| pluralize(s.repairs as usize, "time")))
         }),
@@ -76,8 +76,8 @@ pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding>
     add(
         Warn,
         "observed",
-        "enrolling the observed pods would move these flows",
-        "if that is meant, label their namespaces rhumb.dev/mesh=enabled",
+        "enrolling the observed pods would change where these calls go",
+        "if that is what you want, label their namespaces rhumb.dev/mesh=enabled",
         distinct(&|s| {
             let flows = s.findings.iter().filter(|finding| finding.kind == "flow");
             flows.map(|finding| format!("{}: {}", finding.pod, finding.message)).collect()

@@ -149,7 +149,8 @@ impl InboundState {
                 tracing::warn!(%pod, count, "closed plaintext connections that are now forbidden")
             }
             Err(error) => {
-                tracing::warn!(%pod, %error, "cannot close forbidden connections; this needs CONFIG_INET_DIAG_DESTROY")
+                tracing::warn!(%pod, %error, "cannot close forbidden connections, so they stay open; this needs a kernel with \
+                CONFIG_INET_DIAG_DESTROY")
             }
         }
         Ok(())

@@ -15,9 +15,11 @@ use crate::{
     pod::inbound::plaintext_filters,
 };
 
-const NEEDS_CLOAK: &str = "kube-proxy refuses excluded addresses of Services with no endpoints, and in \
-    nftables mode the whole Service range; `cloak` (--cloak) gets past that, and hides those flows' \
-    destination from NetworkPolicy";
+const NEEDS_CLOAK: &str = "kube-proxy refuses some calls to hosts outside the cluster: those to \
+    the address of a Service with no endpoints, and in \
+    nftables mode all those to the Service range. Set `cloak` (--cloak) to get them through. \
+    The risk: NetworkPolicy and other firewall rules on the node then cannot match \
+    those calls by the host's real address";
 
 const CANNOT_CLOAK: &str = "kube-proxy will refuse some excluded addresses, and the cloak cannot work \
     here: this kernel lets no rule rewrite a packet in a user namespace";

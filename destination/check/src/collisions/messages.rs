@@ -66,7 +66,10 @@ pub(crate) fn findings(
             format!("kube-proxy drops calls to {} in the Service range", hosts_in(&dropped)),
         )
         .about(&dropped)
-        .fix("a rule for each, with cloak: true"),
+        .fix(
+            "cover each with exclude or externalDomains, and set cloak: true. NetworkPolicy \
+            then cannot match those calls by the host's real address",
+        ),
         Finding::new(
             Warn,
             "later",
@@ -79,7 +82,7 @@ pub(crate) fn findings(
         Finding::new(
             Warn,
             "pod-range",
-            format!("{} in a pod range, which rhumb cannot mend", hosts_in(&pods)),
+            format!("{} in a pod range; rhumb cannot fix a collision with a pod", hosts_in(&pods)),
         )
         .about(&pods),
         Finding::new(Ok, "reserved", format!("{} with a reserved address", hosts_in(&reserved)))
@@ -164,15 +167,16 @@ fn collision(context: &Context<'_>, one: &HostVerdict<'_>) -> Finding {
     let fix = match Rule::of(one) {
         _ if one.is_of_pods() => "give the host or the pod range other addresses".into(),
         _ if context.mode >= Some(ProxyMode::Ipvs) => {
-            "make the Service anew with another address".into()
+            "delete the Service and create it again with another ClusterIP".into()
         }
         _ if context.config.settings.disabled && !one.rules.is_empty() => {
-            "the chart's enabled: true".into()
+            "turn the kill switch off: set enabled: true in the chart".into()
         }
         Some(rule) if one.host.is_presumed => format!("if a host outside is there, {rule}{cloak}"),
         Some(rule) => format!("{rule}{cloak}"),
         None => {
-            "no exclusion takes that Service's address; call the host by a name in externalDomains"
+            "no exclusion takes that Service's address, because the API server and the cluster \
+             DNS are never excluded; call the host by a name in externalDomains"
                 .into()
         }
     };
@@ -199,7 +203,7 @@ fn unchecked(context: &Context<'_>, hosts: &[Host], is_clear: bool) -> [Option<F
     let wide = Finding::new(
         Warn,
         "too-wide",
-        "these hold the whole Service range, so any Service may collide",
+        "these hold the whole Service range, so any Service may collide with a host in them",
     )
     .about(wide.map(cited))
     .fix("list the hosts or their subnets, or use externalDomains")
@@ -214,7 +218,7 @@ fn unchecked(context: &Context<'_>, hosts: &[Host], is_clear: bool) -> [Option<F
             format!("no address is known for {}", pluralize(unknown.len(), "name")),
         )
         .about(unknown)
-        .fix("put each beside its address in a --hosts file")
+        .fix("add each name to a --hosts file, on one line with its address")
         .if_any(),
         (is_clear && !known.is_empty()).then(|| {
             Finding::new(

@@ -55,12 +55,16 @@ pub fn explain(
         || config.policies_for(snapshot, from).any(|p| p.spec.cloak && p.spec.reaches(address));
     notes.extend(match (verdict.path, &backends, service) {
         (Disposition::PastKubeProxy, ..) if cloaked => None,
-        (Disposition::PastKubeProxy, Some(backends), _) if backends.is_empty() => {
-            Some("kube-proxy refuses this unless `cloak` is set".into())
-        }
-        (Disposition::PastKubeProxy, ..) => {
-            Some("kube-proxy in nftables mode refuses this unless `cloak` is set".into())
-        }
+        (Disposition::PastKubeProxy, Some(backends), _) if backends.is_empty() => Some(
+            "kube-proxy refuses this unless `cloak` is set, and NetworkPolicy then cannot \
+                  match the call by the host's real address"
+                .into(),
+        ),
+        (Disposition::PastKubeProxy, ..) => Some(
+            "kube-proxy in nftables mode refuses this unless `cloak` is set, and \
+                  NetworkPolicy then cannot match the call by the host's real address"
+                .into(),
+        ),
         (Disposition::Refused, Some(_), _) if config.problems.is_empty() => {
             Some("the address is in no Service range; correct --service-cidr".into())
         }

@@ -94,7 +94,10 @@ fn add() -> Result<(), (u32, String)> {
         }
         Err(error) => format!("the agent on this node does not answer: {error}"),
     };
-    Err((TRY_AGAIN_LATER, format!("rhumb holds the pod until its rules are in: {reason}")))
+    Err((
+        TRY_AGAIN_LATER,
+        format!("rhumb holds the pod back from starting until its rules are in place: {reason}"),
+    ))
 }
 
 fn folder() -> PathBuf {
