@@ -13,7 +13,7 @@ use rhumb_sandbox::{Agent, Cluster, KubeProxy, Result, Service, raise_descriptor
 /// Each pod has ports for about 28,000 connections, and finds them slowly past half of that.
 const PER_POD: usize = 10_000;
 /// How much more a connection may cost among many than among a tenth as many.
-const MOST_RATIO: f64 = 1.25;
+const MAX_RATIO: f64 = 1.25;
 /// Long enough for keepalive to give up on a connection whose probes are all lost.
 const IDLE: Duration = Duration::from_secs(180);
 const SERVICE: ([u8; 4], u16) = ([10, 0, 2, 2], 7000);
@@ -38,7 +38,7 @@ fn run() -> Result<()> {
     println!("|---|--:|--:|--:|--:|");
     for port_name in ["tcp", "http"] {
         let [few, many] = measure(port_name, count)?;
-        if many > few * MOST_RATIO {
+        if many > few * MAX_RATIO {
             return Err(format!("a connection costs {:.2} times as much", many / few).into());
         }
     }

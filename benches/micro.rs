@@ -55,7 +55,11 @@ fn updates(criterion: &mut Criterion, snapshot: &mut Snapshot, services: u32) {
     let and_back = added.iter().cloned().map(Change::Put).chain(deletions).collect();
     for (what, changes) in [("endpoint", vec![from(1), from(0)]), ("deployment", and_back)] {
         criterion.bench_function(&format!("snapshot/{what}/{services}"), |b| {
-            b.iter(|| changes.iter().for_each(|change| drop(snapshot.apply(change.clone()))));
+            b.iter(|| {
+                for change in &changes {
+                    snapshot.apply(change.clone());
+                }
+            });
         });
     }
 }

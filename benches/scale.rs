@@ -19,7 +19,7 @@ use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Result, Server, Transport, 
 const CHANGES: usize = 500;
 const ENROLMENTS: usize = 20;
 const PROBED: ([u8; 4], u16) = ([10, 0, 250, 1], 80);
-const PATIENCE: Duration = Duration::from_secs(10);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const ROWS: [&str; 8] = [
     "Agent's resident memory, MiB",
@@ -148,7 +148,7 @@ fn time_until(
     let start = Instant::now();
     change()?;
     while !done()? {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > CHANGE_TIMEOUT {
             return Err("a change had no effect".into());
         }
         thread::sleep(Duration::from_micros(200));

@@ -1,4 +1,6 @@
-//! `rhumb agent`
+//! `rhumb agent`: runs the node agent.
+//!
+//! It checks the flags, opens the source of the snapshot, and hands both to `rhumb-proxy`.
 
 use std::{
     collections::BTreeMap, net::SocketAddr, num::NonZero, path::PathBuf, thread, time::Duration,
@@ -36,7 +38,7 @@ pub struct Args {
     /// Install the CNI plugin here, to hold new pods until their rules are in
     #[arg(long, value_name = "DIR", requires = "cni_conf_dir")]
     cni_bin_dir: Option<PathBuf>,
-    /// And chain it to the network configuration here
+    /// Add the CNI plugin to the network configuration in this folder
     #[arg(long, value_name = "DIR", requires = "cni_bin_dir")]
     cni_conf_dir: Option<PathBuf>,
     /// The DaemonSet that runs the agent. If it is gone at SIGTERM, the node is cleaned up
@@ -130,9 +132,10 @@ fn pods(flags: Vec<PodFlag>) -> anyhow::Result<BTreeMap<Name, PathBuf>> {
                 "--pod {name}: {netns:?} is the network namespace of {other}"
             )));
         }
-        if pods.insert(name.clone(), netns).is_some() {
+        if pods.contains_key(&name) {
             return Err(bad_input(format!("--pod {name} is given twice")));
         }
+        pods.insert(name.clone(), netns);
     }
     Ok(pods)
 }

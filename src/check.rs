@@ -1,4 +1,6 @@
-//! `rhumb check`
+//! `rhumb check`: audits a cluster for address collisions, and for whatever else would stop rhumb.
+//!
+//! It reads the cluster and prints the findings. `rhumb-destination-check` makes them.
 
 use std::{io, io::Write, process::ExitCode, time::SystemTime};
 

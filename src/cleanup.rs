@@ -1,4 +1,6 @@
-//! `rhumb cleanup`
+//! `rhumb cleanup`: removes what agents have left on a node.
+//!
+//! `rhumb-capture` does the removing. With `--daemon-set` it is the chart's uninstall hook instead.
 
 use std::{
     io::{Write, stdout},

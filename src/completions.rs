@@ -1,4 +1,6 @@
-//! `rhumb completions`
+//! `rhumb completions`: prints a completion script for a shell.
+//!
+//! clap makes it from the same definitions that parse the flags.
 
 use std::io::{Write, stdout};
 

@@ -1,4 +1,6 @@
-//! `rhumb demo`
+//! `rhumb demo`: shows the overlap and the balancer, with and without rhumb.
+//!
+//! It runs the real agent in a sealed network from `rhumb-sandbox`, so it needs no root and no cluster.
 
 use std::{
     env,
@@ -168,7 +170,10 @@ fn observe(Overlap { cluster, client, web, .. }: &Overlap) -> anyhow::Result<Obs
     };
     let waited = thread::scope(|scope| {
         // Clients arrive one after another, as they do in life.
-        let start = |_| (thread::sleep(Duration::from_millis(15)), scope.spawn(session)).1;
+        let start = |_| {
+            thread::sleep(Duration::from_millis(15));
+            scope.spawn(session)
+        };
         let sessions: Vec<_> = (0..CONNECTIONS).map(start).collect();
         let ends = sessions
             .into_iter()

@@ -1,4 +1,6 @@
-//! `rhumb destination`
+//! `rhumb destination`: runs the destination service.
+//!
+//! It opens a source, adds the certificate authority, and serves the result to agents over gRPC.
 
 use std::net::SocketAddr;
 

@@ -1,6 +1,6 @@
 //! Tells a mistake in the user's flags or files, which exits with code 2, from any other failure.
 
-/// A fault in the user's flags or files, as against one in the machine.
+/// An error in the user's flags or files, as against one in the machine.
 #[derive(Debug)]
 pub struct BadInput(String);
 

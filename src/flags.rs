@@ -1,4 +1,7 @@
 //! Flags that several subcommands share.
+//!
+//! Each group is flattened into the subcommands that take it, so a flag has one name and one help text
+//! everywhere.
 
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
@@ -77,7 +80,7 @@ pub struct PolicyFlags {
     /// Masquerade as ip-masq-agent does, by its folder, file or ConfigMap manifest
     #[arg(long, value_name = "FILE_OR_DIR")]
     pub masquerade_config: Option<PathBuf>,
-    /// The same, by ConfigMaps that are watched through the API
+    /// Read the masquerade configuration from these ConfigMaps, which are watched through the API
     #[arg(long, value_name = "NS/NAME", value_delimiter = ',', conflicts_with_all = ["masquerade_config", "manifests"])]
     masquerade_config_map: Vec<Name>,
     /// off, permissive or strict, for namespaces with no rhumb.dev/mtls label [default: permissive]

@@ -1,4 +1,6 @@
 //! What `check` and `reserve` both read: a cluster, and the hosts outside it.
+//!
+//! It reads the cluster from the API server or from manifests, and the hosts from the `--hosts` files.
 
 use std::{
     collections::BTreeMap,
@@ -19,7 +21,7 @@ use crate::{error::bad_input, flags::ManifestsFlag, runtime::block_on, terminal:
 /// How many names are looked up at once.
 const LOOKUPS: usize = 16;
 /// How long all the lookups may take, should the resolver be silent.
-const PATIENCE: Duration = Duration::from_secs(60);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct InventoryFlags {
@@ -90,7 +92,7 @@ impl InventoryFlags {
 
 /// The system's resolver blocks and cannot be interrupted, so late threads are left behind.
 fn look_up(names: Vec<String>, progress: &Progress) -> BTreeMap<String, Vec<IpAddr>> {
-    let (count, deadline) = (names.len(), Instant::now() + PATIENCE);
+    let (count, deadline) = (names.len(), Instant::now() + LOOKUP_TIMEOUT);
     let (queue, (sender, answers)) = (Arc::new(Mutex::new(names)), mpsc::channel());
     for _ in 0..LOOKUPS.min(count) {
         let (queue, sender) = (queue.clone(), sender.clone());

@@ -1,4 +1,6 @@
 //! Which cluster a command reads.
+//!
+//! The subcommands that talk to the API server share these flags.
 
 use std::{path::PathBuf, sync::OnceLock};
 

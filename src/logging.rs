@@ -1,4 +1,6 @@
 //! Logs, on standard error.
+//!
+//! The two long-running subcommands, `agent` and `destination`, share these flags and this set-up.
 
 use std::io::{IsTerminal, stderr};
 

@@ -1,4 +1,6 @@
 //! The `rhumb` command: a file for each subcommand, with wiring and output only.
+//!
+//! This file picks the subcommand and the exit code. The work is done in the other crates.
 
 mod admin_client;
 mod agent;

@@ -1,4 +1,6 @@
-//! `rhumb probe`
+//! `rhumb probe`: asks for one HTTP page, for the chart's health checks.
+//!
+//! The image holds no other program that could.
 
 use std::{io, path::PathBuf, time::Duration};
 

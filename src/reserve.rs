@@ -1,4 +1,6 @@
-//! `rhumb reserve`
+//! `rhumb reserve`: prints the objects that keep Services off the addresses of outside hosts.
+//!
+//! It reads the same input as `rhumb check`. `rhumb-destination-check` makes the objects.
 
 use std::io::{Write, stdout};
 

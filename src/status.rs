@@ -1,4 +1,6 @@
-//! `rhumb status`
+//! `rhumb status`: prints what each agent says of itself and its pods.
+//!
+//! `rhumb check` gathers the same statuses through this module.
 
 use std::{io, io::Write, time::Duration};
 

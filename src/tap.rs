@@ -1,4 +1,6 @@
-//! `rhumb tap`
+//! `rhumb tap`: prints pods' connections and lookups as they happen.
+//!
+//! It follows the `/tap` page of each agent, and merges their lines.
 
 use std::{
     collections::BTreeMap,

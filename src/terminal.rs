@@ -1,4 +1,7 @@
 //! Text for people: progress on standard error, and paragraphs that fit 80 columns.
+//!
+//! The subcommands print through it, so that their output wraps alike and holds no control characters
+//! from a user's data.
 
 use std::io::{IsTerminal, Write, stderr};
 
@@ -31,7 +34,7 @@ impl Drop for Progress {
     }
 }
 
-/// The lines of `text`, folded to stand `indent` columns in. Later ones hang by `hang` more.
+/// The lines of `text`, wrapped to stand `indent` columns in. Later ones hang by `hang` more.
 pub fn wrap(text: &str, indent: usize, hang: &str) -> Vec<String> {
     let options = Options::new(WIDTH - indent)
         .subsequent_indent(hang)
@@ -40,7 +43,7 @@ pub fn wrap(text: &str, indent: usize, hang: &str) -> Vec<String> {
     textwrap::wrap(&escaped(text), options).into_iter().map(String::from).collect()
 }
 
-/// Prints a remark on standard error.
+/// Prints a warning on standard error.
 pub fn warn(text: &str) {
     let _ = writeln!(stderr(), "{}", wrap(text, 0, "  ").join("\n"));
 }

@@ -23,7 +23,7 @@ use tokio::{
 use crate::{client::Client, cpus::Cpus, setup::Mode};
 
 /// How long a run may overrun before what is left of it counts as failed.
-const PATIENCE: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub struct Load {
@@ -59,7 +59,7 @@ impl Load {
             rustix::thread::set_current_timer_slack(NonZero::new(1))?;
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             LocalSet::new().block_on(&runtime, async {
-                let clients = timeout(PATIENCE, self.connect(target)).await;
+                let clients = timeout(STALL_TIMEOUT, self.connect(target)).await;
                 let clients = clients.map_err(|_| "the first requests got no answer")??;
                 let before = cpu()?;
                 let (tally, _open) = self.drive(clients, length).await;
@@ -108,7 +108,7 @@ impl Load {
                 open.extend(client);
             }
         };
-        let _ = timeout(length + PATIENCE, finish).await;
+        let _ = timeout(length + STALL_TIMEOUT, finish).await;
         let mut tally = Tally { elapsed: start.elapsed(), ..tally.take() };
         match pacer {
             Some(pacer) => {

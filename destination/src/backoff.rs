@@ -1,4 +1,7 @@
 //! The pause between attempts to reach the API server or the destination service.
+//!
+//! The pause grows with each failure, and is partly random, so that a cluster's agents do not all
+//! return at once.
 
 use std::time::Duration;
 

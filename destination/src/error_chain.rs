@@ -1,4 +1,7 @@
 //! Prints an error together with its causes.
+//!
+//! The errors of tonic and kube keep their real cause several levels down, where `Display` alone would
+//! hide it.
 
 /// An error and its causes, which the network crates leave out of their own messages.
 pub(crate) fn describe(error: &dyn std::error::Error) -> String {

@@ -1,4 +1,7 @@
 //! What every source looks like to whoever reads it.
+//!
+//! A [`Feed`] carries updates from the source to an agent or to the destination service, and reports of
+//! the node's pods back.
 
 use std::{io, thread, time::Duration};
 

@@ -1,4 +1,7 @@
 //! Follows the manifests as they are edited.
+//!
+//! It is a source like the others, for agents with no cluster. `rhumb-destination-core` does the
+//! parsing.
 
 use std::{
     collections::BTreeSet,

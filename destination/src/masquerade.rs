@@ -1,4 +1,6 @@
 //! Reads ip-masq-agent's configuration, from files or ConfigMaps, and adds it to a feed's settings.
+//!
+//! The agent turns those settings into the node's masquerade table.
 
 use std::{io, path::PathBuf, time::Duration};
 
@@ -26,7 +28,7 @@ pub enum Source {
     ConfigMaps(Box<Access>, Vec<Name>),
 }
 
-/// The same feed, with the masquerade in its settings, and an update whenever that changes.
+/// Returns `feed` with the masquerade in its settings, and an update whenever that changes.
 pub fn attach(mut feed: Feed, source: Source) -> io::Result<Feed> {
     let (reports, signer) = (feed.reports.clone(), feed.signer.clone());
     let attached = Feed::spawn("masquerade", async move |FeedSender { updates, .. }| {

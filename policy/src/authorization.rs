@@ -1,4 +1,6 @@
 //! The `AuthorizationPolicy` resource: who may connect to a pod.
+//!
+//! This crate only parses and validates it. `rhumb-destination-core` applies it to a pod and a caller.
 
 use std::net::IpAddr;
 

@@ -1,4 +1,7 @@
 //! Address ranges as operators write them.
+//!
+//! Every range in a flag or a resource is parsed here, so that a mistake gets the same error
+//! everywhere.
 
 use std::{fmt, net::IpAddr, ops::Deref, str::FromStr};
 

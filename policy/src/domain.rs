@@ -1,4 +1,6 @@
 //! DNS domains as operators write them.
+//!
+//! A [`Domain`] is a suffix that external names end in, or the trust domain of an identity.
 
 use std::{fmt, str::FromStr};
 

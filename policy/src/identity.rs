@@ -1,4 +1,7 @@
 //! Who a pod is, and whether it has to prove it.
+//!
+//! An [`Identity`] is a namespace and a ServiceAccount. Certificates carry it as a SPIFFE ID, and
+//! AuthorizationPolicies name callers by it.
 
 use std::{
     collections::HashSet,
@@ -21,7 +24,7 @@ pub enum MtlsMode {
     /// Between pods that both accept it. Others get in as plaintext.
     #[default]
     Permissive,
-    /// The same, but plaintext TCP is refused.
+    /// Between pods that both accept it. Plaintext TCP is refused.
     Strict,
 }
 
@@ -51,12 +54,12 @@ impl Identity {
 
     /// The namespace.
     pub fn namespace(&self) -> &str {
-        self.0.split_once('/').unwrap_or_default().0
+        self.0.split_once('/').map_or("", |(namespace, _)| namespace)
     }
 
     /// The ServiceAccount's name.
     pub fn service_account(&self) -> &str {
-        self.0.split_once('/').unwrap_or_default().1
+        self.0.split_once('/').map_or("", |(_, name)| name)
     }
 }
 

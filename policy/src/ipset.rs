@@ -1,4 +1,6 @@
 //! Sets of addresses of both families.
+//!
+//! Exclusions and masquerade are worked out as an [`IpSet`], which then becomes a set in nftables.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},

@@ -1,4 +1,6 @@
 //! ip-masq-agent's configuration: which destinations see the node's address instead of the pod's.
+//!
+//! rhumb can take over that job on a node. This module parses the file; the agent writes the rules.
 
 use ipnet::IpNet;
 use serde::{Deserialize, de};
@@ -98,7 +100,9 @@ impl<'de> Deserialize<'de> for MasqueradeConfig {
                             config.link_local[index - 2] |=
                                 map.next_value::<Option<bool>>()?.unwrap_or_default()
                         }
-                        _ => _ = map.next_value::<de::IgnoredAny>()?,
+                        _ => {
+                            map.next_value::<de::IgnoredAny>()?;
+                        }
                     }
                 }
                 Ok(config)

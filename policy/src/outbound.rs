@@ -1,4 +1,7 @@
 //! The `OutboundPolicy` resource: which addresses belong to the network outside the cluster.
+//!
+//! This crate only parses and validates it. `rhumb-destination-core` merges the policies with the
+//! flags, and classifies by the result.
 
 use std::{fmt, net::IpAddr};
 

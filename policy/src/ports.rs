@@ -1,4 +1,6 @@
 //! Sets of port numbers, as annotations list them.
+//!
+//! Annotations such as the opaque ports use them, and so do the rules of an AuthorizationPolicy.
 
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
@@ -33,13 +35,13 @@ impl PortSet {
     /// Reads a comma-separated list of ports, ranges, and the names that `named` knows.
     /// Bad entries are left out, and the reason for each is returned.
     pub fn read(text: &str, named: impl Fn(&str) -> Option<u16>) -> (Self, Vec<String>) {
-        let mut faults = Vec::new();
+        let mut errors = Vec::new();
         let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
         let ranges = entries.filter_map(|entry| {
             let by_name = named(entry).and_then(|port| PortRange::new(port, port));
-            by_name.or_else(|| entry.parse().map_err(|error| faults.push(error)).ok())
+            by_name.or_else(|| entry.parse().map_err(|error| errors.push(error)).ok())
         });
-        (ranges.collect(), faults)
+        (ranges.collect(), errors)
     }
 
     /// Whether the set has no port.
@@ -152,10 +154,10 @@ mod tests {
     #[test]
     fn a_list_takes_ports_ranges_and_names_and_survives_bad_entries() {
         let text = " 25, 8000 - 8100,,8101,db,65535, 0,9-8,70000,1\u{2013}2,web";
-        let (set, faults) = PortSet::read(text, |name| (name == "db").then_some(5432));
+        let (set, errors) = PortSet::read(text, |name| (name == "db").then_some(5432));
         assert_eq!(set.to_string(), "25,5432,8000-8101,65535");
         assert_eq!([24, 25, 8101, 8102].map(|port| set.contains(port)), [false, true, true, false]);
-        assert_eq!(faults.len(), 5);
-        assert!(faults[3].contains("an en dash"), "{faults:?}");
+        assert_eq!(errors.len(), 5);
+        assert!(errors[3].contains("an en dash"), "{errors:?}");
     }
 }

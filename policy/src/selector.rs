@@ -1,4 +1,6 @@
 //! Kubernetes label selectors.
+//!
+//! Both kinds of policy choose their pods with one.
 
 use std::collections::BTreeMap;
 

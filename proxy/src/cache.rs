@@ -1,4 +1,7 @@
 //! The agent's copy of the cluster, and what it derives from it. A change costs what it touches.
+//!
+//! The control loop gives it each update. It publishes the new balancers to the workers, and lends a
+//! [`Planner`] to the reconciler.
 
 use std::{
     collections::BTreeSet,
@@ -210,7 +213,9 @@ impl ClusterCache {
                 touched.cluster_ips.extend(&service.cluster_ips);
                 touched.config |= service.cluster_ips.iter().any(clashes);
             }
-            Object::Slice(slice) => drop(touched.services.insert(slice.service.clone())),
+            Object::Slice(slice) => {
+                touched.services.insert(slice.service.clone());
+            }
             Object::Pod(pod) => {
                 touched.cluster_ips.extend(
                     pod.addresses.iter().filter(|a| self.state.snapshot.service_at(**a).is_some()),

@@ -1,4 +1,7 @@
 //! The agent's side of the CNI plugin: new pods wait here until they may start.
+//!
+//! Each request reaches the control loop as a [`PendingAdd`], which the loop answers once the pod's
+//! rules are in. The plugin itself is in `rhumb-capture`.
 
 use std::{
     io,

@@ -53,7 +53,7 @@ impl Collisions {
 
     /// Forgets the collisions that a policy, or the deletion of a Service, has put right.
     pub(crate) fn forget_fixed(&mut self, cluster: &ClusterState, pods: &PodSet) {
-        // With no pod to judge by, nothing is known to be right, and each Job would report it anew.
+        // With no pod to check by, nothing is known to be right, and each Job would report it anew.
         if pods.enrolled().next().is_some() {
             self.0.retain(|collision| is_current(collision, cluster, pods));
         }

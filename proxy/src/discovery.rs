@@ -1,4 +1,6 @@
 //! Which pods should be enrolled, and where their network namespaces are.
+//!
+//! Its answer, [`DesiredPods`], is the input to each pass of the reconciler.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -102,7 +104,9 @@ impl PodDiscovery {
             match self.membership(snapshot, pod) {
                 _ if self.named.contains_key(&pod.name) => continue,
                 Membership::Out => continue,
-                Membership::Observe => drop(desired.observed.insert(pod.name.clone())),
+                Membership::Observe => {
+                    desired.observed.insert(pod.name.clone());
+                }
                 Membership::Enrolled => {}
             }
             if let Some(record) =
@@ -128,7 +132,7 @@ impl PodDiscovery {
                 .find(|((path, _), has)| is_own && has.contains(&address) && is_free(path))
             {
                 Some(((path, _), _)) => {
-                    drop(desired.located.insert(pod.name.clone(), path.clone()))
+                    desired.located.insert(pod.name.clone(), path.clone());
                 }
                 None if pod.terminating => {}
                 None => desired.unlocated.push(pod.name.clone()),

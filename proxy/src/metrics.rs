@@ -1,4 +1,7 @@
-//! Prometheus metrics. A request only adds to its route's counters; labels are made when scraped.
+//! Prometheus metrics. A request only adds to its Service's counters; labels are made when scraped.
+//!
+//! This module has the control loop's own metrics, and registers the data plane's collectors beside
+//! them.
 
 use std::sync::{Arc, atomic::AtomicU64};
 

@@ -1,4 +1,6 @@
 //! How the agent is run, and why it may not be.
+//!
+//! `rhumb agent` fills [`Options`] from its flags, and passes them to [`crate::run`].
 
 use std::{
     collections::BTreeMap, io, net::SocketAddr, num::NonZero, path::PathBuf, time::Duration,

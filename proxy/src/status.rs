@@ -55,14 +55,10 @@ impl StatusView<'_> {
 
     pub(crate) fn set_gauges(&self) {
         let Self { metrics, reconciler, .. } = self;
-        let pods = &reconciler.pods;
-        let working = pods
-            .current
-            .keys()
-            .filter(|pod| !pods.failures.contains_key(pod) && !pods.is_enrolling(pod));
-        let observed = working.clone().filter(|pod| pods.observed.contains(pod)).count();
-        metrics.pods_enrolled.set((working.count() - observed) as i64);
-        metrics.pods_observed.set(observed as i64);
+        let count =
+            |mode| reconciler.pods.reached.values().filter(|of| **of == mode).count() as i64;
+        metrics.pods_enrolled.set(count(EnrolmentMode::Enrolled));
+        metrics.pods_observed.set(count(EnrolmentMode::Observed));
         metrics.pods_failed.set(self.failed_pods().count() as i64);
         let others = [
             self.progress.rejected.is_some(),
@@ -174,7 +170,8 @@ impl StatusView<'_> {
         }
         let failure = pods.failures.get(name);
         if failure.is_none() && (managed.is_none() || pods.is_enrolling(name)) {
-            return None;
+            let was_observed = pods.reached.get(name) == Some(&EnrolmentMode::Observed);
+            return was_observed.then_some(EnrolmentStatus::Observed);
         }
         if pods.observed.contains(name) {
             return Some(match failure.or(managed.and_then(|pod| pod.flow_log.error())) {

@@ -1,4 +1,6 @@
 //! The real agent, running on the sandbox's node.
+//!
+//! Tests, benchmarks and the demo start it as a process, and read its log and its admin pages.
 
 use std::{
     fs::{self, File},
@@ -35,7 +37,7 @@ impl Agent {
         Self::start_on(&cluster.node, rhumb, cluster, pods, flags)
     }
 
-    /// The same, on any node. Its admin address is on that node.
+    /// Starts an agent on `node`, and waits until it is ready. Its admin address is on that node.
     pub fn start_on(
         node: &Host,
         mut rhumb: Command,

@@ -1,4 +1,6 @@
 //! Clients that report who answered.
+//!
+//! They run inside a [`Host`], and call a [`crate::Server`].
 
 use std::{
     fmt,
@@ -10,7 +12,7 @@ use std::{
 use crate::Host;
 
 /// How long silence is waited out. It covers one lost SYN.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// TCP or UDP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +64,7 @@ impl Host {
 
     /// Opens a TCP connection whose reads and writes give up after ten seconds.
     pub fn connect(&self, target: impl Into<SocketAddr>) -> io::Result<TcpStream> {
-        let stream = self.run(|| TcpStream::connect_timeout(&target.into(), PATIENCE))?;
+        let stream = self.run(|| TcpStream::connect_timeout(&target.into(), ANSWER_TIMEOUT))?;
         stream.set_read_timeout(Some(Duration::from_secs(10)))?;
         stream.set_write_timeout(Some(Duration::from_secs(10)))?;
         stream.set_nodelay(true)?;
@@ -103,7 +105,7 @@ fn datagram(target: SocketAddr) -> io::Result<String> {
     let any: IpAddr =
         if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     socket.connect(target)?;
     socket.send(b"who?")?;
     let mut reply = [0; 128];

@@ -1,4 +1,6 @@
 //! A nameserver with a few fixed names, and a client for it.
+//!
+//! It stands in for the cluster's DNS, and for the company's.
 
 use std::{
     net::{IpAddr, SocketAddr, UdpSocket},

@@ -1,4 +1,6 @@
 //! A host: a network namespace, and ways to do things in it.
+//!
+//! Nodes, pods and on-prem machines are all hosts. [`crate::Cluster`] joins them up.
 
 use std::{
     fs, io,

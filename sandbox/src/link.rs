@@ -1,4 +1,6 @@
 //! Links, addresses and routes, over netlink.
+//!
+//! The cluster is wired with these, so the demo needs no `ip` program.
 
 use std::{
     net::IpAddr,

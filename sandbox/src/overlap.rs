@@ -1,4 +1,7 @@
 //! The problem that rhumb solves, ready built.
+//!
+//! It is a cluster whose Service range overlaps an on-prem network. The demo and most end-to-end tests
+//! start from it.
 
 use std::{net::SocketAddr, sync::Arc, thread};
 

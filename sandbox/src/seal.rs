@@ -1,4 +1,6 @@
 //! Leaves the machine's network for good, and gains the right to build others.
+//!
+//! A process calls this before it builds any network, so that nothing it builds can reach a real one.
 
 use std::{fs, io};
 

@@ -1,4 +1,6 @@
 //! A server that says who it is, and who called.
+//!
+//! Tests put one behind each address, and so can tell where a call really went.
 
 use std::{
     io::{self, BufRead, BufReader, Write},

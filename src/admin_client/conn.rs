@@ -1,4 +1,6 @@
 //! Asks one agent for a page, and reads its lines.
+//!
+//! It hides whether the agent is reached through the API server or at an address.
 
 use std::{net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
 

@@ -1,4 +1,6 @@
 //! Asks or follows many agents at once.
+//!
+//! `status`, `tap` and `top` use it to cover the whole cluster.
 
 use std::time::Duration;
 

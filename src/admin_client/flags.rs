@@ -1,4 +1,6 @@
 //! Finding the agents: through the API server under the user's own rights, or at an address.
+//!
+//! Every subcommand that asks an agent takes these flags.
 
 use anyhow::bail;
 use rhumb_destination::{

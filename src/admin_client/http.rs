@@ -1,4 +1,6 @@
 //! One HTTP request to an agent's admin page, on a connection that the caller has made.
+//!
+//! [`super::conn`] and `rhumb probe` both use it.
 
 use std::{io, pin::Pin};
 

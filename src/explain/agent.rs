@@ -1,4 +1,7 @@
 //! Puts the question to the agent that serves the pod.
+//!
+//! `rhumb explain` does this unless it is given a source of its own, since only the agent can look a
+//! name up as the pod would.
 
 use std::{fmt::Write, net::SocketAddr, time::Duration};
 

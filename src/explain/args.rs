@@ -1,4 +1,6 @@
 //! The flags of `rhumb explain`.
+//!
+//! They also decide whether a running agent is asked, or a snapshot is read here.
 
 use std::net::IpAddr;
 

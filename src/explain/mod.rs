@@ -1,4 +1,6 @@
-//! `rhumb explain`
+//! `rhumb explain`: says where a pod's call would go, and why.
+//!
+//! It asks the pod's agent, or reads a snapshot itself, and prints the explanation that comes back.
 
 mod agent;
 mod args;
@@ -139,7 +141,9 @@ async fn read_cluster(settings: Settings) -> anyhow::Result<(Snapshot, Config)> 
     {
         Some(Update::Changes { settings, changes }) => {
             let mut snapshot = Snapshot::default();
-            changes.into_iter().for_each(|change| drop(snapshot.apply(change)));
+            for change in changes {
+                snapshot.apply(change);
+            }
             let config = Config::resolve(&settings, &snapshot);
             Ok((snapshot, config))
         }

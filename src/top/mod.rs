@@ -1,4 +1,6 @@
-//! `rhumb top`
+//! `rhumb top`: shows the traffic to each Service and endpoint, live.
+//!
+//! It follows the `/top` page of each agent, and [`table`] adds up their readings.
 
 mod table;
 

@@ -1,4 +1,7 @@
 //! Adds up the nodes' readings, and lays them out.
+//!
+//! It is pure, so it is tested without agents. The parent module gathers the readings and draws the
+//! result.
 
 use std::collections::BTreeMap;
 

@@ -1,3 +1,5 @@
+//! What the end-to-end tests share: ready-made networks, and ways to read an agent's metrics.
+
 use std::{
     fs,
     io::{Read, Write},

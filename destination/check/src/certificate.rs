@@ -1,4 +1,6 @@
 //! When the destination service's certificate ends.
+//!
+//! [`crate::installed`] reports this along with the rest of an installation's health.
 
 use jiff::Timestamp;
 use x509_parser::pem::Pem;

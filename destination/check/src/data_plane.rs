@@ -1,4 +1,7 @@
 //! How a cluster carries Services, as far as its API objects say.
+//!
+//! kube-proxy's mode decides which collisions break a call, so most other parts of the check ask for
+//! it.
 
 use std::fmt;
 

@@ -1,4 +1,6 @@
 //! One line of `rhumb check`: what was found, how much it matters, and what to do.
+//!
+//! Every part of the check returns these, and [`crate::report`] collects them.
 
 use serde::Serialize;
 
@@ -36,12 +38,12 @@ impl Finding {
         Self { level, check, message: message.into(), items: Vec::new(), fix: None }
     }
 
-    /// The same, about these.
+    /// Adds the objects or hosts that the finding is about.
     pub fn about(self, items: impl IntoIterator<Item = impl ToString>) -> Self {
         Self { items: items.into_iter().map(|item| item.to_string()).collect(), ..self }
     }
 
-    /// The same, with what to do.
+    /// Adds what the user should do about the finding.
     pub fn fix(self, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..self }
     }

@@ -1,4 +1,6 @@
 //! The policy that fixes the collisions, and what it and those in force would cost.
+//!
+//! It is made from the verdicts of [`crate::collisions`], and is what `rhumb check -o policy` prints.
 
 use std::collections::BTreeSet;
 
@@ -35,7 +37,9 @@ impl SuggestedPolicy {
         };
         for one in verdicts.iter().filter(is_due).filter(|_| context.mode < Some(ProxyMode::Ipvs)) {
             match Rule::of(one) {
-                Some(Rule::Domain(domain)) => drop(domains.insert(domain)),
+                Some(Rule::Domain(domain)) => {
+                    domains.insert(domain);
+                }
                 Some(Rule::Exclude(range)) => nets.push(*range),
                 None => continue,
             }

@@ -1,4 +1,6 @@
 //! Words and YAML for the commands that print findings.
+//!
+//! The parts of the check share these, so that their counts and lists read alike.
 
 use serde_json::Value;
 

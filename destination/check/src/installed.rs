@@ -1,4 +1,7 @@
 //! Whether an installed rhumb is healthy, by what the API shows of it.
+//!
+//! This is one section of [`crate::report`]. What the agents say of themselves is checked in
+//! `rhumb-proxy`.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -298,7 +301,9 @@ impl Inventory {
             settings.service_cidrs.clone_from(&self.probed);
         }
         let mut snapshot = self.snapshot.clone();
-        not_as_written(self).into_iter().for_each(|change| drop(snapshot.apply(change)));
+        for change in not_as_written(self) {
+            snapshot.apply(change);
+        }
         Config::resolve(&settings, &snapshot)
     }
 }

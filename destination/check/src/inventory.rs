@@ -1,4 +1,6 @@
 //! What is known of a cluster: a snapshot, and the objects that routing has no use for.
+//!
+//! It is filled from the API server or from a dump, and is all that the check knows of the cluster.
 
 use std::{collections::BTreeMap, net::IpAddr, path::Path};
 
@@ -82,7 +84,9 @@ impl Inventory {
     pub fn take(&mut self, group: &str, kind: &str, object: &Value) {
         let known = Kind::ALL.into_iter().find(|k| k.group() == group && k.as_str() == kind);
         match known.map(|known| known.decode(object)) {
-            Some(Ok(decoded)) => drop(self.snapshot.apply(Change::Put(decoded))),
+            Some(Ok(decoded)) => {
+                self.snapshot.apply(Change::Put(decoded));
+            }
             // A bad policy's own status says why.
             Some(Err(error)) if group != Kind::OutboundPolicy.group() => {
                 self.missed(&format!("{kind} {}", name_of(object)), &error.to_string());

@@ -1,11 +1,11 @@
 //! Reads fields of Kubernetes objects that are kept as plain JSON.
 //!
 //! The check looks at many kinds, and at dumps from any release. A field that is missing reads as
-//! empty, and is then not judged.
+//! empty, and is then not checked.
 
 use serde_json::Value;
 
-/// The text at a JSON pointer, or nothing. A survey is lenient: what is not there is not judged.
+/// The text at a JSON pointer, or nothing. An inventory is lenient: what is not there is not checked.
 pub(crate) fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
     value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
@@ -18,10 +18,28 @@ pub(crate) fn each<'a>(
     value.pointer(pointer).and_then(Value::as_array).into_iter().flatten()
 }
 
-/// `major.minor` of a version such as `v1.29.4-eks` or `5.15.0-1064-azure`.
-pub(crate) fn release(version: &str) -> Option<(u32, u32)> {
+/// A release of Kubernetes or Linux, without its patch level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Release {
+    pub(crate) major: u32,
+    pub(crate) minor: u32,
+}
+
+/// The first Kubernetes in which ServiceCIDR and IPAddress objects are on by default.
+pub(crate) const FIRST_WITH_SERVICE_CIDRS: Release = Release { major: 1, minor: 33 };
+
+impl std::fmt::Display for Release {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+/// The release of a version such as `v1.29.4-eks` or `5.15.0-1064-azure`.
+pub(crate) fn release(version: &str) -> Option<Release> {
     let mut numbers = version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    let major = numbers.next()?.parse().ok()?;
+    let minor = numbers.next()?.parse().ok()?;
+    Some(Release { major, minor })
 }
 
 /// The words of a container's command line. Some are wrapped in `sh -c`.

@@ -1,4 +1,6 @@
 //! What Linkerd does in this cluster that rhumb would not.
+//!
+//! This is one section of [`crate::report`], for a team that is about to move over.
 
 use std::collections::BTreeSet;
 

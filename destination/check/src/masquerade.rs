@@ -1,4 +1,6 @@
 //! Other components that masquerade pods' traffic. They are named, and left alone.
+//!
+//! This is one section of [`crate::report`].
 
 use serde_json::Value;
 

@@ -1,4 +1,6 @@
 //! Whether rhumb can run here, and how much of the cluster could be seen.
+//!
+//! This is one section of [`crate::report`]: the versions, the container runtime and kube-proxy's mode.
 
 use std::collections::BTreeSet;
 
@@ -13,12 +15,12 @@ use crate::{
         Level::{Fail, Ok, Warn},
     },
     inventory::Inventory,
-    json::{release, text},
+    json::{Release, release, text},
 };
 
-const OLDEST_KUBERNETES: (u32, u32) = (1, 29);
-/// The first with tables that end with their owner.
-const OLDEST_LINUX: (u32, u32) = (5, 13);
+const OLDEST_KUBERNETES: Release = Release { major: 1, minor: 29 };
+/// The first release whose nftables tables can be removed when their owner exits.
+const OLDEST_LINUX: Release = Release { major: 5, minor: 13 };
 
 /// What a check lacks without each kind: its name in RBAC, its own, and the loss.
 const LOSSES: [(&str, &str, &str); 6] = [
@@ -40,7 +42,7 @@ pub(crate) fn findings(context: &Context<'_>) -> Vec<Finding> {
 
 impl Inventory {
     /// The API server's release or, in a dump, that of the newest kubelet.
-    pub(crate) fn kubernetes(&self) -> Option<(u32, u32)> {
+    pub(crate) fn kubernetes(&self) -> Option<Release> {
         let kubelets =
             self.all("Node").filter_map(|(_, node)| release(info(node, "kubeletVersion")));
         self.version.as_deref().and_then(release).or(kubelets.max())
@@ -57,15 +59,14 @@ fn info<'a>(node: &'a Value, field: &str) -> &'a str {
 
 /// What is known and supported.
 fn summary(Context { inventory, mode, .. }: &Context<'_>) -> Option<Finding> {
-    let dotted = |(major, minor)| format!("{major}.{minor}");
     let kernels: BTreeSet<_> = inventory
         .linux_nodes()
         .filter_map(|(_, node)| release(info(node, "kernelVersion")))
         .collect();
-    let kernels: Vec<_> = kernels.range(OLDEST_LINUX..).copied().map(dotted).collect();
+    let kernels: Vec<_> = kernels.range(OLDEST_LINUX..).map(Release::to_string).collect();
     let kubernetes = inventory.kubernetes().filter(|release| *release >= OLDEST_KUBERNETES);
     let parts = [
-        kubernetes.map(|release| format!("Kubernetes {}", dotted(release))),
+        kubernetes.map(|release| format!("Kubernetes {release}")),
         mode.filter(|mode| *mode < ProxyMode::Ipvs).map(|mode| mode.to_string()),
         (!kernels.is_empty()).then(|| format!("Linux {}", kernels.join(" and "))),
     ];
@@ -83,16 +84,10 @@ fn unsupported(Context { inventory, mode, .. }: &Context<'_>) -> [Option<Finding
     let windows =
         inventory.all("Node").filter(|(_, node)| info(node, "operatingSystem") == "windows");
     [
-        inventory.kubernetes().filter(|release| *release < OLDEST_KUBERNETES).map(
-            |(major, minor)| {
-                Finding::new(
-                    Fail,
-                    "kubernetes",
-                    format!("Kubernetes {major}.{minor} is not supported"),
-                )
+        inventory.kubernetes().filter(|release| *release < OLDEST_KUBERNETES).map(|release| {
+            Finding::new(Fail, "kubernetes", format!("Kubernetes {release} is not supported"))
                 .fix("upgrade to 1.29 or later")
-            },
-        ),
+        }),
         match mode {
             Some(ProxyMode::Iptables | ProxyMode::Nftables) => None,
             Some(mode) => Some(

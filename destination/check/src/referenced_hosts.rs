@@ -1,4 +1,6 @@
 //! The outside hosts that a cluster itself mentions, and the addresses of those that are only names.
+//!
+//! They let `rhumb check` find collisions when the user has no list of hosts to give it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -40,7 +40,7 @@ pub struct Report {
     pub policy: Option<Value>,
 }
 
-/// Checks a cluster against the hosts outside it. `mode` overrides what the survey shows.
+/// Checks a cluster against the hosts outside it. `mode` overrides what the inventory shows.
 pub fn check(
     inventory: &Inventory,
     settings: &Settings,

@@ -1,4 +1,6 @@
 //! The objects that keep Kubernetes from giving an outside host's address to a Service.
+//!
+//! This is `rhumb reserve`. It only makes the objects, and the user applies them.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -12,6 +14,7 @@ use crate::{
     holder::{Holder, LABEL},
     hosts::host::Host,
     inventory::Inventory,
+    json::FIRST_WITH_SERVICE_CIDRS,
 };
 
 /// Placeholders have a namespace of their own, or every pod beside them would get their variables.
@@ -156,7 +159,8 @@ pub fn reserve(
 
 /// The API version of IPAddress, if the allocator reads those. It then makes a ServiceCIDR too.
 fn ip_address_version(inventory: &Inventory) -> Option<&str> {
-    let by_default = inventory.kubernetes().is_some_and(|release| release >= (1, 33));
+    let by_default =
+        inventory.kubernetes().is_some_and(|release| release >= FIRST_WITH_SERVICE_CIDRS);
     let allocates = inventory.has_service_cidrs() || inventory.missed.contains_key("servicecidrs");
     match inventory.served.get("ServiceCIDR").filter(|version| allocates && !version.is_empty()) {
         Some(version) => Some(version),

@@ -99,9 +99,11 @@ impl AliasPrefixes {
             };
             let new = AliasRange { real, external: image(external)?, service: image(service)? };
             for old in &made {
-                let clashes =
+                let overlapping =
                     [overlap(old.external, new.external), overlap(old.service, new.service)];
-                if let Some((prefix, _)) = prefixes.iter().zip(clashes).find(|(_, clash)| *clash) {
+                if let Some((prefix, _)) =
+                    prefixes.iter().zip(overlapping).find(|(_, overlaps)| *overlaps)
+                {
                     return Err(AliasError::Ambiguous(old.real, real, *prefix));
                 }
             }

@@ -1,4 +1,7 @@
 //! What operators write on pods, Services and namespaces to change how they are treated.
+//!
+//! [`crate::decode`] parses them as it reads an object, and the snapshot keeps only the result. A bad
+//! value is recorded with its object, and never rejects it.
 
 use std::{collections::BTreeMap, ops::Deref, sync::LazyLock};
 
@@ -75,8 +78,8 @@ impl Overrides {
             let (key, value) = keys.iter().find_map(|key| annotations.get_key_value(*key))?;
             let (set, bad) = PortSet::read(&text(value), named);
             // One is enough to act on, and an annotation can be 256 KiB of them.
-            faults.extend(bad.first().map(|fault| {
-                format!("{key}: {}; it is ignored", &fault[..fault.floor_char_boundary(200)])
+            faults.extend(bad.first().map(|error| {
+                format!("{key}: {}; it is ignored", &error[..error.floor_char_boundary(200)])
             }));
             Some(set)
         };
@@ -89,13 +92,13 @@ impl Overrides {
         }
     }
 
-    /// The same for a namespace, with its mode: the stronger, if label and annotation differ.
+    /// Reads a namespace's overrides and its mTLS mode. The mode is the stronger one, if label and annotation differ.
     pub(crate) fn of_namespace(annotations: &BTreeMap<String, Value>, labels: &Labels) -> Self {
         let mut overrides = Self::read(annotations, |_| None);
         let written = [annotations.get(MTLS).map(text), labels.get(MTLS).map(ToString::to_string)];
         let modes = written.iter().flatten().map(|text| {
-            text[..text.floor_char_boundary(63)].parse().unwrap_or_else(|fault| {
-                overrides.faults.push(format!("{MTLS}: {fault}; it counts as strict"));
+            text[..text.floor_char_boundary(63)].parse().unwrap_or_else(|error| {
+                overrides.faults.push(format!("{MTLS}: {error}; it counts as strict"));
                 MtlsMode::Strict
             })
         });

@@ -1,4 +1,7 @@
 //! Who may connect to a pod, and which pods speak mTLS. The kernel rules are made from this.
+//!
+//! An [`Inbound`] is one pod's rules. The data plane asks it about each mTLS caller, and the agent
+//! compiles it to nftables for plaintext ones.
 
 use std::{collections::BTreeSet, fmt, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
@@ -57,7 +60,7 @@ pub struct PlaintextRule {
 }
 
 impl Inbound {
-    /// Judges a caller. One that is plaintext has no identity.
+    /// Checks a caller. One that is plaintext has no identity.
     pub fn authorize(&self, caller: Option<&Identity>, source: IpAddr, port: u16) -> Decision {
         let source = source.to_canonical();
         if caller.is_none() && self.node_addresses.contains(&source) {

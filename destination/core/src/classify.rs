@@ -1,4 +1,6 @@
 //! The one function that says what a target is. The kernel rules are tested against it.
+//!
+//! It reads a [`Snapshot`] and a [`Config`], and nothing else. `rhumb explain` prints its verdict.
 
 use std::{
     fmt,

@@ -1,4 +1,7 @@
 //! The policy in force: flags and objects, checked against the cluster's ranges.
+//!
+//! [`Config::resolve`] builds it from the settings and the snapshot. The classifier, the DNS resolver
+//! and the agent's rules all read it.
 
 use std::{net::IpAddr, sync::Arc};
 

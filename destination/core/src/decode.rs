@@ -1,4 +1,7 @@
 //! The Kubernetes wire format. Only the fields named here are ever kept.
+//!
+//! The manifests and the API watch both come through here, so an object means the same from either
+//! source.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 

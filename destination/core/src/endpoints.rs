@@ -1,4 +1,7 @@
 //! Which endpoints of a Service a node should use, by kube-proxy's rules.
+//!
+//! The agent's balancer chooses among these. Following kube-proxy means that enrolment does not change
+//! where a call may go.
 
 use std::net::{IpAddr, SocketAddr};
 

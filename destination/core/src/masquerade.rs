@@ -44,7 +44,7 @@ impl Masquerade {
             .and_then(|files| parse(files).map_err(|error| error.to_string()))
         {
             Ok(config) => Self { destinations: Some(config.destinations().cidrs()), fault: None },
-            Err(fault) => Self { destinations: self.destinations.clone(), fault: Some(fault) },
+            Err(error) => Self { destinations: self.destinations.clone(), fault: Some(error) },
         }
     }
 }

@@ -1,4 +1,7 @@
 //! How objects are named and told apart.
+//!
+//! A [`Name`] is the key of every object in the snapshot. A [`Uid`] tells a new object from an older
+//! one of the same name.
 
 use std::{fmt, str::FromStr, sync::Arc};
 

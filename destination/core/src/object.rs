@@ -1,4 +1,6 @@
 //! Kubernetes objects, cut down to what routing needs.
+//!
+//! These are what a [`crate::Snapshot`] holds, and what the destination service sends to agents.
 
 use std::{
     fmt,

@@ -1,4 +1,7 @@
 //! The cluster's state, indexed by address.
+//!
+//! Sources change it one [`Change`] at a time, and everything else in this crate is a function of it. A
+//! copy is cheap, since it shares the parts that have not changed.
 
 use std::{net::IpAddr, ops::RangeInclusive, sync::Arc};
 
@@ -195,11 +198,21 @@ impl Snapshot {
                 self.pods_by_address.insert(&pod.addresses, &name);
                 self.pods.insert(name, pod);
             }
-            Object::Node(node) => drop(self.nodes.insert(name, node)),
-            Object::Namespace(namespace) => drop(self.namespaces.insert(name, namespace)),
-            Object::ServiceCidr(cidr) => drop(self.service_cidrs.insert(name, cidr)),
-            Object::Policy(policy) => drop(self.policies.insert(name, policy)),
-            Object::Authorization(policy) => drop(self.authorizations.insert(name, policy)),
+            Object::Node(node) => {
+                self.nodes.insert(name, node);
+            }
+            Object::Namespace(namespace) => {
+                self.namespaces.insert(name, namespace);
+            }
+            Object::ServiceCidr(cidr) => {
+                self.service_cidrs.insert(name, cidr);
+            }
+            Object::Policy(policy) => {
+                self.policies.insert(name, policy);
+            }
+            Object::Authorization(policy) => {
+                self.authorizations.insert(name, policy);
+            }
         }
     }
 

@@ -1,4 +1,7 @@
 //! Decides who gets which certificate.
+//!
+//! An agent gets certificates only for the pods on its own node. [`super::leaf`] signs them, with the
+//! issuer that [`super::rotation`] says is current.
 
 use std::{
     sync::Arc,
@@ -66,7 +69,7 @@ impl Authority {
         Self { shared: Some(shared.clone()), ..self }
     }
 
-    /// The same feed, with trust roots in its settings and this as its signer.
+    /// Returns `feed` with trust roots in its settings and this as its signer.
     ///
     /// An issuer that is bad to begin with is an error. After that, the last good one stands.
     pub async fn attach(&self, mut feed: Feed, source: IssuerSource) -> Result<Feed, IssuerError> {
@@ -123,7 +126,8 @@ impl Authority {
             }
             self.expiry.set(issuer.expires);
             state.snapshot = reader.advance(changes).clone();
-            (state.settings, state.issuer) = (Some(settings.clone()), Some(issuer.clone()));
+            state.settings = Some(settings.clone());
+            state.issuer = Some(issuer.clone());
         });
         update
     }
@@ -140,7 +144,8 @@ impl Authority {
             let found = state.snapshot.pod(pod);
             found.is_some_and(|pod| !pod.finished && node.is_none_or(|node| pod.node == node))
         };
-        drop(timeout(NEW_POD_TIMEOUT, state.wait_for(is_due)).await);
+        // Whether or not the pod came in time, `grant` gives the answer.
+        let _ = timeout(NEW_POD_TIMEOUT, state.wait_for(is_due)).await;
         let granted = state.borrow().grant(pod, node);
         let signed = granted.and_then(|(issuer, claims)| {
             let key = leaf::requested_key(csr).map_err(SignError::Refused)?;

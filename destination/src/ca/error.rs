@@ -1,4 +1,6 @@
 //! Why the certificate authority has no issuer.
+//!
+//! The modules that read and validate the issuer all report through this one error.
 
 use std::io;
 

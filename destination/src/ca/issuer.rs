@@ -1,4 +1,6 @@
 //! From PEM to an issuer that is known to work.
+//!
+//! [`super::source`] reads the PEM, and [`super::authority`] signs with the result.
 
 use std::{sync::Arc, time::Duration};
 
@@ -38,7 +40,8 @@ pub(crate) fn new_root() -> Result<(String, String), rcgen::Error> {
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     let now = ASN1Time::now().to_datetime();
-    (params.not_before, params.not_after) = (now - DAY, now + 3653 * DAY);
+    params.not_before = now - DAY;
+    params.not_after = now + 3653 * DAY;
     let key = KeyPair::generate()?;
     Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
 }

@@ -1,4 +1,7 @@
 //! Changes issuers and roots in an order that fails no connection. It reads no clock of its own.
+//!
+//! A new root is handed out before anything is signed under it. [`super::authority`] feeds this module
+//! the issuers that it reads, and the time.
 
 use std::{
     sync::Arc,

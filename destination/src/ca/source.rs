@@ -1,4 +1,6 @@
 //! Where the issuer comes from, and how changes to it are noticed.
+//!
+//! [`super::authority`] owns a [`Reader`], and passes each new issuer on to the rotation.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -83,7 +85,7 @@ impl IssuerSource {
                 }
                 Ok(())
             });
-            // A fault that is seen only once was an edit in progress.
+            // An error that is seen only once was an edit in progress.
             let error = loaded.err().map(|error| error.to_string());
             let lasting = std::mem::replace(&mut last_error, error.clone()).and(error);
             if lasting.is_some() && lasting != logged {

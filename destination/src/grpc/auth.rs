@@ -1,4 +1,6 @@
 //! Checks callers of the destination service: who they are by TokenReview, what they may do by RBAC.
+//!
+//! [`super::server`] asks it about a call before it serves that call.
 
 use std::{
     collections::HashMap,

@@ -1,4 +1,6 @@
 //! Between an AuthorizationPolicy and the protocol's form of it.
+//!
+//! It is the part of [`super::convert`] for that one kind.
 
 use rhumb_policy::{Allow, AuthorizationSpec, Enforcement};
 

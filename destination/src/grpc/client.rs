@@ -1,4 +1,7 @@
 //! Follows a destination service, through restarts and from one replica to another.
+//!
+//! It presents the service to an agent as a [`Feed`]. [`super::watch`] reads each stream that this
+//! module opens.
 
 use std::{
     collections::BTreeSet,
@@ -100,7 +103,8 @@ impl DestinationClient {
                 };
                 let error = session.await.err().map(|error| error.to_string());
                 if state.position != position || started.elapsed() > SILENCE_TIMEOUT {
-                    (backoff, last_error) = (Backoff::default(), None);
+                    backoff = Backoff::default();
+                    last_error = None;
                 }
                 if error.is_some() && error != last_error {
                     tracing::warn!(

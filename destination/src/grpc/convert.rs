@@ -1,4 +1,7 @@
 //! Between the snapshot's types and the protocol's.
+//!
+//! The server encodes with it and the client decodes with it, so a new field needs a line in each
+//! direction.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -64,8 +67,10 @@ pub(crate) fn encode(object: &Object, node: &str) -> wire::Object {
             pod.service_account = o.identity.as_ref().map_or("", Identity::service_account).into();
             pod.accepts_mtls = o.accepts_mtls;
             if o.node == node {
-                (pod.node, pod.labels) = (node.into(), encode_labels(&o.labels));
-                (pod.finished, pod.host_network) = (o.finished, o.host_network);
+                pod.node = node.into();
+                pod.labels = encode_labels(&o.labels);
+                pod.finished = o.finished;
+                pod.host_network = o.host_network;
                 pod.sidecar = o.sidecar;
                 pod.status = o.status.as_deref().map(String::from);
             }

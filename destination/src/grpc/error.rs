@@ -1,4 +1,6 @@
 //! Why a call to the destination service failed, and the time limit that every call has.
+//!
+//! The client and its watch both report through this error.
 
 use std::time::Duration;
 

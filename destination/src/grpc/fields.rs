@@ -1,4 +1,6 @@
 //! Conversions for the fields that several of the protocol's messages have: selectors and lists.
+//!
+//! [`super::convert`] and [`super::authorization`] share them.
 
 use std::{fmt::Display, str::FromStr};
 

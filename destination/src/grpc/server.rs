@@ -1,4 +1,7 @@
 //! Serves a [`SnapshotStore`].
+//!
+//! This is the gRPC side of `rhumb destination`. It checks each caller, and then streams the snapshot
+//! or signs certificates.
 
 use std::{
     net::SocketAddr,
@@ -76,7 +79,7 @@ pub async fn serve(
     };
     report(tonic_health::ServingStatus::NotServing).await;
     let become_healthy = async {
-        drop(state.wait_for(|state| state.settings.is_some()).await);
+        let _ = state.wait_for(|state| state.settings.is_some()).await;
         report(tonic_health::ServingStatus::Serving).await;
         std::future::pending().await
     };
@@ -284,7 +287,8 @@ async fn stream(
     let end = Instant::now() + STREAM_LIFETIME.mul_f64(0.5 + fastrand::f64());
     while Instant::now() < end {
         // The batch is made only once there is room for it, so it is as late as it can be.
-        drop(sender.reserve().await.ok()?);
+        let room = sender.reserve().await.ok()?;
+        drop(room);
         let Batch { is_snapshot, changes, position: reached, settings } =
             state.borrow_and_update().since(position)?;
         let empty = wire::WatchResponse { snapshot: is_snapshot, ..wire::WatchResponse::default() };

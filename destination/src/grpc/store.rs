@@ -98,7 +98,9 @@ impl SnapshotStore {
             Update::Changes { settings, changes } => {
                 self.state.send_modify(|state| state.apply(settings, &changes))
             }
-            Update::Age(age) => drop(self.age.set(age.as_secs_f64())),
+            Update::Age(age) => {
+                self.age.set(age.as_secs_f64());
+            }
             Update::Rejected(reason) => tracing::error!("keeping the last good state: {reason}"),
             Update::Fatal(reason) => return Err(reason),
         }

@@ -57,7 +57,9 @@ impl WatchState {
                     continue;
                 };
                 match self.known.get(&ByKey(object.clone())).filter(|known| known.0 == object) {
-                    Some(known) if response.snapshot => drop(unchanged.insert(known.clone())),
+                    Some(known) if response.snapshot => {
+                        unchanged.insert(known.clone());
+                    }
                     Some(_) => {}
                     None => changes.push(Change::Put(object)),
                 }
@@ -69,15 +71,15 @@ impl WatchState {
             };
             let settings =
                 Arc::new(convert::decode_settings(&settings).map_err(ClientError::Service)?);
-            let changes = self.commit(
-                std::mem::take(&mut changes),
-                response.snapshot.then(|| std::mem::take(&mut unchanged)),
-            );
+            let batch = std::mem::take(&mut changes);
+            let kept = std::mem::take(&mut unchanged);
+            let changes = self.commit(batch, response.snapshot.then_some(kept));
             if !changes.is_empty() || self.settings.as_ref() != Some(&settings) {
                 let _ =
                     updates.send(Update::Changes { settings: (*settings).clone(), changes }).await;
             }
-            (self.position, self.settings) = (Some(position), Some(settings));
+            self.position = Some(position);
+            self.settings = Some(settings);
             let (age, now) = (Duration::from_millis(response.age_milliseconds), Instant::now());
             self.fresh_at = now.checked_sub(age).unwrap_or(now);
             // Another replica may be in touch with the API server. If not, resuming costs nothing.
@@ -113,8 +115,12 @@ impl WatchState {
             unchanged_in_snapshot.map(|unchanged| std::mem::replace(&mut self.known, unchanged));
         for change in &changes {
             match change {
-                Change::Put(object) => drop(self.known.replace(ByKey(object.clone()))),
-                Change::Delete(key) => drop(self.known.remove(&ByKey::placeholder(key))),
+                Change::Put(object) => {
+                    self.known.replace(ByKey(object.clone()));
+                }
+                Change::Delete(key) => {
+                    self.known.remove(&ByKey::placeholder(key));
+                }
             }
         }
         let gone = before.iter().flat_map(|before| before.difference(&self.known));

@@ -1,4 +1,6 @@
 //! Finds the agents' pods, and reaches them through the API server as `kubectl port-forward` does.
+//!
+//! `rhumb status`, `tap`, `top` and `explain` use it, so they need only the user's kubeconfig.
 
 use std::{cmp::Reverse, net::IpAddr};
 

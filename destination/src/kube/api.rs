@@ -1,4 +1,7 @@
 //! Everything that talks to the Kubernetes API.
+//!
+//! [`Api`] wraps kube's client with rhumb's time limits and errors. The other modules here add their
+//! own calls to it.
 
 use std::{path::Path, time::Duration};
 

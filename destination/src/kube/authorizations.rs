@@ -1,4 +1,7 @@
 //! Decides what form of each AuthorizationPolicy is in force, and what its status should say.
+//!
+//! A policy that is edited into a bad form keeps its last good one. [`super::source`] passes each
+//! change through here.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -29,7 +32,7 @@ pub(crate) struct AuthorizationRecord {
     status: Status,
     last_good: Option<AuthorizationSpec>,
     /// Why the spec is refused, and what applies if there never was a good one.
-    fault: Option<(String, AuthorizationSpec)>,
+    invalid: Option<(String, AuthorizationSpec)>,
 }
 
 impl AuthorizationRecord {
@@ -40,15 +43,15 @@ impl AuthorizationRecord {
         value: &Value,
     ) -> Self {
         let status = Status::deserialize(&value["status"]).unwrap_or_default();
-        let (last_good, fault) = match decoded {
+        let (last_good, invalid) = match decoded {
             Ok(Object::Authorization(policy)) => (Some(policy.spec.clone()), None),
             other => (None, other.err().map(|error| (error.to_string(), closed(&value["spec"])))),
         };
-        Self { name, generation, status, last_good, fault }
+        Self { name, generation, status, last_good, invalid }
     }
 
     fn in_force(&self) -> Option<&AuthorizationSpec> {
-        self.last_good.as_ref().or(self.fault.as_ref().map(|(_, closed)| closed))
+        self.last_good.as_ref().or(self.invalid.as_ref().map(|(_, closed)| closed))
     }
 
     fn status(&self, settings: &Settings, snapshot: &Snapshot) -> Option<Status> {
@@ -57,7 +60,7 @@ impl AuthorizationRecord {
             Condition::new(kind, holds, reason, message)
                 .after(&self.status.conditions, self.generation)
         };
-        let accepted = match (&self.fault, &self.last_good) {
+        let accepted = match (&self.invalid, &self.last_good) {
             (None, _) => condition("Accepted", true, "InForce", String::new()),
             (Some((why, _)), Some(_)) => condition(
                 "Accepted",
@@ -108,8 +111,8 @@ impl Authorizations {
     /// Returns the policy to put in force. Dropping a bad one would open its ports.
     pub(crate) fn put(&mut self, mut new: AuthorizationRecord) -> Option<Object> {
         let old = self.0.remove(&new.name);
-        if let Some((cause, _)) = &new.fault {
-            if old.as_ref().is_none_or(|old| old.fault != new.fault) {
+        if let Some((cause, _)) = &new.invalid {
+            if old.as_ref().is_none_or(|old| old.invalid != new.invalid) {
                 tracing::warn!(
                     policy = new.name.as_str(),
                     cause,

@@ -1,4 +1,6 @@
 //! Follows the ConfigMaps that hold ip-masq-agent's configuration, for [`crate::masquerade`].
+//!
+//! It is the alternative to reading that configuration from mounted files.
 
 use std::{collections::BTreeMap, path::PathBuf};
 

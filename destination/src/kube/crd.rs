@@ -1,4 +1,6 @@
 //! The definitions of rhumb's resources, generated from the Rust types.
+//!
+//! `rhumb crd` prints them, and `make crd` writes that output into the chart.
 
 use rhumb_destination_core::Kind;
 use rhumb_policy::{AuthorizationSpec, OutboundSpec};

@@ -1,4 +1,7 @@
 //! Events on Services.
+//!
+//! [`super::policies`] posts them, so that a Service's owner sees in `kubectl describe` that a policy
+//! affects it.
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, Service},

@@ -1,4 +1,7 @@
 //! Reads a cluster once for `check` and `reserve`, under the user's own rights. Nothing is stored.
+//!
+//! It fills the `Inventory` of `rhumb-destination-check`, and notes what the user was not allowed to
+//! list.
 
 use std::collections::BTreeSet;
 
@@ -46,9 +49,9 @@ impl Api {
             let Some(served) = allowed(served, version, &mut inventory)? else { continue };
             for resource in served.resources.iter().filter(|r| !r.name.contains('/')) {
                 let Some(wanted) = scope.wanted(group, &resource.kind) else { continue };
-                if resource.verbs.iter().any(|verb| verb == "list")
-                    && done.insert((group, resource.kind.clone()))
-                {
+                let kind = (group, resource.kind.clone());
+                if resource.verbs.iter().any(|verb| verb == "list") && !done.contains(&kind) {
+                    done.insert(kind);
                     let path = format!("{root}/{}", resource.name);
                     inventory.serves(version, &resource.kind);
                     let listed = self.list(&path, wanted, |count, item| {
@@ -122,7 +125,7 @@ impl Api {
     }
 }
 
-/// Notes a refusal in the survey, which goes on without what was asked for.
+/// Notes a refusal in the inventory, which goes on without what was asked for.
 fn allowed<T>(
     result: Result<T, Error>,
     what: &str,

@@ -1,4 +1,6 @@
 //! Decides which policies are in force, and tells the operator: in their status, and by Events.
+//!
+//! [`super::source`] passes each OutboundPolicy through here before it enters the snapshot.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -110,7 +112,8 @@ impl Policies {
         for (name, record) in &mut self.0 {
             let tried = record.wanted.clone().and_then(|wanted| {
                 let mut trial = in_force.clone();
-                if trial.insert(name.clone(), wanted.clone()) == Some(wanted) {
+                let previous = trial.insert(name.clone(), wanted.clone());
+                if previous == Some(wanted) {
                     return Ok(trial);
                 }
                 let before = refusals(&in_force);

@@ -1,4 +1,6 @@
 //! Where the API server serves each kind that a snapshot holds.
+//!
+//! [`super::source`] starts one watch for each.
 
 use kube::api::{ApiResource, GroupVersionKind};
 use rhumb_destination_core::Kind;

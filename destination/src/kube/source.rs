@@ -1,4 +1,6 @@
 //! The cluster as a source: joins the watches into one stream of changes.
+//!
+//! The destination service follows it, and so does an agent that reads the API itself.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -291,7 +293,7 @@ impl State<'_> {
         }
     }
 
-    /// Logs the ranges, and returns what is wrong with the flags. A policy's faults go in its status.
+    /// Logs the ranges, and returns what is wrong with the flags. A policy's errors go in its status.
     fn start(&self) -> Option<Problem> {
         let Options { settings, impatient, .. } = self.options;
         let config = Config::resolve(settings, &self.snapshot);

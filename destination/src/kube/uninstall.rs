@@ -1,4 +1,7 @@
 //! Tells an uninstall from an upgrade, and carries one out.
+//!
+//! A stopping agent asks here whether to remove its rules. The chart's uninstall hook drives the rest,
+//! through `rhumb cleanup`.
 
 use std::time::Duration;
 

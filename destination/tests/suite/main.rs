@@ -70,7 +70,9 @@ impl Reader {
                 match self.feed.updates.recv().await.unwrap() {
                     Update::Changes { settings, changes } => {
                         (self.settings, self.changes) = (settings, self.changes + changes.len());
-                        changes.into_iter().for_each(|change| drop(self.snapshot.apply(change)));
+                        for change in changes {
+                            self.snapshot.apply(change);
+                        }
                     }
                     Update::Age(age) => self.age = age,
                     other => panic!("{other:?}"),

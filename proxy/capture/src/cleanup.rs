@@ -1,4 +1,7 @@
 //! Removes what agents have left on a node and in its pods.
+//!
+//! This is `rhumb cleanup`. An agent also uses it, for pods that an earlier agent enrolled and this one
+//! does not.
 
 use std::{
     collections::BTreeSet,
@@ -70,7 +73,7 @@ pub fn restore(pod: &Netns, host_netns: &Netns) -> Result<bool, Error> {
     })?
 }
 
-/// The namespaces that were enrolled from `home` and that no agent serves now, among those that
+/// The namespaces that were enrolled from `host_netns` and that no agent serves now, among those that
 /// are `named`, are mounted or have a process.
 pub fn abandoned(host_netns: &Netns, named: &[PathBuf]) -> Vec<(PathBuf, Netns)> {
     let mut seen = BTreeSet::from([host_netns.id()]);

@@ -1,4 +1,6 @@
 //! Recognises the nodes on which rhumb's rules cannot do their job.
+//!
+//! It asks the kernel what carries Services on the node. The agent reports the answer in its status.
 
 use std::fmt;
 

@@ -1,4 +1,6 @@
 //! Network namespaces, entered only to make sockets: a socket stays where it was made.
+//!
+//! This is how one agent listens and connects inside many pods, with no process in any of them.
 
 use std::{
     cell::Cell,
@@ -63,7 +65,7 @@ impl Netns {
         fs::metadata(path).is_ok_and(|target| target.ino() == self.id)
     }
 
-    /// Runs `work` inside the namespace, and returns the thread to `home`.
+    /// Runs `work` inside the namespace, and returns the thread to `host_netns`.
     ///
     /// # Panics
     ///

@@ -1,4 +1,7 @@
 //! What one pod may take of the agent that it shares with the rest of its node.
+//!
+//! Each connection, lookup and buffer holds a permit from the pod's [`PodQuota`]. The [`NodeQuota`]
+//! stops the pods together from exhausting the agent.
 
 use std::sync::{
     Arc, Mutex, Weak,

@@ -1,4 +1,6 @@
 //! Runs a long-lived task inside a tracing span, without paying for the span when it is off.
+//!
+//! The outbound and inbound listeners start each connection's task through it.
 
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::{Instrument, Span};

@@ -1,4 +1,6 @@
 //! What `rhumb check` makes of the agents' own word on their state.
+//!
+//! It runs in the command and not in the agent, on the [`Status`] that each agent has returned.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +15,7 @@ use super::types::Status;
 /// How old a snapshot may be. An agent gives up a silent link after 15 s.
 const STALE_SECONDS: u64 = 60;
 
-/// Judges each node's status, or the reason why it has none.
+/// Checks each node's status, or the reason why it has none.
 pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding> {
     let mut found = Vec::new();
     let mut add = |level, check, message: &str, fix: &str, items: Vec<String>| {

@@ -1,4 +1,7 @@
 //! Explains a target for one pod, and resolves a name as that pod would. All of this blocks.
+//!
+//! [`super::handlers`] therefore runs it off the control loop's thread. The verdict itself comes from
+//! `rhumb-destination-core`.
 
 use std::{
     fs, io,

@@ -1,4 +1,7 @@
 //! The pages that reveal traffic: `/status`, `/explain`, `/tap` and `/top`.
+//!
+//! [`super::router`] lets only local peers reach them. What only the control loop knows, they ask for
+//! with an [`AdminRequest`].
 
 use std::{error::Error, sync::Arc, time::Duration};
 

@@ -1,4 +1,6 @@
 //! The pieces of HTTP that the admin pages need: a query string, an error, and a response's body.
+//!
+//! The router and the handlers share them. hyper does the rest.
 
 use std::{
     convert::Infallible,

@@ -1,4 +1,6 @@
 //! What the admin pages ask of the control loop, which alone knows the state of each pod.
+//!
+//! The handlers send these down a channel, and the control loop answers between its other events.
 
 use std::sync::Arc;
 

@@ -1,4 +1,7 @@
 //! Answers one request to the admin address, by its path.
+//!
+//! [`super::server`] calls it for each request. It answers the probes and `/metrics` itself, and passes
+//! the rest to [`super::handlers`].
 
 use hyper::{Method, Response, StatusCode, Uri, header::CONTENT_TYPE};
 use prometheus_client::{encoding::text::encode, registry::Registry};

@@ -1,4 +1,6 @@
-//! The admin address: `/ready`, `/live` and `/metrics` for anyone, and the desk for local peers.
+//! The admin address: `/ready`, `/live` and `/metrics` for anyone, and the other pages for local peers.
+//!
+//! This module accepts the connections, and [`super::router`] answers them.
 
 use std::{
     convert::Infallible,

@@ -1,4 +1,6 @@
 //! Turns the endpoints' running totals into the traffic of one period.
+//!
+//! The `/top` page holds one [`TrafficMeter`] for each reader, and sends a line for each period.
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Instant};
 

@@ -1,4 +1,7 @@
 //! From the snapshot to the kernel rules wanted. Pure, and tested against the classifier.
+//!
+//! A [`Planner`] returns descriptions of tables. The reconciler decides when to write them, and
+//! `rhumb-capture` does the writing.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -60,10 +63,16 @@ impl ServicePorts {
     /// Notes whether a pod's address is called with mTLS, and says whether that is news.
     pub(crate) fn set_peer(&mut self, address: IpAddr, is_peer: bool) -> bool {
         let host = Port::host(address);
-        self.peers.contains(&host) != is_peer && {
-            let peers = Arc::make_mut(&mut self.peers);
-            if is_peer { peers.insert(host) } else { peers.remove(&host) }
+        if self.peers.contains(&host) == is_peer {
+            return false;
         }
+        let peers = Arc::make_mut(&mut self.peers);
+        if is_peer {
+            peers.insert(host);
+        } else {
+            peers.remove(&host);
+        }
+        true
     }
 
     /// Brings a ClusterIP's ports up to date, and says whether any set changed.
@@ -78,14 +87,14 @@ impl ServicePorts {
             let served =
                 balanced || !snapshot.backends(service, address, port, Some(node)).is_empty();
             let proxied = service.steward != HandledBy::OtherProxy;
-            let member = [
+            let belongs_in = [
                 balanced,
                 !balanced,
                 service.steward == HandledBy::Cluster,
                 proxied && !served,
                 snapshot.pod_at(address).is_some(),
             ];
-            for (set, _) in wanted.iter_mut().zip(member).filter(|(_, member)| *member) {
+            for (set, _) in wanted.iter_mut().zip(belongs_in).filter(|(_, belongs)| *belongs) {
                 set.insert(kernel_port(address, port));
             }
         }

@@ -82,7 +82,10 @@ fn run(
                 Match::FromSet(set) => has(set, flow.source),
                 Match::ToSet(set) => has(set, seen.address),
                 Match::ToPort(set) => has_port(set, seen),
-                Match::SeenIn(net) => (seen.address = moved(seen.address, *net), true).1,
+                Match::SeenIn(net) => {
+                    seen.address = moved(seen.address, *net);
+                    true
+                }
                 other => panic!("no outbound plaintext rule has {other:?}"),
             })
         });
@@ -90,7 +93,8 @@ fn run(
             None | Some(Action::Accept) => {}
             Some(Action::Disguise(net)) => flow.to.address = moved(flow.to.address, net),
             Some(Action::MoveTo(net)) => {
-                (flow.to.address, flow.translated) = (moved(flow.to.address, net), true);
+                flow.to.address = moved(flow.to.address, net);
+                flow.translated = true;
                 return None;
             }
             action => return action,
@@ -114,7 +118,9 @@ impl Model {
         let snapshot: Snapshot = objects.into_iter().collect();
         let config = Config::resolve(&settings, &snapshot);
         let mut ports = ServicePorts::default();
-        (0..32).for_each(|i| _ = ports.refresh(&snapshot, address(i), NODE));
+        for i in 0..32 {
+            ports.refresh(&snapshot, address(i), NODE);
+        }
         let planner = Planner { snapshot: &snapshot, config: &config, ports: &ports };
         let plan = planner.pod(&CALLER.into());
         let addresses = POD.map(|a| a.parse().unwrap());
@@ -229,7 +235,7 @@ proptest! {
     fn ports_kept_up_to_date_equal_ports_made_anew(old in world(), new in world()) {
         let refreshed = |mut ports: ServicePorts, world: &World| {
             let snapshot = world.objects.iter().cloned().collect();
-            (0..32).for_each(|i| _ = ports.refresh(&snapshot, address(i), NODE));
+            for i in 0..32 { ports.refresh(&snapshot, address(i), NODE); }
             ports
         };
         let kept = refreshed(refreshed(ServicePorts::default(), &old), &new);

@@ -1,4 +1,6 @@
 //! What every pod needs of its node.
+//!
+//! Startup builds one [`NodeContext`], and the reconciler lends it to each pod in turn.
 
 use std::{sync::Arc, time::Duration};
 

@@ -58,7 +58,7 @@ impl InboundState {
         Ok(())
     }
 
-    /// Has the workers judge the pod's mTLS connections by `rules`, the open ones included.
+    /// Has the workers check the pod's mTLS connections by `rules`, the open ones included.
     pub(crate) fn authorize_by(&self, rules: &Inbound) {
         let config = self.config.load();
         if *config.rules != *rules {

@@ -1,4 +1,7 @@
 //! A pod that this agent serves: its listeners and its tables, kept as its [`Lifecycle`] says.
+//!
+//! The reconciler calls `apply_inbound` and then `apply_outbound` in each pass. This module does the
+//! I/O, and the lifecycle makes the decisions.
 
 use std::{
     net::{IpAddr, SocketAddr},

@@ -1,4 +1,6 @@
 //! The node's own nftables: the table that takes aliases past kube-proxy, and masquerade.
+//!
+//! The reconciler writes them both before and after the pods' rules, in each pass.
 
 use std::net::IpAddr;
 

@@ -1,4 +1,6 @@
 //! The pods that this agent serves, has served, or has failed to serve.
+//!
+//! The reconciler changes this set. The status pages and the control loop's timers read it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,7 +9,10 @@ use std::{
 
 use rhumb_destination::Name;
 
-use crate::{discovery::DesiredPods, pod::managed::ManagedPod};
+use crate::{
+    discovery::DesiredPods,
+    pod::managed::{EnrolmentMode, ManagedPod},
+};
 
 #[derive(Default)]
 pub(crate) struct PodSet {
@@ -20,6 +25,9 @@ pub(crate) struct PodSet {
     pub(crate) failures: BTreeMap<Name, String>,
     /// The pods, current or failed, that are only to be observed.
     pub(crate) observed: BTreeSet<Name>,
+    /// The mode that each working pod has reached. A pod that is changing mode keeps its old one here
+    /// until the new one's rules are in, so that nothing is reported before it is true.
+    pub(crate) reached: BTreeMap<Name, EnrolmentMode>,
 }
 
 impl PodSet {
@@ -31,6 +39,17 @@ impl PodSet {
     /// The current pods that are not just observed.
     pub(crate) fn enrolled(&self) -> impl Iterator<Item = &Name> {
         self.current.keys().filter(|pod| !self.observed.contains(pod))
+    }
+
+    /// Brings `reached` up to date, at the end of a pass.
+    pub(crate) fn note_reached_modes(&mut self) {
+        let working = self.current.iter().filter(|(name, _)| !self.failures.contains_key(name));
+        let modes = working.filter_map(|(name, pod)| {
+            let is_enrolling = pod.lifecycle.is_enrolling();
+            let mode = if is_enrolling { *self.reached.get(name)? } else { pod.mode };
+            Some((name.clone(), mode))
+        });
+        self.reached = modes.collect();
     }
 
     /// The pods for which something is being held back.

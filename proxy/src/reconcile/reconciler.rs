@@ -147,6 +147,7 @@ impl Reconciler {
         }
         self.pods.observed.clone_from(&desired.observed);
         self.pods.failures = failures;
+        self.pods.note_reached_modes();
         self.cloak_warning =
             self.node.cloak_warning(planner, intents.values().map(|intent| &intent.plan));
         Ok(())

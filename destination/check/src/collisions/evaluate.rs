@@ -1,4 +1,7 @@
 //! What becomes of a call to each outside host: today, under Linkerd, and under the policy in force.
+//!
+//! The result is a [`HostVerdict`] for each conflict. [`super::messages`] words them, and
+//! [`crate::fix`] works out the policy that ends them.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
@@ -12,6 +15,7 @@ use crate::{
     data_plane::ProxyMode,
     holder::Holder,
     hosts::host::{Host, short},
+    json::FIRST_WITH_SERVICE_CIDRS,
 };
 
 /// When a call to the host goes wrong, without rhumb.
@@ -28,7 +32,7 @@ pub enum Breaks {
     Never,
 }
 
-/// One host's clash with the cluster, for other programs to read.
+/// One host's conflict with the cluster, for other programs to read.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Collision {
@@ -62,7 +66,7 @@ pub(crate) struct HostVerdict<'a> {
     pub(crate) host: &'a Host,
     /// The part of the host's range that this is about.
     pub(crate) at: Cidr,
-    pub(crate) clash: Conflict<'a>,
+    pub(crate) conflict: Conflict<'a>,
     pub(crate) breaks: Breaks,
     /// Whether kube-proxy would refuse the flow even after rhumb had kept it from the Service.
     pub(crate) needs_cloak: bool,
@@ -79,10 +83,12 @@ pub(crate) fn evaluate<'a>(context: &'a Context<'_>, hosts: &'a [Host]) -> Vec<H
     let (mut verdicts, mut seen) = (Vec::new(), BTreeSet::new());
     for host in hosts.iter().filter(|host| !context.is_inside(host)) {
         let Some(range) = host.range.filter(|range| !context.is_too_wide(*range)) else { continue };
-        if !seen.insert((&host.name, range, &host.ports)) {
+        let is_new = seen.insert((&host.name, range, &host.ports));
+        if !is_new {
             continue;
         }
-        let mut add = |at: IpNet, clash| verdicts.push(context.evaluate(host, at.into(), clash));
+        let mut add =
+            |at: IpNet, conflict| verdicts.push(context.evaluate(host, at.into(), conflict));
         let (whole, span) = (IpSet::from(*range), range.network()..=range.broadcast());
         // NetworkPolicies name the cluster's own pods and Services on purpose.
         let pod = snapshot.pods_in(span.clone()).next().filter(|_| !host.is_presumed);
@@ -116,7 +122,8 @@ pub(crate) fn evaluate<'a>(context: &'a Context<'_>, hosts: &'a [Host]) -> Vec<H
 impl Context<'_> {
     /// Only with ServiceCIDR objects does kube-proxy know the range. A dump may have left them out.
     fn proxy_knows_range(&self) -> bool {
-        let by_default = self.inventory.kubernetes().is_some_and(|release| release >= (1, 33));
+        let by_default =
+            self.inventory.kubernetes().is_some_and(|release| release >= FIRST_WITH_SERVICE_CIDRS);
         self.inventory.served.contains_key("ServiceCIDR")
             || (by_default && !self.inventory.is_live())
     }
@@ -145,10 +152,10 @@ impl Context<'_> {
             && self.inventory.snapshot.backends(service, at, port, None).is_empty()
     }
 
-    fn evaluate<'a>(&self, host: &'a Host, at: Cidr, clash: Conflict<'a>) -> HostVerdict<'a> {
+    fn evaluate<'a>(&self, host: &'a Host, at: Cidr, conflict: Conflict<'a>) -> HostVerdict<'a> {
         let mode = self.mode.unwrap_or(ProxyMode::Iptables);
         let is_nftables = mode == ProxyMode::Nftables;
-        let (breaks, needs_cloak) = match &clash {
+        let (breaks, needs_cloak) = match &conflict {
             Conflict::Pod(_) => (Breaks::Today, false),
             Conflict::PodRange => (Breaks::Later, false),
             Conflict::Dropped => (Breaks::Today, true),
@@ -176,7 +183,7 @@ impl Context<'_> {
         let mut verdict = HostVerdict {
             host,
             at,
-            clash,
+            conflict,
             breaks,
             needs_cloak,
             rules: Vec::new(),
@@ -229,11 +236,11 @@ impl Context<'_> {
 impl HostVerdict<'_> {
     /// Whether it is the API server's or the cluster DNS's address and port, which no exclusion takes.
     pub(crate) fn is_pinned(&self) -> bool {
-        matches!(&self.clash, Conflict::Service(service, ports) if service.steward == HandledBy::Cluster && !ports.is_empty())
+        matches!(&self.conflict, Conflict::Service(service, ports) if service.steward == HandledBy::Cluster && !ports.is_empty())
     }
 
     pub(crate) fn is_of_pods(&self) -> bool {
-        matches!(self.clash, Conflict::Pod(_) | Conflict::PodRange)
+        matches!(self.conflict, Conflict::Pod(_) | Conflict::PodRange)
     }
 }
 
@@ -246,11 +253,11 @@ impl From<&HostVerdict<'_>> for Collision {
             address: short(verdict.at),
             source: verdict.host.source.clone(),
             breaks: verdict.breaks,
-            service: match verdict.clash {
+            service: match verdict.conflict {
                 Conflict::Service(service, _) => Some(service.name.to_string()),
                 _ => None,
             },
-            pod: if let Conflict::Pod(name) = verdict.clash {
+            pod: if let Conflict::Pod(name) = verdict.conflict {
                 Some(name.to_string())
             } else {
                 None

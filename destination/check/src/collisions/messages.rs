@@ -1,4 +1,6 @@
 //! Collisions as findings.
+//!
+//! It puts the verdicts of [`super::evaluate`] into the sentences that `rhumb check` prints.
 
 use std::collections::BTreeSet;
 
@@ -29,9 +31,8 @@ pub(crate) fn findings(
     let [mut later, mut reserved, mut dropped, mut fixed, mut pods] = [const { Vec::new() }; 5];
     let mut origins = BTreeSet::new();
     for one in verdicts {
-        let is_placeholder =
-            matches!(one.clash, Conflict::Service(service, _) if context.is_placeholder(service));
-        match (&one.clash, one.breaks) {
+        let is_placeholder = matches!(one.conflict, Conflict::Service(service, _) if context.is_placeholder(service));
+        match (&one.conflict, one.breaks) {
             _ if one.is_fixed => {
                 origins
                     .extend(one.rules.iter().filter(|p| p.spec.selects_all()).map(|p| origin(p)));
@@ -52,7 +53,7 @@ pub(crate) fn findings(
         has_linkerd
             && one.host.label.is_none()
             && !one.host.is_presumed
-            && matches!(one.clash, Conflict::Service(..))
+            && matches!(one.conflict, Conflict::Service(..))
     };
     let bare = listed(&fixed.iter().copied().filter(is_bare).collect::<Vec<_>>());
     let origins = Vec::from_iter(origins).join(" and ");
@@ -122,7 +123,7 @@ fn collision(context: &Context<'_>, one: &HostVerdict<'_>) -> Finding {
         _ => short(one.at),
     };
     let called: Vec<_> = one.host.ports.iter().map(ToString::to_string).collect();
-    let message = match &one.clash {
+    let message = match &one.conflict {
         Conflict::Service(service, _) if one.breaks == Breaks::Linkerd => {
             format!(
                 "{who} breaks only under Linkerd, which gives every port to Service {}",
@@ -145,7 +146,7 @@ fn collision(context: &Context<'_>, one: &HostVerdict<'_>) -> Finding {
                 false => format!("{at} reaches Service {}", service.name),
             }
         }
-        Conflict::Pod(pod) => format!("{who} reaches pod {pod}, and rhumb cannot mend that"),
+        Conflict::Pod(pod) => format!("{who} reaches pod {pod}, and rhumb cannot fix that"),
         Conflict::PodRange | Conflict::Dropped | Conflict::Free => who,
     };
     let mut notes = vec![match is_network {
@@ -193,7 +194,7 @@ fn numbers(ports: &[&ServicePort]) -> String {
     each.collect::<Vec<_>>().join(",")
 }
 
-/// What could not be judged, or had nothing to judge.
+/// What could not be checked, or had nothing to check.
 fn unchecked(context: &Context<'_>, hosts: &[Host], is_clear: bool) -> [Option<Finding>; 4] {
     let listed = || hosts.iter().filter(|host| !host.is_presumed);
     let cited = |host: &Host| format!("{host}, from {}", host.source);

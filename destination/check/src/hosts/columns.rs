@@ -1,4 +1,6 @@
 //! What a spreadsheet's headings mean, and the hosts in a row under them.
+//!
+//! [`super::table`] finds the heading row, and hands each later row to this module.
 
 use std::net::IpAddr;
 

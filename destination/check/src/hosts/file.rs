@@ -1,4 +1,7 @@
 //! Reads a file of hosts, and picks the parser for its format.
+//!
+//! This is the way in for `--hosts`. The other modules here each parse one format, or one part of a
+//! line.
 
 use std::{io, io::Read, path::Path};
 

@@ -1,4 +1,6 @@
 //! Lists of hosts outside the cluster: a plain list, hosts file, zone file or spreadsheet export.
+//!
+//! Every format is parsed to the same [`Host`], which the collision check and `reserve` then use.
 
 use std::fmt;
 

@@ -1,4 +1,7 @@
 //! One word or cell of a list of hosts.
+//!
+//! It says whether that is an address, a range, a name or a port. The parsers of all the formats build
+//! on it.
 
 use std::{
     fmt,
@@ -66,7 +69,7 @@ impl Item {
         !matches!(self, Self::Name(name, ports) if ports.is_empty() && !name.as_str().contains('.'))
     }
 
-    /// The same, on these ports unless it gives its own.
+    /// Gives the item these ports, unless it has its own.
     pub(crate) fn on(mut self, others: &[Ports]) -> Self {
         let (Self::Ranges(_, ports) | Self::Name(_, ports)) = &mut self;
         if ports.is_empty() {

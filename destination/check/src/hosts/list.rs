@@ -1,4 +1,6 @@
 //! Plain lists, hosts files, and tables whose headings are missing or unknown.
+//!
+//! [`super::file`] uses it for any file that is neither a zone file nor a table that it knows.
 
 use std::ops::Range;
 

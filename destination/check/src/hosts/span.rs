@@ -1,4 +1,6 @@
 //! Ranges that are written as several words.
+//!
+//! The list and table parsers join these first, so that [`super::item`] sees each range as one word.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -6,7 +8,7 @@ use super::item::resembles_address;
 
 const DASHES: [&str; 8] = ["-", "\u{2013}", "\u{2014}", "\u{2212}", "~", "to ", "To ", "TO "];
 
-/// The same text with `FIRST - LAST`, `NETWORK /24` and `NETWORK MASK` each as one word.
+/// Returns `text` with `FIRST - LAST`, `NETWORK /24` and `NETWORK MASK` each as one word.
 pub(crate) fn joined(mut text: &str) -> Result<String, String> {
     let mut out = String::new();
     while let Some(start) = text.find(is_of_word) {

@@ -1,4 +1,6 @@
 //! Spreadsheet exports, whose headings say which columns matter.
+//!
+//! It finds the delimiter and the heading row. [`super::columns`] says what the headings mean.
 
 use super::{
     columns::{Columns, key},

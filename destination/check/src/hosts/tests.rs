@@ -1,3 +1,5 @@
+//! Each format of host list, as people really save it.
+
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{

@@ -1,6 +1,6 @@
 //! The address records of a zone file (RFC 1035), or of what `dig` prints.
 //!
-//! hickory's parser is not used: it gives no line for a fault, needs the origin and a TTL, and
+//! hickory's parser is not used: it gives no line for an error, needs the origin and a TTL, and
 //! stops at a type of record that it does not know.
 
 use std::net::IpAddr;

@@ -1,4 +1,7 @@
 //! Locality names: `[POD.]SERVICE.NAMESPACE.ZONE.DOMAIN`, answered from the snapshot.
+//!
+//! They let a pod call the endpoints of one zone. The cluster's DNS knows nothing of them, so the agent
+//! answers them itself.
 
 use std::{collections::BTreeSet, net::IpAddr};
 

@@ -1,4 +1,7 @@
 //! DNS messages. An address is rewritten in place, so every other byte passes as it came.
+//!
+//! The data plane gives each captured query and response to this module, which asks [`super::resolver`]
+//! about each address record.
 
 use std::{net::IpAddr, ops::Range};
 
@@ -31,7 +34,7 @@ pub enum QueryAction {
 pub struct Rewritten {
     /// Whether it now has an alias.
     pub aliased: bool,
-    /// Whether some record cannot be judged yet. The reply is then unchanged, and must not be sent.
+    /// Whether some record cannot be checked yet. The reply is then unchanged, and must not be sent.
     pub unsure: bool,
     /// What the operator should be told.
     pub collisions: Vec<Collision>,

@@ -1,4 +1,6 @@
 //! What a pod's own resolver does: which names it tries, and what it makes of a reply.
+//!
+//! `rhumb explain` uses it to look a name up as the pod would. No traffic passes through it.
 
 use std::net::IpAddr;
 

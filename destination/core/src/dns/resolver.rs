@@ -1,6 +1,6 @@
-//! Names: when one pod needs both owners of an address, the name says which is meant.
+//! Decides what a pod is told for one address record: the address itself, or an alias.
 //!
-//! Pure, like the classifier. Names are in lower case, with no final dot.
+//! It is pure, like the classifier. [`super::message`] calls it for each record of a response.
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
@@ -27,13 +27,13 @@ pub struct Resolver<'a> {
 /// What a pod is told of one address record.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DnsRewrite {
-    /// The same address.
+    /// The address that the nameserver gave.
     Same,
     /// An alias, so that it reaches the owner that the name means.
     Alias(IpAddr),
     /// Nothing yet: the name is a Service's that the snapshot lacks, and the address leads on-prem.
     Unsure,
-    /// The same address, though this Service has it and no rule says who is meant.
+    /// The address that the nameserver gave, though this Service has it and no rule says who is meant.
     Collision(Name),
 }
 
@@ -49,7 +49,7 @@ pub struct Collision {
 }
 
 impl<'a> Resolver<'a> {
-    /// Judges an address record by its own owner name.
+    /// Checks an address record by its own owner name.
     pub fn classify_record(self, name: &str, address: IpAddr) -> DnsRewrite {
         let Self { snapshot, config, pod } = self;
         let Some(aliases) =

@@ -1,4 +1,7 @@
 //! A verdict, with what an operator needs to know around it.
+//!
+//! This is `rhumb explain` for an address. It calls the classifier, and adds the rule, the endpoints
+//! and any notes.
 
 use std::net::SocketAddr;
 
@@ -47,7 +50,7 @@ pub fn explain(
         .chain(namespace.map(|o| (&o.name, &o.annotations)))
         .chain(service.map(|o| (&o.name, &o.annotations)));
     for (name, annotations) in annotated {
-        notes.extend(annotations.faults.iter().map(|fault| format!("{name}: {fault}")));
+        notes.extend(annotations.faults.iter().map(|error| format!("{name}: {error}")));
     }
     let number = target.address.port();
     let is_skipped = from.is_some_and(|pod| snapshot.skipped_ports(pod).contains(number));

@@ -1,4 +1,7 @@
 //! Who the two ends of a connection are, whether it is encrypted, and whether it is let in.
+//!
+//! [`super::address`] adds this to its explanation. The answers come from [`crate::authz`], as the
+//! agent's do.
 
 use std::{
     collections::BTreeSet,

@@ -1,4 +1,7 @@
 //! Explaining a name: what the pod is told, and then where that leads.
+//!
+//! It parses what the user asked about, applies the DNS rewrite, and leaves the address to
+//! [`super::address`].
 
 use std::{
     fmt,
@@ -117,7 +120,8 @@ impl ExplainTarget {
             });
         }
         explanation.notes.extend(note);
-        (explanation.name, explanation.dns) = (Some(name.to_string()), Some(given.to_string()));
+        explanation.name = Some(name.to_string());
+        explanation.dns = Some(given.to_string());
         Ok(explanation)
     }
 }

@@ -1,4 +1,7 @@
 //! From one file's text to objects.
+//!
+//! Manifests and ip-masq-agent's configuration are both read here, as YAML or JSON with one or many
+//! documents.
 
 use std::path::Path;
 
@@ -79,7 +82,7 @@ fn documents(text: &str) -> Result<Vec<Value>, LineError> {
     }
 }
 
-/// Names a pasted character at the fault, where a parser would only say that it is confused.
+/// Names a pasted character at the error, where a parser would only say that it is confused.
 fn with_hint(text: &str, error: LineError) -> LineError {
     let Some(line) = error.line.filter(|_| !error.cause.contains("(U+")) else { return error };
     // A list that lost its marks is blamed on its key, or on the line after.
@@ -96,7 +99,7 @@ fn with_hint(text: &str, error: LineError) -> LineError {
     }
 }
 
-/// Gives `visit` each YAML or JSON document of a file that is no manifest. It returns a fault in
+/// Gives `visit` each YAML or JSON document of a file that is no manifest. It returns an error in
 /// one of the document's fields, which is given its line, or an error that has one already.
 pub(crate) fn each_document(
     file: &Path,

@@ -1,4 +1,6 @@
 //! Errors in a user's file, with the file's name and the line.
+//!
+//! Every reader of a user's file reports through [`Error`], so that all such messages have one form.
 
 use std::{
     fmt,
@@ -8,9 +10,9 @@ use std::{
 /// What is wrong with a file or the flags, and where.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Error {
-    /// The file. None if the fault is in the flags.
+    /// The file. None if the error is in the flags.
     pub file: Option<PathBuf>,
-    /// The line, from 1, if the fault has one.
+    /// The line, from 1, if the error has one.
     pub line: Option<usize>,
     /// The cause.
     pub cause: String,

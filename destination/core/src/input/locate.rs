@@ -1,4 +1,6 @@
 //! Finds the line of a field, given its path.
+//!
+//! Validation knows only a field's path. [`super::document`] uses this to point the user at a line.
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 

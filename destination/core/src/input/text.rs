@@ -1,4 +1,6 @@
 //! From a file to text, however the editor or shell encoded it.
+//!
+//! Every reader of a user's file starts here.
 
 use std::{borrow::Cow, fs::File, io, io::Read, path::Path};
 

@@ -1,4 +1,7 @@
 //! The `--manifests` source: what `kubectl get -o yaml` or `-o json` writes, in a file or a folder.
+//!
+//! It reads the files once, for `check` and `explain`. `rhumb-destination` calls it again whenever they
+//! change.
 
 use std::{
     collections::BTreeMap,

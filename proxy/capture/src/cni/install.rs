@@ -1,4 +1,6 @@
 //! Puts the plugin on a node, keeps it in the network configuration, and takes it away.
+//!
+//! The agent calls this regularly, since the network's own installer may write its configuration again.
 
 use std::{
     env, fs,
@@ -49,7 +51,7 @@ impl Installation {
         [PLUGIN, SOCKET, RECORDS, HOLD_LIST].iter().all(|name| self.binaries.join(name).exists())
     }
 
-    /// Leaves the roster for the plugin.
+    /// Leaves the hold list for the plugin.
     pub fn write_hold_list(&self, hold_list: &HoldList) -> io::Result<()> {
         replace(&self.binaries.join(HOLD_LIST), &*serde_json::to_vec(hold_list)?, 0o600)
     }

@@ -1,4 +1,7 @@
 //! One run of the plugin, as the CNI specification has it: environment and JSON in, JSON out.
+//!
+//! The container runtime runs the `rhumb` binary as this plugin. It holds a new pod until the agent has
+//! enrolled it.
 
 use std::{
     env, fs, io,

@@ -1,6 +1,6 @@
 //! Netlink: how rhumb talks to the kernel, with no `nft`, `ip` or `conntrack` program.
 //!
-//! [`Socket`] sends a [`Request`] and collects the replies. The other modules each do one errand in one
+//! [`Socket`] sends a [`Request`] and collects the replies. The other modules each do one job in one
 //! subsystem. nftables is large enough to have its own module, [`crate::nft`].
 
 pub(crate) mod conntrack;

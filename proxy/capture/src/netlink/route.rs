@@ -1,4 +1,6 @@
 //! The route by which a pod's packets for other hosts reach the agent's transparent sockets.
+//!
+//! DNS capture and mTLS delivery both need it. It is added inside the pod.
 
 use std::io;
 

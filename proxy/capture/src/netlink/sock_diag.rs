@@ -1,4 +1,6 @@
 //! Closes the plaintext connections that a pod has accepted, when a new rule forbids them.
+//!
+//! nftables filters only new connections, so the agent calls this when a pod's inbound rules tighten.
 
 use std::{
     collections::BTreeSet,

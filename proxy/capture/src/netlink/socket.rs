@@ -1,4 +1,7 @@
 //! Netlink requests and replies. The kernel answers within the call, so nothing here waits.
+//!
+//! All of this crate's netlink traffic goes through a [`Socket`]. [`super::request`] builds what is
+//! sent.
 
 use std::{
     io,

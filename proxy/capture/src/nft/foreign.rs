@@ -1,4 +1,6 @@
 //! Other components' rules that change a flow's source before rhumb's masquerade sees it.
+//!
+//! It only reads them, so that the agent can name them in a warning.
 
 use std::{collections::BTreeSet, ffi::CStr, io};
 
@@ -26,7 +28,8 @@ impl Nftables {
             let mut seen = BTreeSet::new();
             while let Some((table, chain)) = to_visit.pop() {
                 let is_harmless = HARMLESS.contains(&&*chain) || HARMLESS.contains(&&*table);
-                if is_harmless || !seen.insert((table.clone(), chain.clone())) {
+                let is_new = seen.insert((table.clone(), chain.clone()));
+                if is_harmless || !is_new {
                     continue;
                 }
                 let mut rules = nftables::Request::new().op_getrule_dump(&header(family));

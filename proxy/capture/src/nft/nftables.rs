@@ -1,4 +1,7 @@
 //! Makes the kernel hold the tables wanted, and notices when it no longer does.
+//!
+//! The agent has one [`Nftables`] for the node and one for each pod. It compares each [`Table`] with
+//! the last, and sends only the difference where it can.
 
 use std::{
     collections::BTreeMap,
@@ -88,10 +91,10 @@ impl Nftables {
     pub fn repair(&mut self) -> Result<Vec<String>, Error> {
         let mut repaired = Vec::new();
         for name in self.written.keys().cloned().collect::<Vec<_>>() {
-            if !self.is_standby
-                && !self.is_intact(&name)?
-                && let Some(AppliedTable { table, .. }) = self.written.remove(&name)
-            {
+            if self.is_standby || self.is_intact(&name)? {
+                continue;
+            }
+            if let Some(AppliedTable { table, .. }) = self.written.remove(&name) {
                 self.apply(table)?;
                 repaired.push(name);
             }

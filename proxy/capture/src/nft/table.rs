@@ -150,7 +150,7 @@ pub enum Action {
     Refuse,
     /// Translates the flow to this loopback listener.
     Redirect(SocketAddr),
-    /// The same for an inbound flow and a listener on every address, and gives the flow this mark.
+    /// Redirects an inbound flow to a listener on every address, and gives the flow this mark.
     Take(SocketAddr, u32),
     /// Gives the packet this mark.
     Mark(u32),
@@ -164,7 +164,7 @@ pub enum Action {
     Translate(SocketAddr),
     /// Translates the flow's destination into this network, keeping the host bits.
     MoveTo(IpNet),
-    /// The same for this one packet, unknown to conntrack.
+    /// Moves this one packet's destination into this network, unknown to conntrack.
     Disguise(IpNet),
     /// Gives the packet this mark, and hides it from conntrack and so from NAT.
     Untrack(u32),

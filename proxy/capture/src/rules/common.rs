@@ -1,4 +1,7 @@
 //! Rules and types that several of the tables share.
+//!
+//! Each of the other modules here describes tables as plain values. [`crate::nft`] writes them to the
+//! kernel.
 
 use ipnet::{IpNet, Ipv6Net};
 
@@ -30,8 +33,8 @@ pub(crate) fn lookup(protocol: u8) -> Vec<Match> {
 pub struct Aliases {
     /// The Service range.
     pub real: IpNet,
-    /// The same addresses, meaning the hosts outside the cluster.
+    /// The aliases that stand for the outside hosts at the range's addresses.
     pub external: IpNet,
-    /// The same addresses, meaning the Services.
+    /// The aliases that stand for the Services at the range's addresses.
     pub service: IpNet,
 }

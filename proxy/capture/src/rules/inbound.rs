@@ -1,4 +1,4 @@
-//! The tables that decide what reaches a pod: mTLS goes to the agent, and plaintext meets a gate.
+//! The tables that decide what reaches a pod: mTLS goes to the agent, and plaintext meets a filter.
 //!
 //! A sending agent marks its SYN. The receiving pod translates only marked SYNs to its agent, which
 //! connects on to the application from the client's own address and port. The mark only steers:
@@ -45,7 +45,7 @@ pub struct PlaintextFilter {
 /// What must stay true of a pod's inbound connections while no agent runs.
 #[derive(Clone, Debug, Default)]
 pub struct InboundRules {
-    /// The gates. Other ports are open.
+    /// The plaintext filters. Other ports are open.
     pub gates: Vec<PlaintextFilter>,
 }
 
@@ -96,7 +96,7 @@ pub fn accepting_table(listeners: &[SocketAddr]) -> Table {
     }
 }
 
-/// The rules that do `otherwise` to each plaintext SYN that its gate does not allow.
+/// The rules that do `otherwise` to each plaintext SYN that its filter does not allow.
 pub(crate) fn plaintext<'a>(
     table: &mut Table,
     gates: impl Iterator<Item = &'a PlaintextFilter>,
@@ -108,7 +108,7 @@ pub(crate) fn plaintext<'a>(
     rules
 }
 
-/// The node's rules for a pod's gates. A pod lets its node in, for the kubelet's probes, so the
+/// The node's rules for a pod's plaintext filters. A pod lets its node in, for the kubelet's probes, so the
 /// node must stop what it would forward under its own address: a NodePort's clients, say.
 pub(crate) fn masqueraded(table: &mut Table, pods: &[(Ranges, Vec<PlaintextFilter>)]) -> Vec<Rule> {
     let mut rules = vec![accept_non_syn()];

@@ -1,4 +1,7 @@
 //! Has the kernel tell the agent of flows that never reach it.
+//!
+//! Observe mode, `rhumb tap` and the plaintext filters' reports all rely on it. These rules change no
+//! flow.
 
 use super::{
     common::{LIVE_TABLES, accept_non_syn},

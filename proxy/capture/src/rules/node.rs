@@ -1,4 +1,6 @@
 //! The table on the node, which takes external aliases past kube-proxy. It outlives the agent.
+//!
+//! It undoes the translation that [`super::pod`] makes, just ahead of kube-proxy's own.
 
 use super::{
     common::Aliases,
@@ -27,7 +29,7 @@ pub struct NodeRules {
     pub groups: Vec<PodGroup>,
     /// The flows that kube-proxy would refuse.
     pub cloaked: Cloaked,
-    /// The addresses of each pod that has gates, and the gates less their exemption of the node.
+    /// The addresses of each pod that has plaintext filters, and those filters less their exemption of the node.
     pub gated: Vec<(Ranges, Vec<PlaintextFilter>)>,
     /// Whether SYNs that open mTLS get their window too. See [`crate::can_set_window`].
     pub sets_window: bool,

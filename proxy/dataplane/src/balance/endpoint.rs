@@ -1,4 +1,7 @@
 //! One endpoint of one Service port, and what has been learnt about it.
+//!
+//! All workers and pods share it. The arithmetic is in [`super::ewma`]; this module adds the lock and
+//! the counters.
 
 use std::sync::{
     Arc, Mutex,

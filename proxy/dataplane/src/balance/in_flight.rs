@@ -1,4 +1,7 @@
 //! A call that an endpoint is working on, and the timer that measures its latency.
+//!
+//! The outbound stack makes an [`InFlight`] when it picks an endpoint. The call's outcome reaches the
+//! balancer and the metrics through it.
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! Serves one pod's DNS, over UDP and TCP and in both families, on one worker.
+//!
+//! The control loop holds the [`DnsHandle`], and drops it to stop capturing.
 
 use std::{io, rc::Rc, time::Duration};
 

@@ -1,4 +1,6 @@
 //! Lookups over TCP. Each direction is carried by itself, so queries can be pipelined.
+//!
+//! Each message passes through [`super::lookups`] on its way.
 
 use std::{cell::RefCell, collections::HashMap, future::poll_fn, io, net::SocketAddr, rc::Rc};
 

@@ -1,4 +1,7 @@
 //! Lookups over UDP.
+//!
+//! The pod's rules hand each query to a transparent socket. It goes on to its nameserver through
+//! [`super::lookups`], and the response is sent back from the nameserver's own address.
 
 use std::{
     cell::RefCell,

@@ -1,4 +1,7 @@
 //! Moves one message from a socket to another, and stops where it ends.
+//!
+//! It changes no byte. [`super::framing`] says where the end is, and [`super::exchange`] runs one of
+//! these in each direction.
 
 use std::{
     io,
@@ -53,7 +56,8 @@ impl Transfer {
     /// Starts on the message at the front, for the first time or again.
     pub(crate) fn begin(&mut self, mut framing: Framing) {
         self.framed = framing.take(&self.bytes);
-        (self.framing, self.sent) = (framing, 0);
+        self.framing = framing;
+        self.sent = 0;
     }
 
     pub(crate) fn can_replay(&self) -> bool {

@@ -1,4 +1,7 @@
 //! Reads what a message's head says about its length and its connection.
+//!
+//! The head is then forwarded as it came. This is only to know where the message ends, and whether the
+//! connection can be used again.
 
 use std::mem::MaybeUninit;
 

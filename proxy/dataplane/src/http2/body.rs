@@ -1,4 +1,6 @@
 //! Moves one direction of a stream. A request's is recorded for a while, so that it can be sent again.
+//!
+//! `outbound::http2` runs one [`BodyPipe`] for the request and one for the response.
 
 use std::task::{Context, Poll, ready};
 

@@ -1,4 +1,7 @@
 //! What the balancer needs to know of gRPC, which gives its outcome last.
+//!
+//! `outbound::http2` uses it to read a call's status from the trailers, and to fail a call in a form
+//! that gRPC clients understand.
 
 use http::{
     HeaderMap, Response,
@@ -26,7 +29,7 @@ pub(crate) fn unavailable() -> HeaderMap {
     fields
 }
 
-/// The same, as a whole reply.
+/// A whole response that fails a call as `UNAVAILABLE`.
 pub(crate) fn unavailable_reply() -> Response<()> {
     let mut response = Response::new(());
     *response.headers_mut() = unavailable();

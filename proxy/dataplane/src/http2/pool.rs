@@ -1,4 +1,7 @@
 //! One pod's HTTP/2 connections to endpoints on one worker, which its clients share.
+//!
+//! The outbound stack takes a [`StreamSlot`] from here for each request, and adds a connection when all
+//! are full.
 
 use std::{
     cell::Cell, future::poll_fn, io, net::SocketAddr, ops::Deref, pin::Pin, rc::Rc, sync::Arc,

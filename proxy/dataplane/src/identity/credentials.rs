@@ -1,4 +1,7 @@
 //! One pod's certificate and the roots, as rustls takes them.
+//!
+//! The control loop builds [`Credentials`] at each renewal, and [`super::store`] holds them for the
+//! workers.
 
 use std::{
     io,

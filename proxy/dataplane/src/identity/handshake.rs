@@ -1,4 +1,6 @@
 //! Mutual TLS between enrolled pods, on the original port and from the client's own address.
+//!
+//! This is the client's side, which `outbound::connect` calls. The server's side is `inbound::proxy`.
 
 use std::{io, net::SocketAddr};
 

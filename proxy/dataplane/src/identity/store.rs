@@ -1,4 +1,7 @@
 //! One pod's certificate, and what has come of its handshakes.
+//!
+//! The control loop writes the certificate. Workers read it for each handshake, and the metrics read
+//! the counts.
 
 use std::{
     fmt::Display,
@@ -141,7 +144,8 @@ impl TlsState {
         self.refusals[reason as usize].fetch_add(1, Relaxed);
         let (count, until) = &mut lock(&self.logged)[reason as usize];
         if now() >= *until {
-            (*count, *until) = (0, now() + LOG_WINDOW);
+            *count = 0;
+            *until = now() + LOG_WINDOW;
         }
         *count = count.saturating_add(1);
         if *count <= MAX_LOGGED {

@@ -1,4 +1,6 @@
 //! What the control loop tells the workers about one pod's inbound connections.
+//!
+//! It arrives on a watch channel, so that open connections are checked again when the rules change.
 
 use std::sync::Arc;
 

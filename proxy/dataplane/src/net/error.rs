@@ -1,4 +1,6 @@
 //! Why a connection could not be made.
+//!
+//! The outbound stack reads the cause to decide whom to blame, and whether to try another endpoint.
 
 use std::{io, net::SocketAddr, sync::Arc};
 

@@ -1,4 +1,7 @@
 //! A socket as h2 takes it.
+//!
+//! The rest of the data plane uses a socket's own methods. h2 needs tokio's `AsyncRead` and
+//! `AsyncWrite`.
 
 use std::{
     io,

@@ -1,4 +1,7 @@
 //! Copies bytes both ways. An idle connection holds no buffer, and bulk data stays in the kernel.
+//!
+//! It carries plain TCP, inbound mTLS connections, and HTTP/1 connections that have stopped being
+//! ordinary HTTP.
 
 use std::{
     cell::RefCell,

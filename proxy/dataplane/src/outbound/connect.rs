@@ -1,4 +1,6 @@
 //! Connects to one endpoint, from inside the calling pod, with mTLS if both ends have it.
+//!
+//! The stack's pool layer calls it when no pooled connection will do.
 
 use std::{io, net::SocketAddr, time::Duration};
 

@@ -1,4 +1,7 @@
 //! What the requests of one client connection share.
+//!
+//! [`super::serve`] makes one [`Connection`] for each that it accepts, and every request on it carries
+//! that through the stack.
 
 use std::{cell::Cell, io, net::SocketAddr, rc::Rc, sync::Arc};
 

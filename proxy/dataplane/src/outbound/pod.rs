@@ -1,4 +1,7 @@
 //! What one worker keeps for one pod's outbound connections.
+//!
+//! That is its pools, its retry budget and its drain signal. It never leaves its worker's thread, so it
+//! needs no lock.
 
 use std::{cell::Cell, rc::Rc, sync::Arc};
 

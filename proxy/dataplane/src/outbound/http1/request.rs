@@ -1,4 +1,7 @@
 //! One ordinary HTTP/1.1 request: what the stack needs of it, and its response's way back.
+//!
+//! This is the HTTP/1 form of the stack's `Message`. [`super::server`] calls [`forward`] for each
+//! request that it reads.
 
 use std::{
     cell::{Cell, RefCell},

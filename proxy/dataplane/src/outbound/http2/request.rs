@@ -1,4 +1,7 @@
 //! One HTTP/2 stream: what the stack needs of it, and what the client is told if it gets no response.
+//!
+//! This is the HTTP/2 form of the stack's `Message`. [`super::response`] takes over once the response's
+//! head has come.
 
 use std::{
     cell::RefCell,

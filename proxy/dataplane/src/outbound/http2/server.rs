@@ -1,4 +1,6 @@
 //! Accepts the streams of an HTTP/2 client, and gives each a task.
+//!
+//! Each task runs [`super::request`], so the streams of one connection are balanced separately.
 
 use std::{future::poll_fn, rc::Rc, task::Poll, time::Duration};
 

@@ -1,4 +1,7 @@
 //! The layer that gets each attempt a connection to its endpoint: a pooled one, or else a new one.
+//!
+//! It sits between [`super::balance`] and [`super::send`]. Each protocol keeps its own pool, behind the
+//! `Message` trait.
 
 use std::task::{Context, Poll};
 

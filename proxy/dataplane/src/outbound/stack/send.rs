@@ -1,4 +1,6 @@
 //! The service at the bottom of the stack: sends one attempt, and records the response.
+//!
+//! A failure goes back up to [`super::retry`], which decides whether there is another attempt.
 
 use std::task::{Context, Poll};
 

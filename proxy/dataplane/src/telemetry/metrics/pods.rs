@@ -1,4 +1,6 @@
 //! Each pod's limits and identity. A pod's series go with it, so the node's size bounds them.
+//!
+//! The collector reads the pods' own counters at each scrape, so traffic does no work for it.
 
 use std::{
     fmt,

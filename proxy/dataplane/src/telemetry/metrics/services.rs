@@ -1,4 +1,6 @@
 //! The traffic of each Service port.
+//!
+//! The collector reads the balancers' own counters at each scrape, and makes the labels only then.
 
 use std::{
     fmt,

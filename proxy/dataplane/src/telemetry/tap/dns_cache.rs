@@ -1,4 +1,6 @@
 //! Which name a pod last looked up for each address, so that a flow can be shown by its name.
+//!
+//! [`super::observer`] fills it from the pod's lookups, and reads it for each flow.
 
 use std::{collections::HashMap, net::IpAddr};
 

@@ -1,4 +1,6 @@
 //! The open `rhumb tap` commands. One that is not read fast enough loses events, and holds nobody up.
+//!
+//! [`super::observer`] publishes each pod's events here, and the admin server streams them out.
 
 use std::{
     cell::LazyCell,
