@@ -119,6 +119,46 @@ fn the_plugin_enrols_a_pod_before_the_api_shows_its_address_and_holds_only_label
 }
 
 #[test]
+fn one_pods_wait_for_a_certificate_delays_no_endpoint_removal_and_no_other_pod() {
+    // The wait lasts two seconds, which a busy machine can miss. An agent that blocks always does.
+    assert!((0..3).any(|_| changes_overtake_a_certificate()));
+}
+
+/// Whether endpoints are removed, and a new pod is let start, while another pod still waits.
+fn changes_overtake_a_certificate() -> bool {
+    let mut node = Node::new();
+    let set_mode = |node: &Node, mode: &str| {
+        let text = format!(
+            "{{kind: Namespace, metadata: {{name: late, labels: {{rhumb.dev/mtls: '{mode}'}}}}}}"
+        );
+        node.network.cluster.write_manifest("late.yaml", &text).unwrap();
+    };
+    set_mode(&node, "off");
+    // The signer leaves a request unanswered for as long as it waits to hear of the pod.
+    let unlisted = node.network.cluster.second_node(&node.network.web[4].0).unwrap();
+    let flag = format!("--pod=late/unlisted={}", unlisted.path().display());
+    node.agent.process.kill().unwrap();
+    node.agent = Node::start_agent(&node.network, &[&flag]);
+    let new = node.network.cluster.pod("shop/new").unwrap();
+
+    set_mode(&node, "permissive");
+    // The second removal cannot have come in the same update as the mode.
+    for left in [1, 0] {
+        let endpoints = &mut node.network.cluster.services[2].endpoints;
+        *endpoints = vec![node.network.web[left].0.addresses];
+        node.network.cluster.publish().unwrap();
+        let goes_there = |_| node.network.client.ask(Tcp, WEB).to_string() == format!("web-{left}");
+        eventually("the other endpoint is removed", || (0..5).all(goes_there));
+    }
+    assert!(node.plugin("ADD", &new, "{}").0);
+    let status = || node.agent.get(&node.network.cluster, "/status").unwrap().1;
+    let has_waited_in_vain = || status().contains("it has no certificate");
+    let is_still_waiting = !has_waited_in_vain();
+    eventually("the wait ends", has_waited_in_vain);
+    is_still_waiting
+}
+
+#[test]
 fn the_kill_switch_releases_labelled_pods_and_holds_no_new_one() {
     let mut node = Node::new();
     node.agent.process.kill().unwrap();

@@ -273,6 +273,20 @@ fn what_reveals_traffic_is_served_only_to_the_node_itself() {
 }
 
 #[test]
+fn status_reads_the_nodes_chains_even_after_a_lookup_from_inside_a_pod() {
+    let (network, _server) = company();
+    let agent = enrol(&network, &["--keep-pod-address"]);
+    let table = "table inet cni { chain early { type nat hook postrouting priority 100; oif != lo masquerade; }; }";
+    run(&network.cluster.node, "nft", &[table]);
+    for _ in 0..3 {
+        let explain = ["explain", "foo.default:80", "--from=shop/test", "--nameserver=10.1.0.2"];
+        assert_eq!(json(&network, &agent, &explain)["class"], "service");
+        let chains = &json(&network, &agent, &["status"])["agents"][0]["earlierMasquerades"];
+        assert_eq!(*chains, json!(["inet cni early"]));
+    }
+}
+
+#[test]
 fn status_names_the_foreign_chains_that_masquerade_first() {
     let network = overlap(KubeProxy::Iptables);
     let agent = enrol(&network, &["--keep-pod-address"]);

@@ -42,3 +42,21 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, LineError> {
         cause: "not UTF-8 text; save the file as UTF-8".into(),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_picks_the_encoding_and_is_dropped() {
+        for bytes in [&b"\xef\xbb\xbf\xc3\xa9"[..], b"\xff\xfe\xe9\x00", b"\xfe\xff\x00\xe9"] {
+            assert_eq!(decode(bytes).ok().as_deref(), Some("é"));
+        }
+    }
+
+    #[test]
+    fn bytes_that_are_not_text_are_refused_with_their_line() {
+        let error = decode(b"kind: Pod\nname: caf\xe9\n").err();
+        assert_eq!(error.and_then(|error| error.line), Some(2));
+    }
+}
