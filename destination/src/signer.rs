@@ -5,6 +5,7 @@
 
 use std::{
     fmt,
+    panic::RefUnwindSafe,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -23,7 +24,7 @@ pub(crate) const SIGN_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Signer(Option<Arc<dyn SignerBackend>>);
 
 /// What does the signing: the certificate authority of this process, or the destination service.
-pub(crate) trait SignerBackend: Send + Sync {
+pub(crate) trait SignerBackend: Send + Sync + RefUnwindSafe {
     fn sign<'a>(&'a self, pod: &'a Name, csr: &'a [u8]) -> BoxFuture<'a, Result<Chain, SignError>>;
 
     /// Adds the backend's metrics, if it has any.
