@@ -13,9 +13,10 @@ export RHUMB_TOOLS ?= $(HOME)/.cache/rhumb/tools
 .PHONY: test test-grpcurl test-cluster soak fuzz bench bench-quick bench-micro bench-scale bench-idle
 .PHONY: lint static image dist crd
 
+# For example: make test ARGS='--test e2e a_failed_connect'
 test:
 	.ci/install test
-	cargo test --locked --workspace $(AS_ROOT)
+	cargo test --locked --workspace $(AS_ROOT) $(ARGS)
 
 # Apart, so that `make test` needs no micromamba.
 test-grpcurl:
