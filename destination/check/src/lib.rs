@@ -2,7 +2,7 @@
 //!
 //! An [`Inventory`] is read once, from a live cluster or a dump, and [`Host`]s from the user's lists.
 //! All that follows is pure: [`check`] makes a [`Report`] of findings with a policy that fixes the
-//! collisions, and [`reserve`] makes the objects that prevent the next one.
+//! collisions, and [`reserve()`] makes the objects that prevent the next one.
 //!
 //! `rhumb-destination` reads a live cluster, and re-exports this crate as `check`.
 

@@ -1,7 +1,7 @@
 //! What an address is: a Service, a pod endpoint or something external.
 //!
 //! Start with [`Snapshot`], the cluster's objects indexed by address. [`Config`] is the policy in force,
-//! and [`classify`] is the one function that says what becomes of a connection. [`Resolver`] does the
+//! and [`classify()`] is the one function that says what becomes of a connection. [`Resolver`] does the
 //! same for DNS answers, and [`Inbound`] for who may connect to a pod.
 //!
 //! Nothing here has a socket, a clock or a runtime. The only I/O is reading the files that a caller

@@ -13,7 +13,7 @@ use crate::{alias::AliasPrefixes, masquerade::Masquerade};
 pub struct Settings {
     /// The kill switch: no pod is in the mesh, whatever its labels. Masquerade stays.
     pub disabled: bool,
-    /// The mode of namespaces that name none. [`Snapshot::mtls_mode`] gives the one in force.
+    /// The mode of namespaces that name none. [`crate::Snapshot::mtls_mode`] gives the one in force.
     pub mtls: MtlsMode,
     /// The domain in every SPIFFE ID.
     pub trust_domain: Domain,

@@ -1,6 +1,6 @@
 //! Lists of hosts outside the cluster: a plain list, hosts file, zone file or spreadsheet export.
 //!
-//! [`file`] recognises the format and calls [`list`], [`zone`] or [`table`]. Each gives [`host::Host`]s,
+//! [`mod@file`] recognises the format and calls [`list`], [`zone`] or [`table`]. Each gives [`host::Host`]s,
 //! with the line that they came from.
 
 pub(crate) mod columns;

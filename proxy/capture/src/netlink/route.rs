@@ -19,7 +19,7 @@ const LOOPBACK_INDEX: u32 = 1;
 /// Right after the kernel's own rule for local addresses.
 const RULE_PRIORITY: u32 = 1;
 
-/// Adds or removes the route for [`LOOPBACK_MARK`], in the namespace of `socket`. With no table to
+/// Adds or removes the route for `LOOPBACK_MARK`, in the namespace of `socket`. With no table to
 /// mark packets it does nothing, so it may outlive the agent.
 pub fn route_to_loopback(socket: &Socket, wanted: bool) -> io::Result<()> {
     for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {

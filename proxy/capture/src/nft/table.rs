@@ -1,4 +1,4 @@
-//! nftables tables as plain values, and a [`Nftables`] that makes the kernel hold them.
+//! nftables tables as plain values, and a [`super::Nftables`] that makes the kernel hold them.
 //!
 //! Tables are of the `inet` family. A set holds both address families, and a rule applies to
 //! each family that its addresses allow.
@@ -40,7 +40,7 @@ pub struct Table {
     pub name: String,
     /// A comment, fixed when the table is first made.
     pub comment: String,
-    /// Whether the kernel removes it when its [`Nftables`] closes.
+    /// Whether the kernel removes it when its [`super::Nftables`] closes.
     pub owned: bool,
     /// Its named sets of addresses.
     pub ranges: Vec<(String, Ranges)>,

@@ -27,7 +27,7 @@ pub enum Head<T> {
     Unusual,
     /// Its length can be read in two ways.
     Ambiguous,
-    /// It is longer than [`MAX_HEAD_BYTES`].
+    /// It is longer than `MAX_HEAD_BYTES`.
     TooLong,
 }
 
