@@ -16,7 +16,8 @@ const PER_POD: usize = 10_000;
 const MAX_RATIO: f64 = 1.25;
 /// Long enough for keepalive to give up on a connection whose probes are all lost.
 const IDLE: Duration = Duration::from_secs(180);
-const SERVICE: ([u8; 4], u16) = ([10, 0, 2, 2], 7000);
+const CLUSTER_IP: [u8; 4] = [10, 0, 2, 2];
+const PORT: u16 = 7000;
 
 const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: app\r\n\r\n";
 const REPLY: &[u8] = b"HTTP/1.1 204 No Content\r\n\r\n";
@@ -51,12 +52,12 @@ fn measure(port_name: &str, count: usize) -> Result<[f64; 2]> {
     let backend = cluster.pod("default/app")?;
     let pods = (0..count.div_ceil(PER_POD)).map(|n| cluster.pod(&format!("shop/p{n}")));
     let pods = pods.collect::<Result<Vec<_>>>()?;
-    let service = Service::new("app", SERVICE, [&backend]);
+    let service = Service::new("app", (CLUSTER_IP, PORT), [&backend]);
     cluster.services.push(Service { port_name: port_name.into(), ..service });
     cluster.publish()?;
     let rhumb = Command::new(env!("CARGO_BIN_EXE_rhumb"));
     let agent = Agent::start(rhumb, &cluster, &pods.iter().collect::<Vec<_>>(), &["--workers=1"])?;
-    let listener = backend.run(|| TcpListener::bind(("0.0.0.0", SERVICE.1)))?;
+    let listener = backend.run(|| TcpListener::bind(("0.0.0.0", PORT)))?;
 
     // HTTP clients share pooled connections, so there a thread answers whichever are made.
     let accepting = listener.try_clone()?;
@@ -80,7 +81,7 @@ fn measure(port_name: &str, count: usize) -> Result<[f64; 2]> {
     let mut held = Vec::new();
     let mut grow = |to: usize| -> Result<u64> {
         for n in held.len()..to {
-            let client = pods[n % pods.len()].connect(SERVICE)?;
+            let client = pods[n % pods.len()].connect((CLUSTER_IP, PORT))?;
             held.push((client, if is_http { None } else { Some(accept(n)?.0) }));
             exchange(&held[n])?;
         }

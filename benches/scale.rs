@@ -18,7 +18,7 @@ use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Result, Server, Transport, 
 
 const CHANGES: usize = 500;
 const ENROLMENTS: usize = 20;
-const PROBED: ([u8; 4], u16) = ([10, 0, 250, 1], 80);
+const PROBED_IP: [u8; 4] = [10, 0, 250, 1];
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 const ROWS: [&str; 8] = [
@@ -72,7 +72,7 @@ fn measure(services: u32) -> Result<[f64; ROWS.len()]> {
     let probed = Name::new("default", "probed");
     let lead_to = |backend: &Host| slice(&probed, [backend.addresses[0]].into_iter());
     put((0..services).flat_map(deployment).collect())?;
-    put(vec![service(&probed, PROBED.0.into()), lead_to(&backends[0]), local(&pods[0])])?;
+    put(vec![service(&probed, PROBED_IP.into()), lead_to(&backends[0]), local(&pods[0])])?;
     put(vec![Object::Namespace(Arc::new(Namespace {
         name: "shop".into(),
         ..Namespace::default()
@@ -84,7 +84,7 @@ fn measure(services: u32) -> Result<[f64; ROWS.len()]> {
     let agent = Agent::start(Command::new(env!("CARGO_BIN_EXE_rhumb")), &cluster, &[], &flags)?;
     let ready = milliseconds(start);
 
-    let mut client = pods[0].http(PROBED)?;
+    let mut client = pods[0].http((PROBED_IP, 80))?;
     let mut effects = Vec::new();
     for backend in backends.iter().cycle().skip(1).take(CHANGES) {
         let change = || put(vec![lead_to(backend)]);

@@ -105,6 +105,7 @@ impl Agent {
             }
             self.answer_enrolled_adds();
             self.publish_status();
+            self.reconciler.pods.start_certificate_timers(Instant::now());
         }
         // The plugin goes by the hold list from here on, and commands look for the next agent.
         drop((inbox, self.unknown_adds, self.enrolling_adds));
@@ -194,7 +195,7 @@ impl Agent {
         let awaiting = pods.awaiting_certificates(&self.held_pods());
         let can_go_on = |pod: &ManagedPod| match pod.lifecycle.awaits_certificate() {
             true => !awaiting.contains(pod.name()),
-            false => pod.identity().is_none(),
+            false => pod.lacks_mtls(),
         };
         if pods.current.values().any(can_go_on) {
             self.reconcile();
@@ -205,6 +206,13 @@ impl Agent {
     /// `enrolling_adds`. Returns whether any pod needs a pass.
     fn sort_adds(&mut self) -> bool {
         let snapshot = &self.cache.state.snapshot;
+        // A pod can leave the mesh, or be deleted, while it is held.
+        let has_left = |add: &mut PendingAdd| {
+            let membership =
+                snapshot.pod(&add.pod()).map(|pod| self.discovery.membership(snapshot, pod));
+            membership != Some(Membership::Enrolled)
+        };
+        self.unknown_adds.extend(self.enrolling_adds.extract_if(.., has_left));
         let mut needs_reconcile = false;
         for add in std::mem::take(&mut self.unknown_adds) {
             let name = add.pod();
@@ -335,7 +343,15 @@ impl Agent {
             tracing::info!(services = self.cache.state.snapshot.services().len(), "synced");
         }
         self.metrics.updates.inc_by(finished);
-        let _ = self.readiness.send_replace(self.view().readiness());
+        // An agent that is not ready stays so while a running pod is on its way in, since that can still
+        // fail. Otherwise one lucky probe during an upgrade would stop the older agent.
+        let (pods, held) = (&self.reconciler.pods, self.held_pods());
+        let is_undecided =
+            pods.current.keys().any(|pod| pods.is_enrolling(pod) && !held.contains(pod));
+        let readiness = self.view().readiness();
+        if readiness.is_err() || !is_undecided {
+            let _ = self.readiness.send_replace(readiness);
+        }
     }
 
     fn view(&self) -> StatusView<'_> {

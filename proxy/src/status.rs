@@ -99,7 +99,10 @@ impl StatusView<'_> {
         let source = Source {
             node: self.node.into(),
             synced_seconds_ago: self.progress.age(now)?.as_secs(),
-            in_force: name.is_none() || pod.is_some_and(|pod| pod.mode == EnrolmentMode::Enrolled),
+            in_force: name.is_none()
+                || pod.is_some_and(|pod| {
+                    pod.mode == EnrolmentMode::Enrolled && !pod.lifecycle.is_enrolling()
+                }),
         };
         Some(PodLookup { source, workload: pod.map(|pod| pod.workload.clone()) })
     }

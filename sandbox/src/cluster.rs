@@ -115,7 +115,7 @@ impl Service {
 }
 
 impl Cluster {
-    /// Builds the network, with no pods or Services yet. The process must be [sealed](crate::seal).
+    /// Builds the network, with no pods or Services yet. The process must be [sealed](crate::seal()).
     pub fn new(mode: KubeProxy) -> Result<Self> {
         let node = Host::new("node1", twin([10, 224, 90, 11]))?;
         let router = Host::new("router", twin([10, 224, 90, 1]))?;

@@ -5,7 +5,7 @@
 //! event. So each watch is asked to last only a short while, and the API server's reply to the next one
 //! is reported as [`Event::Alive`].
 
-use std::{future::pending, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
 use kube::{
@@ -25,6 +25,8 @@ use crate::backoff::Backoff;
 pub(crate) const WATCH_PERIOD: Duration = Duration::from_secs(20);
 /// How long one page of a list may take. kube's watcher sets no limit.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the list may take when it is of one object.
+const SINGLE_OBJECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often an optional resource that the API server lacks is asked for again.
 const ABSENT_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// A server that ends every watch at once must not be asked in a tight loop.
@@ -53,6 +55,23 @@ pub(crate) struct Watch {
     pub(crate) period: Duration,
 }
 
+impl Watch {
+    fn page_timeout(&self) -> Duration {
+        if self.only.is_some() { SINGLE_OBJECT_TIMEOUT } else { PAGE_TIMEOUT }
+    }
+
+    /// A healthy watch is renewed every period, so this long with no word means a dead connection.
+    fn silence_timeout(&self) -> Duration {
+        self.period.mul_f32(1.5)
+    }
+}
+
+/// Why kube's watcher has to start again from a new list, and what it was doing.
+enum Stopped {
+    Listing(Error),
+    Watching(Error),
+}
+
 /// A running [`Watch`]. Many can share one channel, so each event comes with the watcher's `key`.
 pub(crate) struct Watcher<K, T> {
     pub(crate) api: Api,
@@ -69,8 +88,10 @@ impl<K: Copy + Send + Sync + 'static, T: Send + 'static> Watcher<K, T> {
         'relist: loop {
             for resource in &self.watch.resources {
                 match self.follow(resource, &mut backoff).await {
-                    Error::Refused(404, _) if self.watch.is_optional => {}
-                    error => {
+                    // Only a list says that a resource is absent. A watch can get a 404 from an API
+                    // server that is still starting, and taking that for "no policies" would fail open.
+                    Stopped::Listing(Error::Refused(404, _)) if self.watch.is_optional => {}
+                    Stopped::Listing(error) | Stopped::Watching(error) => {
                         self.send(Event::Failed(error)).await;
                         backoff.pause().await;
                         continue 'relist;
@@ -83,7 +104,7 @@ impl<K: Copy + Send + Sync + 'static, T: Send + 'static> Watcher<K, T> {
     }
 
     /// Runs kube's watcher until an error that only a new list can cure.
-    async fn follow(&self, resource: &ApiResource, backoff: &mut Backoff) -> Error {
+    async fn follow(&self, resource: &ApiResource, backoff: &mut Backoff) -> Stopped {
         let (alive, mut heard) = mpsc::channel(1);
         let client = self.reporting_client(alive);
         let config = watcher::Config::default().timeout(self.watch.period.as_secs() as u32);
@@ -97,19 +118,33 @@ impl<K: Copy + Send + Sync + 'static, T: Send + 'static> Watcher<K, T> {
         });
         // The objects of the list that is being read, if one is.
         let mut listing: Option<Vec<T>> = None;
+        // Whether the last watch that the API server accepted has failed since.
+        let mut has_failed = false;
         loop {
-            let page_timeout = async {
-                if listing.is_some() { sleep(PAGE_TIMEOUT).await } else { pending().await }
+            let limit = if listing.is_some() {
+                self.watch.page_timeout()
+            } else {
+                self.watch.silence_timeout()
             };
             let next = tokio::select! {
                 biased;
                 Some(()) = heard.recv() => {
-                    *backoff = Backoff::default();
+                    if !has_failed {
+                        *backoff = Backoff::default();
+                    }
+                    has_failed = false;
                     self.send(Event::Alive).await;
                     continue;
                 }
                 Some(next) = stream.next() => next,
-                () = page_timeout => return Error::silent(PAGE_TIMEOUT),
+                () = sleep(limit) => {
+                    if listing.is_some() {
+                        return Stopped::Listing(Error::silent(limit));
+                    }
+                    // kube's watcher reconnects by itself, but tells nobody.
+                    self.send(Event::Failed(Error::silent(limit))).await;
+                    continue;
+                }
             };
             let read = |object| (self.read)(self.key, object);
             let event = match next.map_err(Error::of_watch) {
@@ -124,10 +159,14 @@ impl<K: Copy + Send + Sync + 'static, T: Send + 'static> Watcher<K, T> {
                 Ok(watcher::Event::InitDone) => Event::Listed(listing.take().unwrap_or_default()),
                 Ok(watcher::Event::Apply(object)) => read(object).map_or(Event::Alive, Event::Put),
                 Ok(watcher::Event::Delete(object)) => Event::Deleted(name_of(&object)),
+                Err(error @ Error::Refused(404, _)) if listing.is_some() => {
+                    return Stopped::Listing(error);
+                }
                 // The version is too old, or is from an API server that has since lost it. kube's
                 // watcher would go on asking for it after a 404 or a 504.
-                Err(error @ Error::Refused(404 | 410 | 504, _)) => return error,
+                Err(error @ Error::Refused(404 | 410 | 504, _)) => return Stopped::Watching(error),
                 Err(error) => {
+                    has_failed = true;
                     self.send(Event::Failed(error)).await;
                     backoff.pause().await;
                     continue;
@@ -142,7 +181,7 @@ impl<K: Copy + Send + Sync + 'static, T: Send + 'static> Watcher<K, T> {
     /// that it does not answer.
     fn reporting_client(&self, alive: mpsc::Sender<()>) -> kube::Client {
         let client = self.api.0.clone();
-        let silence = self.watch.period.mul_f32(1.5);
+        let silence = self.watch.silence_timeout();
         let mut pace = interval(MIN_WATCH_INTERVAL);
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let pace = Arc::new(Mutex::new(pace));

@@ -84,6 +84,46 @@ fn a_silent_api_server_ages_the_state_and_a_relist_drops_what_was_deleted() {
     assert_eq!(reader.changes, 3);
 }
 
+/// Always lists one AuthorizationPolicy, and answers each watch of those with a 404.
+fn answer_while_starting(mut stream: TcpStream, lists: &AtomicU8) {
+    let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let path = head.first().cloned().unwrap_or_default();
+    let list = |items| json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string();
+    let (status, body) = match (path.contains("authorizationpolicies"), path.contains("watch=true")) {
+        (true, false) => {
+            lists.fetch_add(1, Relaxed);
+            let metadata = json!({"name": "closed", "namespace": "shop"});
+            (200, list(json!([{"metadata": metadata, "spec": {"allow": []}}])))
+        }
+        (true, true) => (404, json!({"kind": "Status", "status": "Failure", "code": 404, "reason": "NotFound", "message": "no"}).to_string()),
+        (false, false) => (200, list(json!([]))),
+        (false, true) => (200, String::new()),
+    };
+    let _ = write!(
+        stream,
+        "HTTP/1.1 {status} \r\nContent-Type: application/json\r\nConnection: close\r\n\r\n{body}"
+    );
+}
+
+#[test]
+fn a_404_for_a_watch_drops_no_policy() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let access =
+        kube::Access::at(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+    let lists = Arc::new(AtomicU8::new(0));
+    let shared = lists.clone();
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            answer_while_starting(stream, &shared);
+        }
+    });
+    let feed = kube::follow(access, kube::Options::new(Settings::default())).unwrap();
+    let mut reader = Reader::new(feed);
+    reader.read(&runtime(), |reader| reader.changes > 0 && lists.load(Relaxed) >= 3);
+    assert_eq!((reader.snapshot.authorizations_in("shop").count(), reader.changes), (1, 1));
+}
+
 #[test]
 fn pod_ranges_come_from_nodes_and_flags_or_else_from_live_pods() {
     let pod = |n: u8| {

@@ -1,7 +1,6 @@
 //! Tells HTTP from everything else, by the first bytes alone.
 //!
-//! `outbound::serve` asks it once for each connection whose port declares no protocol. It reads no
-//! socket itself.
+//! `outbound::serve` asks it about each connection, unless the port is opaque. It reads no socket itself.
 
 /// What HTTP/2 clients send first, when they know that the server speaks it.
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";

@@ -1,15 +1,18 @@
 //! A pod's life in the mesh, as a state machine with no socket and no clock.
 //!
 //! ```text
-//! Stage:  Enrolling ──▶ Active ──▶ Draining       the agent is stopping
-//!                          └─────▶ Terminating    the pod has left the mesh
+//! Stage:  Enrolling ──▶ Active
+//!         Enrolling or Active ──▶ Draining       the agent is stopping
+//!         Enrolling or Active ──▶ Terminating    the pod has left the mesh
 //!
-//! Mtls:   Unrequested ──▶ AwaitingCertificate ──▶ Off ──▶ Accepting ◀──▶ Withdrawing ──▶ Off or Closed
+//! Mtls:   Unrequested ──▶ Requested ──▶ AwaitingCertificate ──▶ Accepting or Off
+//!         Off ──▶ Accepting ◀──▶ Withdrawing ──▶ Off
+//!         any ──▶ Closed                         the pod has left, or the agent is about to exit
 //! ```
 //!
 //! Nothing here waits. The control loop calls [`Lifecycle::advance`] with the time and the facts, does
 //! what the new state calls for, and comes back at [`Lifecycle::next_deadline`] or when a fact changes.
-//! So one pod's wait holds up nothing else.
+//! So the loop is free for other pods and other changes while this one waits.
 
 use std::time::{Duration, Instant};
 
@@ -48,6 +51,8 @@ enum Stage {
 enum Mtls {
     /// It has never needed a certificate.
     Unrequested,
+    /// Its first certificate is wanted, but the request goes out only once the control loop is idle.
+    Requested,
     /// Its first certificate has been asked for. Its inbound rules stay as they are meanwhile.
     AwaitingCertificate { until: Instant },
     /// It speaks plaintext, because mTLS is off for it or it has no certificate.
@@ -100,6 +105,14 @@ impl Lifecycle {
         };
     }
 
+    /// The control loop is idle, so a new request for a certificate goes out now. The wait is counted from
+    /// here, or else a long pass over many pods could use it up.
+    pub(crate) fn start_certificate_timer(&mut self, now: Instant) {
+        if self.mtls == Mtls::Requested {
+            self.mtls = Mtls::AwaitingCertificate { until: now + CERTIFICATE_TIMEOUT };
+        }
+    }
+
     /// The pod has left the mesh. It may dial an alias that it was given until `aliases_until`.
     pub(crate) fn leave(&mut self, now: Instant, aliases_until: Option<Instant>) {
         self.stage =
@@ -145,7 +158,7 @@ impl Lifecycle {
     }
 
     pub(crate) fn awaits_certificate(&self) -> bool {
-        self.certificate_deadline().is_some()
+        matches!(self.mtls, Mtls::Requested | Mtls::AwaitingCertificate { .. })
     }
 
     /// Whether some of what is wanted for the pod is being held back.
@@ -181,9 +194,7 @@ impl Lifecycle {
 impl Mtls {
     fn next(self, now: Instant, facts: Facts) -> Self {
         match self {
-            Self::Unrequested if facts.wants_mtls => {
-                Self::AwaitingCertificate { until: now + CERTIFICATE_TIMEOUT }
-            }
+            Self::Unrequested | Self::Requested if facts.wants_mtls => Self::Requested,
             Self::Unrequested | Self::Closed => self,
             Self::AwaitingCertificate { until }
                 if facts.wants_mtls && facts.is_certificate_pending && now < until =>
@@ -191,7 +202,7 @@ impl Mtls {
                 self
             }
             _ if facts.wants_mtls && facts.has_certificate => Self::Accepting,
-            Self::AwaitingCertificate { .. } | Self::Off => Self::Off,
+            Self::Requested | Self::AwaitingCertificate { .. } | Self::Off => Self::Off,
             Self::Accepting => {
                 Self::Withdrawing { since: now, unannounced_since: None }.next(now, facts)
             }
@@ -255,6 +266,7 @@ mod tests {
 
         fn at(&mut self, milliseconds: u64, facts: Facts) -> Lifecycle {
             self.life.advance(self.time(milliseconds), facts);
+            self.life.start_certificate_timer(self.time(milliseconds));
             self.life
         }
 
@@ -297,6 +309,14 @@ mod tests {
         let life = pod.at(2000, PENDING);
         assert!(!life.is_waiting() && !life.accepts_mtls());
         assert!(pod.at(9000, CERTIFIED).offers_mtls());
+    }
+
+    #[test]
+    fn a_long_pass_takes_nothing_from_the_wait_for_a_certificate() {
+        let mut pod = Pod::new(false);
+        pod.life.advance(pod.time(0), PENDING);
+        assert!(pod.at(5000, PENDING).is_enrolling());
+        assert_eq!(pod.deadline(), Some(7000));
     }
 
     #[test]

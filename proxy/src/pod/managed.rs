@@ -136,6 +136,11 @@ impl ManagedPod {
         self.lifecycle.offers_mtls().then(|| credentials.identity.clone())
     }
 
+    /// Whether its rules call for mTLS, and it does not speak it yet.
+    pub(crate) fn lacks_mtls(&self) -> bool {
+        self.inbound.rules().mode != MtlsMode::Off && self.identity().is_none()
+    }
+
     /// Whether its first request for a certificate is still unanswered.
     pub(crate) fn is_certificate_pending(&self) -> bool {
         self.renewal.as_ref().is_some_and(Renewal::is_pending)

@@ -1,6 +1,7 @@
 //! The node's own nftables: the table that takes aliases past kube-proxy, and masquerade.
 //!
-//! The reconciler writes them both before and after the pods' rules, in each pass.
+//! In each pass the reconciler writes masquerade first, and the other table both before and after the
+//! pods' rules.
 
 use std::net::IpAddr;
 

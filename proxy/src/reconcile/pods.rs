@@ -63,6 +63,11 @@ impl PodSet {
         self.current.get(name).is_some_and(|pod| pod.lifecycle.is_enrolling())
     }
 
+    /// Starts the wait of each pod that has asked for its first certificate since the last call.
+    pub(crate) fn start_certificate_timers(&mut self, now: Instant) {
+        self.current.values_mut().for_each(|pod| pod.lifecycle.start_certificate_timer(now));
+    }
+
     /// When time alone will next change some pod's state.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         self.all().filter_map(|pod| pod.lifecycle.next_deadline()).min()

@@ -315,6 +315,12 @@ impl Reconciler {
     }
 
     fn apply_node(&mut self, planner: &Planner<'_>, intents: &Intents<'_>) -> Result<(), Error> {
+        // After a restart, the earlier agent's node table is the one that matches the pods' tables. It
+        // stays until some pod's own rules are to be written.
+        let mut pods = self.pods.current.values();
+        if pods.clone().all(|pod| pod.lifecycle.is_enrolling()) && pods.any(|pod| pod.is_adopted) {
+            return Ok(());
+        }
         let enrolled = |name: &Name| {
             let intent = intents.get(name).filter(|intent| !intent.plan.observed)?;
             Some((self.pods.current.get(name)?, intent))

@@ -2,7 +2,8 @@
 //!
 //! Both move at once, so interim responses and responses that come early need nothing special. An
 //! exchange is polled in two stages: [`Exchange::poll_head`] until it is known how the server answered,
-//! and [`Exchange::poll_end`] until both messages are through. A retry is possible only between them.
+//! and [`Exchange::poll_end`] until both messages are through. A request can be retried only if the
+//! first stage ends with no answer.
 
 use std::{
     io,

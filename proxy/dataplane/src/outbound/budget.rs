@@ -1,6 +1,6 @@
 //! Bounds how often a pod retries. Without a budget, retries would multiply the load of an outage.
 //!
-//! The stack's retry layer deposits into it for each request, and withdraws for each retry.
+//! Each connection and each request deposits into it, and the stack's retry layer withdraws.
 
 use std::{net::SocketAddr, time::Duration};
 

@@ -1,7 +1,7 @@
 //! What one worker keeps for one pod's outbound connections.
 //!
-//! That is its pools, its retry budget and its drain signal. It never leaves its worker's thread, so it
-//! needs no lock.
+//! The pools are this worker's own, so they need no lock. The retry budgets and the picker are shared
+//! with the other workers.
 
 use std::{cell::Cell, rc::Rc, sync::Arc};
 
