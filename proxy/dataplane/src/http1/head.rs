@@ -43,7 +43,8 @@ pub struct Request {
 /// An ordinary reply, which may be an interim one.
 #[derive(Debug, PartialEq)]
 pub struct Response {
-    pub(crate) head_bytes: usize,
+    /// The length of the head, with its blank line.
+    pub head_bytes: usize,
     pub framing: Framing,
     pub(crate) closes: bool,
 }
