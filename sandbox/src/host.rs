@@ -54,6 +54,10 @@ impl Host {
         {
             host.sysctl(setting, "0")?;
         }
+        // The kernel has a second limit, for all peers together, which can drop one of two errors that
+        // are sent at the same moment. It applies only to the ICMP types in these masks.
+        host.sysctl("ipv4/icmp_ratemask", "0")?;
+        host.sysctl("ipv6/icmp/ratemask", "\n")?;
         host.raise("lo")?;
         Ok(host)
     }
