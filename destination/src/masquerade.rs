@@ -7,7 +7,7 @@ use std::{io, path::PathBuf, time::Duration};
 pub use rhumb_destination_core::masquerade::Masquerade;
 use rhumb_destination_core::{
     Name,
-    masquerade::{Files, read},
+    masquerade::{Files, read, warnings},
 };
 use tokio::sync::watch;
 
@@ -40,7 +40,7 @@ pub fn attach(mut feed: Feed, source: Source) -> io::Result<Feed> {
             }
         }
         let _ = files.changed().await;
-        let mut masquerade = Masquerade::default().after_reading(&files.borrow_and_update());
+        let mut masquerade = after_reading(&Masquerade::default(), &files.borrow_and_update());
         let mut latest = None;
         loop {
             let mut update = tokio::select! {
@@ -49,7 +49,7 @@ pub fn attach(mut feed: Feed, source: Source) -> io::Result<Feed> {
                     None => return,
                 },
                 Ok(()) = files.changed() => {
-                    masquerade = masquerade.after_reading(&files.borrow_and_update());
+                    masquerade = after_reading(&masquerade, &files.borrow_and_update());
                     let Some(settings) = latest.clone() else { continue };
                     Update::Changes { settings, changes: Vec::new() }
                 }
@@ -62,6 +62,11 @@ pub fn attach(mut feed: Feed, source: Source) -> io::Result<Feed> {
         }
     })?;
     Ok(Feed { updates: attached.updates, reports, signer })
+}
+
+fn after_reading(last: &Masquerade, files: &Files) -> Masquerade {
+    warnings(files).iter().for_each(|warning| tracing::warn!("{warning}"));
+    last.after_reading(files)
 }
 
 async fn poll(path: PathBuf, sender: watch::Sender<Files>) {

@@ -27,6 +27,7 @@ pub struct MasqueradeConfig {
     masqueraded: Vec<Cidr>,
     /// For IPv4, and for IPv6.
     link_local: [bool; 2],
+    unknown_keys: Vec<String>,
 }
 
 impl MasqueradeConfig {
@@ -35,6 +36,7 @@ impl MasqueradeConfig {
         let merged = files.into_iter().reduce(|mut all, one| {
             all.exempt.extend(one.exempt);
             all.masqueraded.extend(one.masqueraded);
+            all.unknown_keys.extend(one.unknown_keys);
             all.link_local = [0, 1].map(|family| all.link_local[family] || one.link_local[family]);
             all
         });
@@ -42,6 +44,11 @@ impl MasqueradeConfig {
             exempt: PRIVATE.iter().flat_map(|net| net.parse()).collect(),
             ..Self::default()
         })
+    }
+
+    /// The keys that were ignored, as ip-masq-agent ignores them.
+    pub fn unknown_keys(&self) -> &[String] {
+        &self.unknown_keys
     }
 
     /// The destinations to masquerade. The most specific range decides, and a tie masquerades.
@@ -88,7 +95,17 @@ impl<'de> Deserialize<'de> for MasqueradeConfig {
                 mut map: A,
             ) -> Result<MasqueradeConfig, A::Error> {
                 let mut config = MasqueradeConfig::default();
-                while let Some(Key(index)) = map.next_key()? {
+                let mut has_known_key = false;
+                while let Some(key) = map.next_key()? {
+                    let index = match key {
+                        Key::Known(index) => index,
+                        Key::Unknown(key) => {
+                            config.unknown_keys.push(key);
+                            map.next_value::<de::IgnoredAny>()?;
+                            continue;
+                        }
+                    };
+                    has_known_key = true;
                     match index {
                         0 => config
                             .exempt
@@ -105,7 +122,11 @@ impl<'de> Deserialize<'de> for MasqueradeConfig {
                         }
                     }
                 }
-                Ok(config)
+                // That is some other file, and would masquerade everything.
+                match config.unknown_keys.first().filter(|_| !has_known_key) {
+                    Some(key) => Err(de::Error::unknown_field(key, &KEYS)),
+                    None => Ok(config),
+                }
             }
         }
 
@@ -113,14 +134,32 @@ impl<'de> Deserialize<'de> for MasqueradeConfig {
     }
 }
 
-/// An index into [`KEYS`].
-struct Key(usize);
+/// A key that is at least this like a known one is taken for a slip of it. The same key scores 1.
+const NEAR_MISS: f64 = 0.6;
+
+enum Key {
+    /// An index into [`KEYS`].
+    Known(usize),
+    Unknown(String),
+}
 
 impl<'de> Deserialize<'de> for Key {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let key = String::deserialize(deserializer)?;
-        let index = KEYS.iter().position(|known| known.eq_ignore_ascii_case(&key));
-        index.map(Self).ok_or_else(|| de::Error::unknown_field(&key, &KEYS))
+        if let Some(index) = KEYS.iter().position(|known| known.eq_ignore_ascii_case(&key)) {
+            return Ok(Self::Known(index));
+        }
+        let is_near = |known: &&str| {
+            key.len() <= 2 * known.len()
+                && strsim::normalized_damerau_levenshtein(
+                    &known.to_lowercase(),
+                    &key.to_lowercase(),
+                ) >= NEAR_MISS
+        };
+        match KEYS.iter().any(is_near) {
+            true => Err(de::Error::unknown_field(&key, &KEYS)),
+            false => Ok(Self::Unknown(key)),
+        }
     }
 }
 

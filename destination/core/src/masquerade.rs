@@ -36,6 +36,11 @@ impl Masquerade {
         Self::default().after_reading(&read(path))
     }
 
+    /// What is worth a warning in the files, though they can be used.
+    pub fn warnings(path: &Path) -> Vec<String> {
+        warnings(&read(path))
+    }
+
     /// The state after reading `files`. A bad one leaves the last good destinations in force.
     pub fn after_reading(&self, files: &Files) -> Self {
         match files
@@ -47,6 +52,17 @@ impl Masquerade {
             Err(error) => Self { destinations: self.destinations.clone(), fault: Some(error) },
         }
     }
+}
+
+/// A warning for each key of `files` that is ignored.
+pub fn warnings(files: &Files) -> Vec<String> {
+    let config = files.as_ref().ok().and_then(|files| parse(files).ok()).unwrap_or_default();
+    let warning = |key| {
+        format!(
+            "the masquerade configuration has the key {key:?}, which rhumb does not know and ignores"
+        )
+    };
+    config.unknown_keys().iter().map(warning).collect()
 }
 
 /// Reads one file, or every `ip-masq*` file of a folder.
