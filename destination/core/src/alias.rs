@@ -7,6 +7,22 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use rhumb_policy::Cidr;
 
+/// The ranges that mean something to every host, and what each is.
+const SPECIAL_RANGES: [(&str, &str); 12] = [
+    ("0.0.0.0/8", "the range for \"this network\""),
+    ("127.0.0.0/8", "the loopback range"),
+    ("168.63.129.16/32", "Azure's address for DNS and health probes"),
+    ("169.254.0.0/16", "the link-local range"),
+    ("192.0.0.0/24", "the range for protocol assignments"),
+    ("224.0.0.0/4", "the multicast range"),
+    ("255.255.255.255/32", "the broadcast address"),
+    ("::/96", "the unspecified and loopback addresses"),
+    ("::ffff:0:0/96", "the IPv4-mapped range"),
+    ("64:ff9b::/96", "the NAT64 range"),
+    ("fe80::/10", "the link-local range"),
+    ("ff00::/8", "the multicast range"),
+];
+
 /// The prefixes that aliases are made from. The last of each family counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AliasPrefixes {
@@ -74,6 +90,13 @@ impl Default for AliasPrefixes {
 }
 
 impl AliasPrefixes {
+    /// Refuses a prefix that lies in a special range, whatever the Service ranges turn out to be.
+    pub fn validate(&self) -> Result<(), AliasError> {
+        let mut prefixes = self.external.iter().chain(&self.service);
+        prefixes
+            .try_for_each(|prefix| refuse_special(**prefix, |special| special.contains(&**prefix)))
+    }
+
     /// The external and Service prefixes for the family of `range`.
     pub(crate) fn of_family(&self, range: IpNet) -> Option<[IpNet; 2]> {
         let last = |prefixes: &[Cidr]| {
@@ -98,6 +121,9 @@ impl AliasPrefixes {
                     .ok_or(AliasError::TooSmall { prefix, range: real })
             };
             let new = AliasRange { real, external: image(external)?, service: image(service)? };
+            for (prefix, aliases) in [(external, new.external), (service, new.service)] {
+                refuse_special(prefix, |special| overlap(special, aliases))?;
+            }
             for old in &made {
                 let overlapping =
                     [overlap(old.external, new.external), overlap(old.service, new.service)];
@@ -110,6 +136,13 @@ impl AliasPrefixes {
             made.push(new);
         }
         Ok(made)
+    }
+}
+
+fn refuse_special(prefix: IpNet, is_hit: impl Fn(IpNet) -> bool) -> Result<(), AliasError> {
+    match SPECIAL_RANGES.iter().find(|(range, _)| range.parse().is_ok_and(&is_hit)) {
+        Some((range, what)) => Err(AliasError::InUse { prefix, user: format!("{what}, {range}") }),
+        None => Ok(()),
     }
 }
 
@@ -142,6 +175,35 @@ mod tests {
         assert_eq!(made[0].external.to_string(), "241.96.0.0/12");
         assert_eq!(made[0].service.to_string(), "242.96.0.0/12");
         assert_eq!(made[1].external.to_string(), "fd72:6875:6d62:241::1:0/112");
+    }
+
+    #[test]
+    fn no_alias_is_in_a_special_range() {
+        let with = |prefix: &str| {
+            let mut prefixes = AliasPrefixes::default();
+            prefixes.service.push(prefix.parse().unwrap());
+            prefixes
+        };
+        for prefix in [
+            "0.0.0.0/8",
+            "127.0.0.0/8",
+            "127.1.0.0/16",
+            "169.254.0.0/16",
+            "232.0.0.0/8",
+            "fe80::/64",
+            "ff02::/64",
+            "64:ff9b::/96",
+        ] {
+            assert!(with(prefix).validate().is_err(), "{prefix}");
+        }
+        for prefix in ["126.0.0.0/7", "169.0.0.0/8", "255.0.0.0/8"] {
+            assert!(ranges(&with(prefix), &["11.254.0.0/15"]).is_err(), "{prefix}");
+        }
+        for prefix in ["100.64.0.0/10", "198.18.0.0/15", "255.0.0.0/8"] {
+            assert!(
+                with(prefix).validate().is_ok() && ranges(&with(prefix), &["10.0.0.0/16"]).is_ok()
+            );
+        }
     }
 
     #[test]
