@@ -13,6 +13,7 @@ use rhumb_policy::Exclusion;
 use crate::{
     alias::replace_prefix,
     config::Config,
+    endpoints::Backend,
     name::Name,
     object::{HandledBy, OutboundPolicy, Protocol, Service, ServicePort},
     snapshot::Snapshot,
@@ -119,11 +120,25 @@ pub fn classify(
     target: Target,
 ) -> Verdict {
     let verdict = by_rows(snapshot, config, caller, target);
-    let has_sidecar = caller.pod.and_then(|pod| snapshot.pod(pod)).is_some_and(|pod| pod.sidecar);
-    match verdict.reason {
-        _ if !has_sidecar => verdict,
-        Reason::ExternalAlias => verdict,
-        Reason::ServiceAlias => Verdict { path: Disposition::Refused, ..verdict },
+    if !caller.pod.is_some_and(|pod| snapshot.has_other_mesh(pod)) {
+        return verdict;
+    }
+    // Another mesh takes every port of a ClusterIP for the Service's, and sends each that it has there.
+    let is_cluster_ip = snapshot.service_at(verdict.address).is_some();
+    match (verdict.reason, verdict.shadows.clone()) {
+        (Reason::ExternalAlias, _) => verdict,
+        (Reason::ServiceAlias, _) => Verdict { path: Disposition::Refused, ..verdict },
+        (Reason::Excluded, None) if is_cluster_ip && verdict.path == Disposition::PastKubeProxy => {
+            verdict
+        }
+        (Reason::Excluded, service @ Some(_)) => Verdict {
+            reason: Reason::ClusterIp,
+            path: Disposition::Sidecar,
+            service,
+            rule: None,
+            shadows: None,
+            ..verdict
+        },
         _ => Verdict { path: Disposition::Sidecar, shadows: None, ..verdict },
     }
 }
@@ -202,10 +217,17 @@ impl Snapshot {
         node: Option<&str>,
     ) -> Disposition {
         // With no endpoint it is left to kube-proxy, so that `connect()` fails as it would anyway.
-        let balanced = service.steward == HandledBy::Mesh
-            && port.protocol == Protocol::Tcp
-            && !self.backends(service, cluster_ip, port, node).is_empty();
+        let balanced = service.steward == HandledBy::Mesh && port.protocol == Protocol::Tcp && {
+            let backends = self.backends(service, cluster_ip, port, node);
+            !backends.is_empty() && !backends.iter().any(|backend| self.is_contested(backend))
+        };
         if balanced { Disposition::Balanced } else { Disposition::KubeProxy }
+    }
+
+    /// Whether an endpoint's address is also a ClusterIP. kube-proxy translates a flow once, and so takes
+    /// it to the host that has that address. If the agent dialled it, it would reach the Service.
+    pub fn is_contested(&self, backend: &Backend) -> bool {
+        self.service_at(backend.address.ip()).is_some()
     }
 }
 

@@ -119,6 +119,14 @@ impl Config {
         })
     }
 
+    /// Whether a pod's calls to an outside host at this address are cloaked.
+    pub(crate) fn cloaks(&self, snapshot: &Snapshot, pod: Option<&Name>, address: IpAddr) -> bool {
+        self.settings.cloak
+            || self
+                .policies_for(snapshot, pod)
+                .any(|policy| policy.spec.cloak && policy.spec.reaches(address))
+    }
+
     /// The pod ranges: those of Nodes and flags, or else the blocks that live pods occupy, since
     /// some network plugins give Nodes none.
     pub fn pod_ranges(&self, snapshot: &Snapshot) -> Vec<IpNet> {

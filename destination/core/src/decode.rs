@@ -12,6 +12,7 @@ use smol_str::SmolStr;
 
 use crate::{
     annotations::Overrides,
+    eligibility::RUNTIME_CLASS_KEY,
     name::Name,
     object::{
         AppProtocol, AuthorizationPolicy, CLUSTER_DNS, EndpointSlice, HandledBy, Hints, Kind,
@@ -146,7 +147,8 @@ lenient! {
     PodSpec {
         node_name: SmolStr,
         host_network: bool,
-        service_account_name: String,
+        runtime_class_name: SmolStr,
+service_account_name:  String,
         service_account: String,
         containers: Vec<Container>,
         init_containers: Vec<Container>,
@@ -338,7 +340,11 @@ fn slice(wire: WireSlice) -> Result<EndpointSlice, FieldError> {
     })
 }
 
-fn pod(Wire { metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<Pod, FieldError> {
+fn pod(Wire { mut metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<Pod, FieldError> {
+    if !spec.runtime_class_name.is_empty() {
+        metadata.labels.insert(RUNTIME_CLASS_KEY.into(), spec.runtime_class_name.clone());
+    }
+    let is_ambient = metadata.annotation("ambient.istio.io/redirection") == Some("enabled");
     let listed: Vec<_> = status.pod_ips.into_iter().map(|entry| entry.ip).collect();
     let addresses = plural(("status.podIPs", &listed), ("status.podIP", &status.pod_ip), address)?;
     let finished = matches!(status.phase.as_str(), "Succeeded" | "Failed");
@@ -362,7 +368,8 @@ fn pod(Wire { metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<Pod,
         details: Some(Box::new(PodDetails {
             node: spec.node_name.clone(),
             finished,
-            sidecar: containers().any(|container| SIDECARS.contains(&container.name.as_str())),
+            sidecar: is_ambient
+                || containers().any(|container| SIDECARS.contains(&container.name.as_str())),
             host_network: spec.host_network,
             status: metadata.annotation(STATUS_ANNOTATION).map(Into::into),
             labels: metadata.labels,

@@ -15,6 +15,7 @@ mod compat;
 mod config;
 mod decode;
 mod dns;
+mod eligibility;
 mod endpoints;
 mod explain;
 pub mod input;

@@ -224,7 +224,7 @@ pub struct PodDetails {
     pub finished: bool,
     /// Whether it shares its node's network namespace.
     pub host_network: bool,
-    /// Whether Linkerd or Istio has a proxy in it.
+    /// Whether Linkerd or Istio has a proxy in it, or Istio says that it has redirected it to ambient mode.
     pub sidecar: bool,
     /// What its status annotation says, if it has one.
     pub status: Option<Box<str>>,

@@ -36,6 +36,13 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// What is wrong if it has Services and no EndpointSlice at all, as no live cluster does.
+    pub fn missing_slices(&self) -> Option<&'static str> {
+        (self.slices.is_empty() && !self.services.is_empty()).then_some(
+            "the manifests have no EndpointSlice at all, so no Service's endpoints are known; add endpointslices to the dump",
+        )
+    }
+
     /// Makes one change, and returns the object that it replaced or removed.
     pub fn apply(&mut self, change: Change) -> Option<Object> {
         match change {

@@ -61,7 +61,7 @@ impl<'a> Resolver<'a> {
             .policies_for(snapshot, pod)
             .any(|policy| policy.spec.exclude.iter().any(|e| e.contains(address)));
         // A sidecar sends the bare address to the Service whatever we say, and knows no Service alias.
-        let has_sidecar = pod.and_then(|pod| snapshot.pod(pod)).is_some_and(|pod| pod.sidecar);
+        let has_sidecar = pod.is_some_and(|pod| snapshot.has_other_mesh(pod));
         let named = self.service_named(name);
         match named.as_ref().map(|name| snapshot.service(name)) {
             Some(Some(service)) if service.cluster_ips.contains(&address) => {
@@ -88,6 +88,8 @@ impl<'a> Resolver<'a> {
         let owner = snapshot.service_at(address);
         let is_pinned = owner.is_some_and(|service| service.steward == HandledBy::Cluster);
         match owner {
+            // The other mesh carries this as it did before enrolment, unless only the cloak gets it through.
+            None if has_sidecar && !config.cloaks(snapshot, pod, address) => DnsRewrite::Same,
             _ if self.domain_rule(name).is_some() || (excluded && has_sidecar && !is_pinned) => {
                 DnsRewrite::Alias(aliases.external_alias(address))
             }

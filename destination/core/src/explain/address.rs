@@ -54,11 +54,15 @@ pub fn explain(
     }
     let number = target.address.port();
     let is_skipped = from.is_some_and(|pod| snapshot.skipped_ports(pod).contains(number));
-    let cloaked = config.settings.cloak
-        || config.policies_for(snapshot, from).any(|p| p.spec.cloak && p.spec.reaches(address));
+    let cloaked = config.cloaks(snapshot, from, address);
+    let has_other_mesh = from.is_some_and(|pod| snapshot.has_other_mesh(pod));
+    notes.extend(snapshot.missing_slices().filter(|_| service.is_some()).map(String::from));
+    notes.extend(pod.and_then(|pod| {
+        Some(format!("{} is skipped, so none of this applies: {}", pod.name, pod.skip_reason()?))
+    }));
     notes.extend(match (verdict.path, &backends, service) {
         (Disposition::PastKubeProxy, ..) if cloaked => None,
-        (Disposition::PastKubeProxy, Some(backends), _) if backends.is_empty() => Some(
+        (Disposition::PastKubeProxy, Some(backends), _) if backends.is_empty() && snapshot.missing_slices().is_none() => Some(
             "kube-proxy refuses this unless `cloak` is set, and NetworkPolicy then cannot \
                   match the call by the host's real address"
                 .into(),
@@ -68,7 +72,9 @@ pub fn explain(
                   NetworkPolicy then cannot match the call by the host's real address"
                 .into(),
         ),
-        (Disposition::Refused, Some(_), _) if config.problems.is_empty() => {
+        (Disposition::Refused, _, Some(_)) if has_other_mesh => Some(format!("a pod of another mesh has no Service aliases; it reaches the Service at {address}")),
+(Disposition::KubeProxy, Some(backends), _) if backends.iter().any(|backend| snapshot.is_contested(backend)) => Some("one of its endpoints has the address of a Service, so only kube-proxy can reach that endpoint".into()),
+(Disposition::Refused, Some(_), _) if config.problems.is_empty() => {
             Some("the address is in no Service range; correct --service-cidr".into())
         }
         (Disposition::KubeProxy, _, Some(service)) if service.steward == HandledBy::OtherProxy => {
@@ -108,7 +114,8 @@ pub fn explain(
     }
 
     let text = |name: &Option<Name>| name.as_ref().map(Name::to_string);
-    let aliases = verdict.shadows.as_ref().and(config.aliases_of(address));
+    let aliases =
+        verdict.shadows.as_ref().and(config.aliases_of(address)).filter(|_| !has_other_mesh);
     let endpoints = backends.filter(|_| verdict.service.is_some()).unwrap_or_default();
     let mut explanation = Explanation {
         target: target.address.to_string(),

@@ -44,6 +44,13 @@ impl SecurityCheck<'_> {
         explanation.server_identities = identities.into_iter().collect();
         let Some(client) = self.client.filter(|_| !servers.is_empty()) else { return };
         explanation.client_identity = uri(client);
+        if self.path == Disposition::Sidecar {
+            let why = format!("{} is in another mesh, which decides that", client.name);
+            (explanation.client_identity, explanation.server_identities) = (None, Vec::new());
+            (explanation.encryption, explanation.encryption_reason) =
+                (Some("sidecar".into()), Some(why));
+            return;
+        }
         let (encryption, authorization) = (servers.iter())
             .map(|server| {
                 let plaintext_reason = self.plaintext_reason(client, pod_at(server));
@@ -61,6 +68,9 @@ impl SecurityCheck<'_> {
     fn plaintext_reason(self, client: &Pod, server: Option<&Pod>) -> Option<String> {
         let Some(server) = server else { return Some("the endpoint is not a pod".into()) };
         let of_pod = |pod: &Pod| match pod.name.namespace() {
+            _ if self.snapshot.has_other_mesh(&pod.name) => {
+                Some(format!("{} is in another mesh", pod.name))
+            }
             _ if !self.is_enrolled(pod) => Some(format!("{} is not enrolled", pod.name)),
             namespace if self.snapshot.asked_mode(self.settings, namespace) == MtlsMode::Off => {
                 Some(format!("mTLS is off in namespace {namespace}"))
@@ -69,7 +79,7 @@ impl SecurityCheck<'_> {
             _ => None,
         };
         of_pod(client).or_else(|| of_pod(server)).or_else(|| {
-            let is_left = matches!(self.path, Disposition::KubeProxy | Disposition::Sidecar);
+            let is_left = self.path == Disposition::KubeProxy;
             is_left.then(|| "the agent does not carry it".into())
         })
     }
@@ -79,6 +89,12 @@ impl SecurityCheck<'_> {
         let Some(server) = server.filter(|pod| self.is_enrolled(pod)) else {
             return ("allowed", "the receiver is not enrolled, so nothing is enforced".into());
         };
+        if snapshot.has_other_mesh(&server.name) {
+            return (
+                "allowed",
+                "the receiver is in another mesh, so rhumb enforces nothing".into(),
+            );
+        }
         // Files and a kubeconfig give no trust roots, but the agents there have them.
         let inbound = Inbound {
             mode: snapshot.asked_mode(settings, server.name.namespace()),
@@ -102,7 +118,7 @@ impl SecurityCheck<'_> {
     fn is_enrolled(self, pod: &Pod) -> bool {
         let is_reported = pod.enrolment() == Some(EnrolmentStatus::Enrolled);
         let is_labelled = self.snapshot.membership(self.settings, pod) == Membership::Enrolled;
-        !self.settings.disabled && !pod.host_network && (is_labelled || is_reported)
+        !self.settings.disabled && pod.skip_reason().is_none() && (is_labelled || is_reported)
     }
 }
 

@@ -73,6 +73,16 @@ fn collect(
             Some(_) => return fail("items", "expected a list".into()),
         }
     }
+    // Otherwise its items would be passed over without a word, as a kind that is of no use here.
+    if value["items"]
+        .as_array()
+        .is_some_and(|items| items.iter().any(|item| item.get("metadata").is_some()))
+    {
+        return fail(
+            "kind",
+            format!("{kind:?} has `items`, so its kind must be List, or end in List"),
+        );
+    }
     let known = Kind::ALL.into_iter().find(|known| known.as_str().eq_ignore_ascii_case(kind));
     let group = api_version.map(|version| version.split_once('/').map_or("", |(group, _)| group));
     seen(group.or(known.map(Kind::group)).unwrap_or_default(), kind, value);
