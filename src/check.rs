@@ -8,7 +8,7 @@ use anstyle::{AnsiColor, Style};
 use clap::{CommandFactory, Parser};
 use rhumb_destination::{
     Settings, check,
-    check::{Finding, Inventory, Level, ProxyMode, Report, Scope, pluralize, yaml},
+    check::{Finding, Host, Inventory, Level, ProxyMode, Report, Scope, pluralize, yaml},
     masquerade::Masquerade,
 };
 
@@ -114,7 +114,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// Every source of findings is read here. Whatever else is asked adds to `Report::findings`.
 fn gather(args: &Args) -> anyhow::Result<Report> {
-    let (mut settings, mut hosts) = (args.policy.settings()?, args.inventory.hosts()?);
+    let (mut settings, mut hosts) =
+        (args.policy.settings()?, args.inventory.hosts(Host::read_with_leftovers)?);
     settings.masquerade = args.policy.masquerade_config.as_deref().map(Masquerade::read);
     let progress = Progress::new();
     let inventory = args.inventory.inventory(
@@ -131,6 +132,11 @@ fn gather(args: &Args) -> anyhow::Result<Report> {
         Mode::Ipvs => ProxyMode::Ipvs,
     });
     let mut report = check::check(&inventory, &settings, mode, &hosts, SystemTime::now());
+    let unknown_keys =
+        args.policy.masquerade_config.iter().flat_map(|path| Masquerade::warnings(path));
+    report
+        .findings
+        .extend(unknown_keys.map(|warning| Finding::new(Level::Warn, "masquerade", warning)));
     if let Some(agents) = inventory.agents_namespace().map(AgentFlags::in_namespace) {
         report.findings.extend(match block_on(status::gather(&agents, &progress)) {
             Ok(statuses) => rhumb_proxy::check_agents(&statuses),

@@ -40,7 +40,10 @@ pub struct InventoryFlags {
 
 impl InventoryFlags {
     /// The hosts that the user gave.
-    pub fn hosts(&self) -> anyhow::Result<Vec<Host>> {
+    pub fn hosts(
+        &self,
+        read: fn(&std::path::Path) -> Result<Vec<Host>, rhumb_destination::manifests::Error>,
+    ) -> anyhow::Result<Vec<Host>> {
         let given = self.host.iter().map(|text| match Host::parse(text) {
             // A file's name reads as a host's.
             _ if std::path::Path::new(text).is_file() => {
@@ -48,8 +51,8 @@ impl InventoryFlags {
             }
             hosts => hosts.map_err(bad_input),
         });
-        let read = self.hosts.iter().map(|file| Host::read(file).map_err(bad_input));
-        Ok(given.chain(read).collect::<Result<Vec<_>, _>>()?.concat())
+        let listed = self.hosts.iter().map(|file| read(file).map_err(bad_input));
+        Ok(given.chain(listed).collect::<Result<Vec<_>, _>>()?.concat())
     }
 
     /// Reads the dump or the cluster. A dry run finds the Service range if nothing else gives it.

@@ -6,7 +6,7 @@ use std::io::{Write, stdout};
 
 use rhumb_destination::{
     Settings,
-    check::{Method, Scope, pluralize, reserve, yaml},
+    check::{Host, Method, Scope, pluralize, reserve, yaml},
 };
 use rhumb_policy::Cidr;
 use serde_json::json;
@@ -53,7 +53,7 @@ enum Output {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let hosts = args.inventory.hosts()?;
+    let hosts = args.inventory.hosts(Host::read)?;
     if hosts.is_empty() {
         return Err(bad_input(
             "name the hosts to reserve, as in `rhumb reserve --hosts onprem.txt`",

@@ -57,6 +57,13 @@ pub fn check(
         config,
         mode: mode.or_else(|| data_plane::mode(inventory)),
     };
+    let matters = |host: &&Host| {
+        !host.is_leftover
+            || host.range.is_some_and(|range| {
+                context.service_ranges.contains(range.addr()) && !context.is_too_wide(range)
+            })
+    };
+    let hosts = &Vec::from_iter(hosts.iter().filter(matters).cloned());
     let verdicts = evaluate(&context, hosts);
     let fix = SuggestedPolicy::new(&context, &verdicts);
     let sections = [

@@ -485,3 +485,64 @@ fn flags_say_where_the_cluster_the_hosts_and_the_agent_are() {
         assert!(said.contains(wanted), "{line}: {said}");
     }
 }
+
+#[test]
+fn an_address_in_the_service_range_that_is_not_understood_is_never_an_all_clear() {
+    let sheet = |spare: &str| format!("host,ip,standby\nbar.onprem,10.9.0.2,{spare}\n");
+    run("check", &[RANGE], &sheet("10.9.0.3")).says(0, &["no collision"]);
+    for spare in ["{}", "Rack # 4,{}", "VIP:{}", "{}: standby", "{}/255.255.0.0", "10.9.0.3/{}"] {
+        run("check", &[RANGE], &sheet(&spare.replace("{}", "10.0.121.215")))
+            .says(1, &["default/foo", "outside the fields that were understood"]);
+    }
+    assert!(!run("check", &[RANGE], &sheet("10.0.121.9")).out.contains("no collision"));
+}
+
+#[test]
+fn an_address_in_a_comment_is_no_collision() {
+    for hosts in [
+        "bar.onprem. IN A 10.9.0.2 ; was 10.0.121.215\n;old IN A 10.0.121.215\n;; SERVER: 10.0.121.215#53\n",
+        "10.9.0.2 bar.onprem\t#was 10.0.121.215\n",
+        "host,ip\nbar.onprem,10.9.0.2\n#old.onprem,10.0.121.215\n",
+        "ip\n10.9.0.2 # was 10.0.121.215\n",
+    ] {
+        run("check", &[RANGE], hosts).says(0, &["no collision"]);
+    }
+}
+
+#[test]
+fn a_dump_that_would_be_misread_is_named() {
+    let list = "{kind: LIST, items: [{kind: Service, metadata: {name: a}}]}";
+    let ran = run("check", &[list], HOSTS);
+    assert!(ran.code == 2 && ran.err.contains("must be List"), "{}", ran.err);
+
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(
+        folder.path().join("a.yaml"),
+        "{kind: Service, metadata: {name: a}, spec: {clusterIP: 10.0.0.7, ports: [{port: 80}]}}",
+    )
+    .unwrap();
+    let output = rhumb()
+        .args(["explain", "10.0.0.7:80", "--manifests"])
+        .arg(folder.path())
+        .output()
+        .unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        text.contains("no EndpointSlice at all") && !text.contains("no ready endpoint"),
+        "{text}"
+    );
+}
+
+#[test]
+fn an_unknown_masquerade_key_is_a_warning_and_a_near_miss_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let check = |key: &str| {
+        let file = folder.path().join("config");
+        fs::write(&file, format!("nonMasqueradeCIDRs: [10.0.0.0/8]\n{key}: true\n")).unwrap();
+        run(&format!("check --masquerade-config {}", file.display()), &[RANGE], "10.9.0.2")
+    };
+    check("randomFully").says(0, &["\"randomFully\", which rhumb does not know"]);
+    for key in ["masqLinkLocl", "nonMasqCIDRs", "masq-link-local"] {
+        check(key).says(1, &["unknown field", key]);
+    }
+}

@@ -15,7 +15,7 @@ use super::{
 const NAMES: [&str; 8] =
     ["fqdn", "dnsname", "hostname", "host", "servername", "server", "name", "domain"];
 /// Every one of these counts, since IPv4 and IPv6 often have a column each.
-const ADDRESSES: [&str; 12] = [
+const ADDRESSES: [&str; 17] = [
     "ip",
     "ips",
     "ipaddress",
@@ -28,6 +28,11 @@ const ADDRESSES: [&str; 12] = [
     "ipv4address",
     "ipv6address",
     "hostip",
+    "addresses",
+    "ipv4addresses",
+    "ipv6addresses",
+    "ipv4addr",
+    "ipv6addr",
 ];
 /// Beside a column of addresses, these say only where a host is.
 const NETWORKS: [&str; 6] = ["address", "cidr", "prefix", "range", "subnet", "network"];
@@ -111,8 +116,18 @@ impl Columns {
             .then_some(columns)
     }
 
-    pub(crate) fn has_places_of(&self, other: &Self) -> bool {
-        self.name == other.name && self.addresses == other.addresses
+    /// Whether these are surely headings, though they come after rows under `earlier`. A row of data may have
+    /// the word IP in a remark, the role `Network` or the family `IPv4`.
+    pub(crate) fn can_follow(&self, earlier: &Self, cells: &[String]) -> bool {
+        let is_exact = |&i: &usize| {
+            ADDRESSES.contains(&key(&cells[i]).as_str()) || key(&cells[i]) == NETWORKS[0]
+        };
+        let has_addresses = !self.addresses.is_empty();
+        let is_repeat = (self.name, &self.addresses) == (earlier.name, &earlier.addresses);
+        self.span.is_some()
+            || (has_addresses && (is_repeat || self.name == Some(0)))
+            || (self.addresses.iter().any(is_exact)
+                && (self.name.is_some() || self.addresses[0] == 0))
     }
 
     /// The mask or prefix length in a cell, if that is what it holds.
@@ -192,7 +207,9 @@ impl Columns {
         if self.addresses.is_empty() && items.is_empty() {
             // The addresses may stand under a heading that is not known here.
             let others = (0..cells.len()).filter(|&i| Some(i) != self.name);
-            let parsed = others.filter_map(|i| Item::parse(&joined(&cells[i]).ok()?).ok());
+            let texts: Vec<_> = others.filter_map(|i| joined(&cells[i]).ok()).collect();
+            let parsed =
+                texts.iter().flat_map(|text| words(text)).filter_map(|word| Item::parse(word).ok());
             items.extend(parsed.filter(|item| matches!(item, Item::Ranges(..))));
         }
         let is_name =
@@ -202,6 +219,8 @@ impl Columns {
             None => cells.iter().map(String::as_str).find(is_name),
         };
         match label.map(Item::parse) {
+            // An inventory also lists things that are no hosts, such as a patch panel.
+            Some(Err(_)) if items.is_empty() && label.is_some_and(is_prose) => Ok(Vec::new()),
             Some(item) if items.is_empty() && !self.is_mixed => {
                 Ok(Host::of(None, item?.on(&ports)))
             }
@@ -214,6 +233,16 @@ impl Columns {
             }
         }
     }
+}
+
+/// Whether a name is a description, and no misspelt host name or address.
+fn is_prose(name: &str) -> bool {
+    let is_like_host = |word: &str| {
+        let last_label = word.trim_end_matches('.').rsplit_once('.').map(|(_, label)| label);
+        last_label.is_some_and(|label| label.contains(char::is_alphabetic))
+            && !word.starts_with(|c: char| c.is_ascii_digit())
+    };
+    !name.split_whitespace().any(|word| is_like_host(word) || resembles_address(word))
 }
 
 /// A cell, unless it says that there is nothing to say.

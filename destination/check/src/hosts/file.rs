@@ -9,12 +9,21 @@ use rhumb_destination_core::{input, input::Error};
 
 use super::{
     host::{Found, Host, LineError},
+    json, leftovers,
+    leftovers::Comments,
     list, table, zone,
 };
 
 impl Host {
     /// Reads a file in any of the formats. `-` is standard input.
     pub fn read(path: &Path) -> Result<Vec<Self>, Error> {
+        let mut hosts = Self::read_with_leftovers(path)?;
+        hosts.retain(|host| !host.is_leftover);
+        Ok(hosts)
+    }
+
+    /// Like [`Self::read`], and adds the addresses that the file has outside the fields that are understood.
+    pub fn read_with_leftovers(path: &Path) -> Result<Vec<Self>, Error> {
         let fail = |line, cause: String| Error::in_file(path, line, cause);
         let bytes = if path == Path::new("-") { read_input() } else { input::read(path) };
         let bytes = bytes.map_err(|error| fail(None, error.to_string()))?;
@@ -23,12 +32,22 @@ impl Host {
         }
         // A spreadsheet's code page can differ from UTF-8 only in notes, since hosts are ASCII.
         let (text, _) = input::decode_lossy(&bytes);
-        let found = parse(&text.replace("\r\n", "\n").replace('\r', "\n"))
-            .map_err(|(line, cause)| fail(Some(line), cause))?;
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let (mut found, comments) =
+            parse(&text).map_err(|(line, cause)| fail(Some(line), cause))?;
         if found.is_empty() {
-            return Err(fail(None, "there is no address or host name in it".into()));
+            let cause = match json::recognises(&text) {
+                true => "this is JSON with no field such as address or dns_name; export it as CSV",
+                false => "there is no address or host name in it",
+            };
+            return Err(fail(None, cause.into()));
         }
-        let located = |(line, host)| Self { source: format!("{}:{line}", path.display()), ..host };
+        found.extend(leftovers::find(&text, comments, &found));
+        let located = |(line, host): Found| {
+            let remark =
+                if host.is_leftover { " (outside the fields that were understood)" } else { "" };
+            Self { source: format!("{}:{line}{remark}", path.display()), ..host }
+        };
         Ok(found.into_iter().map(located).collect())
     }
 }
@@ -43,13 +62,16 @@ fn read_input() -> io::Result<Vec<u8>> {
     }
 }
 
-pub(crate) fn parse(text: &str) -> Result<Vec<Found>, LineError> {
+pub(crate) fn parse(text: &str) -> Result<(Vec<Found>, Comments), LineError> {
     if let Some(line) = text.lines().position(|line| line.contains('\0')) {
         return Err((line + 1, "this is not text; save the list as UTF-8 text or CSV".into()));
     }
-    match table::parse(text) {
-        Some(found) => found,
-        None if zone::recognises(text) => zone::parse(text),
-        None => list::parse(text),
+    if json::recognises(text) {
+        return Ok((json::parse(text)?, Comments::None));
     }
+    Ok(match table::parse(text) {
+        Some(found) => (found?, Comments::HashInFirstCell),
+        None if zone::recognises(text) => (zone::parse(text)?, Comments::Semicolon),
+        None => (list::parse(text)?, Comments::Hash),
+    })
 }

@@ -2,10 +2,13 @@
 //!
 //! It finds the delimiter and the heading row. [`super::columns`] says what the headings mean.
 
+use std::collections::BTreeMap;
+
 use super::{
     columns::{Columns, key},
     host::{Found, LineError},
     item::Item,
+    list::words,
 };
 
 /// How many rows may stand above the headings.
@@ -28,21 +31,44 @@ pub(crate) fn parse(text: &str) -> Option<Result<Vec<Found>, LineError>> {
     if let Some(line) = unclosed_quote(text, delimiter) {
         return Some(Err((line, "a cell's opening \" is never closed".into())));
     }
-    let mut found = Vec::new();
-    for (line, cells) in rows(text, delimiter).filter(|(line, _)| *line > headings) {
-        // Exports that were joined repeat their headings.
-        if cells.len() == width && Columns::of(&cells).is_some_and(|c| c.has_places_of(&columns)) {
-            let is_heading = |&i: &usize| !cells[i].contains(['.', ':']);
-            if !columns.addresses.is_empty() && columns.addresses.iter().all(is_heading) {
+    // Infoblox gives each type of record its own headings, and starts each row with its type.
+    let mut by_type = BTreeMap::new();
+    let (mut found, mut latest) = (Vec::new(), columns);
+    let is_typed =
+        |(line, cells): &(usize, Vec<String>)| *line > headings || record_type(cells).is_some();
+    for (line, cells) in rows(text, delimiter).filter(is_typed) {
+        if let Some(kind) = record_type(&cells) {
+            by_type.insert(kind, Columns::of(&cells));
+            continue;
+        }
+        let columns = match by_type.get(&key(&cells[0])) {
+            Some(Some(columns)) => columns,
+            Some(None) => continue,
+            // Exports that were joined each have their headings.
+            None if let Some(next) = later_headings(&cells, &latest) => {
+                latest = next;
                 continue;
             }
-        }
+            None => &latest,
+        };
         match columns.hosts(&cells) {
             Ok(hosts) => found.extend(hosts.into_iter().map(|host| (line, host))),
             Err(cause) => return Some(Err((line, cause))),
         }
     }
     Some(Ok(found))
+}
+
+/// The type of record that a row such as `header-hostrecord,fqdn*` gives the headings for.
+fn record_type(cells: &[String]) -> Option<String> {
+    cells.first()?.to_lowercase().strip_prefix("header-").map(key)
+}
+
+/// The columns of a row that is one of headings, though it comes after data under `latest`.
+fn later_headings(cells: &[String], latest: &Columns) -> Option<Columns> {
+    let mut words = cells.iter().flat_map(|cell| words(cell));
+    let has_data = words.any(|word| Item::parse(word).is_ok_and(|item| item.is_plain()));
+    Columns::of(cells).filter(|columns| !has_data && columns.can_follow(latest, cells))
 }
 
 /// The rows that have something in them, each with its line.

@@ -22,7 +22,10 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<String, String> {
     Ok(hosts.iter().map(show).collect::<Vec<_>>().join(" "))
 }
 
-const FORMATS: [&str; 9] = [
+const FORMATS: [&str; 12] = [
+    "header-hostrecord,fqdn*,addresses,ipv6_addresses\nheader-mxrecord,mx*\nhostrecord,bar.onprem,10.0.121.215,\nmxrecord,mail.onprem\nheader-arecord,address*,fqdn*\narecord,10.0.121.216,db.onprem\n",
+    "Name,Status,Role,IP Address\nbar.onprem,Active,Server,10.0.121.215/24\nPatch panel 1,Active,Cabling,\nPDU #2 (rack 4),Active,Network,\nSwitch Fl.2,Active,Cabling,\ndb.onprem,Active,Network,10.0.121.216/24\n",
+    "host,ip\nbar.onprem,10.0.121.215\n\nAddress,Site,FQDN\n10.0.121.216,Oslo,db.onprem\n",
     "10.0.121.215 bar.onprem bar\n10.0.121.216\tdb.onprem # the database\n",
     "Our hosts, as of 25.12.2026\n\n- Bar.OnPrem.  10.0.121.215\n- db.onprem  10.0.121.216\n",
     "Name       IPAddress\n----       ---------\nbar.onprem 10.0.121.215\ndb.onprem  10.0.121.216\n",
@@ -71,6 +74,17 @@ fn ports_ranges_and_urls_are_understood() {
             "a.b!=:53/udp:80-90/udp Old DB=10.0.0.7",
         ),
         ("Server,Primary IP,Subnet\na.b,10.0.0.7,10.0.0.0/24", "a.b!=10.0.0.7"),
+        ("host,addresses\na.b,\"10.9.0.2,10.0.0.7\"", "a.b!=10.9.0.2 a.b!=10.0.0.7"),
+        ("host,wo\na.b,\"10.9.0.2,10.0.0.7\"", "a.b!=10.9.0.2 a.b!=10.0.0.7"),
+        (
+            r#"{"count": 2, "results": [{"id": 1, "url": "https://netbox.corp/1", "family": {"value": 4}, "address": "10.0.0.7/24", "dns_name": "a.b"}]}"#,
+            "a.b!=10.0.0.7",
+        ),
+        (
+            r#"[{"name": "Patch panel 1", "primary_ip": null}, {"name": "a.b", "primary_ip4": {"id": 7, "address": "10.0.0.7/24"}}]"#,
+            "a.b!=10.0.0.7",
+        ),
+        (r#"["a.b", "10.0.0.7"]"#, "a.b!= =10.0.0.7"),
         ("Server,Wo\na.b,10.0.0.7", "a.b!=10.0.0.7"),
         ("a.b A 10.0.0.7\n@ A 10.0.0.8", "a.b=10.0.0.7 =10.0.0.8"),
         ("$ORIGIN c.\n*.a AAAA fd00::1", "a.c!=fd00::1"),
@@ -152,6 +166,8 @@ fn a_mistake_is_named_with_its_line() {
         ("10.0.121.0 255.0.255.0", "1: \"255.0.255.0\" is not a mask"),
         ("Network,Mask\n10.0.121.0,wide", "2: \"10.0.121.0/wide\" is not an address"),
         ("Start IP,End IP\n10.0.0.9,10.0.0.1", "2: \"10.0.0.9-10.0.0.1\" is not an address"),
+        ("{\"results\": [\n{\"address\": 10.0", "2: this is JSON, and is not valid"),
+        ("{\"detail\": \"no token\"}", "0: this is JSON with no field"),
         ("PK\x03\x04", "0: this is a workbook"),
         ("# nothing\n", "0: there is no address"),
     ] {
@@ -174,9 +190,15 @@ proptest! {
         }
         let text = String::from_iter(text);
         let lines: Vec<_> = match parse(&text) {
-            Ok(found) => found.into_iter().map(|(line, _)| line).collect(),
+            Ok((found, _)) => found.into_iter().map(|(line, _)| line).collect(),
             Err((line, _)) => vec![line],
         };
         prop_assert!(lines.iter().all(|line| (1..=text.lines().count()).contains(line)));
     }
+}
+
+#[test]
+fn a_row_with_a_word_that_could_be_a_heading_is_still_data() {
+    let text = "host,ip,family\nprinter,,IPv4\nweb,\"10.9.0.2,10.9.0.3\",IPv4\nbar.onprem,10.0.121.215,IPv4\n";
+    assert_eq!(read(text).unwrap(), "printer= web=10.9.0.2 web=10.9.0.3 bar.onprem!=10.0.121.215");
 }
