@@ -11,6 +11,7 @@
 mod backoff;
 mod ca;
 mod compat;
+mod crypto;
 mod error_chain;
 mod feed;
 pub mod grpc;

@@ -19,10 +19,15 @@ pub struct Issuer(pub PathBuf);
 
 impl Issuer {
     pub fn new(cluster: &Cluster, name: &str) -> Self {
+        Self::on_curve(cluster, name, "P-256")
+    }
+
+    pub fn on_curve(cluster: &Cluster, name: &str, curve: &str) -> Self {
+        let new_key = NEW_KEY.replace("P-256", curve);
         let issuer = Self(cluster.scratch.path().join(name));
         fs::create_dir(&issuer.0).unwrap();
         issuer
-            .openssl(&format!("req -x509 {NEW_KEY} -keyout tls.key -out tls.crt -subj /CN={name}"));
+            .openssl(&format!("req -x509 {new_key} -keyout tls.key -out tls.crt -subj /CN={name}"));
         fs::copy(issuer.0.join("tls.crt"), issuer.0.join("ca.crt")).unwrap();
         issuer
     }

@@ -4,9 +4,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair, KeyUsagePurpose};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyUsagePurpose};
 use rustls::{pki_types::CertificateDer, sign::SigningKey};
 use x509_parser::time::ASN1Time;
+
+use crate::crypto;
 
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 
@@ -42,11 +44,5 @@ pub(crate) fn new_root() -> Result<(String, String), rcgen::Error> {
     let now = ASN1Time::now().to_datetime();
     params.not_before = now - DAY;
     params.not_after = now + 3653 * DAY;
-    let key = KeyPair::generate()?;
-    Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
-}
-
-#[expect(deprecated, reason = "for its key exchanges, and none is made here")]
-pub(crate) fn provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    crypto::self_signed(params)
 }

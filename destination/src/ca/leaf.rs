@@ -14,8 +14,8 @@ use yasna::{
     models::{GeneralizedTime, ObjectIdentifier, UTCTime},
 };
 
-use super::issuer::{Issuer, provider};
-use crate::signer::Chain;
+use super::issuer::Issuer;
+use crate::{crypto::provider, signer::Chain};
 
 /// How far behind the signer's clock a peer's may be, in seconds.
 const BACKDATE: i64 = 300;

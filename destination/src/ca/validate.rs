@@ -17,11 +17,12 @@ use x509_parser::{certificate::X509Certificate, extensions::ParsedExtension};
 
 use super::{
     error::IssuerError,
-    issuer::{DAY, Issuer, IssuerBundle, provider},
+    issuer::{DAY, Issuer, IssuerBundle},
     leaf,
     leaf::Claims,
     pem::Files,
 };
+use crate::crypto::provider;
 
 /// Every update to every agent carries the roots, and a public bundle would trust the world.
 const MAX_ROOTS: usize = 8;

@@ -81,6 +81,5 @@ fn generate(service: &Name) -> Result<(String, String), rcgen::Error> {
     (params.not_before, params.not_after) =
         (rcgen::date_time_ymd(year - 1, 1, 1), rcgen::date_time_ymd(year + VALIDITY_YEARS, 12, 31));
     params.extended_key_usages.push(rcgen::ExtendedKeyUsagePurpose::ServerAuth);
-    let key = rcgen::KeyPair::generate()?;
-    Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
+    crate::crypto::self_signed(params)
 }

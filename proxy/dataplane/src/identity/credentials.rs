@@ -35,14 +35,21 @@ const ALPN: &[u8] = b"rhumb/1";
 /// How many tickets a pod keeps, at up to eight for each peer.
 const MAX_TICKETS: usize = 512;
 
+/// Every parameter is named here, so that a new default of the library's cannot change one.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, as the docs say")]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    let mut provider = ring::default_provider();
-    // The fastest first, and every agent has it.
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
-    provider.into()
+    use ring::{cipher_suite, kx_group};
+    Arc::new(CryptoProvider {
+        // The first is the fastest, and is the one that two agents agree on.
+        cipher_suites: vec![
+            cipher_suite::TLS13_AES_128_GCM_SHA256,
+            cipher_suite::TLS13_AES_256_GCM_SHA384,
+            cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+        ],
+        // Just one, since a server goes by its client's order.
+        kx_groups: vec![kx_group::X25519],
+        ..ring::default_provider()
+    })
 });
 
 /// Whom the mesh trusts.

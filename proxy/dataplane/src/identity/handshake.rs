@@ -38,7 +38,7 @@ pub(crate) fn mark_syn(
     }
 }
 
-/// Returns a marked connection once `peer` has proved who it is and its application has it. So a
+/// Returns a connection whose SYN was marked, once `peer` has proved who it is and its application has it. So a
 /// failure is safe to try again elsewhere. There is no falling back to plaintext.
 pub(crate) async fn connect_mtls(
     socket: Socket,
@@ -47,7 +47,6 @@ pub(crate) async fn connect_mtls(
     peer: Identity,
     tls: &TlsState,
 ) -> io::Result<Socket> {
-    mark_syn(socket.tcp.get_ref(), to, false)?;
     let fail = |error: io::Error| {
         if let Some(reason) = RejectReason::of(&error) {
             tls.refused(reason, Side::Client, to, &error);
