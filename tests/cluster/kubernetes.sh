@@ -132,7 +132,7 @@ EOF
   await k get serviceaccount default
   await k wait --for condition=Ready --timeout 5s "${NODES[@]/#/node/}"
   kube_proxy iptables
-  printf '. {\n hosts /dev/null {\n 10.0.121.215 bar.onprem\n }\n}\n' >"$WORK/Corefile"
+  printf '. {\n hosts /dev/null {\n 10.0.121.215 bar.onprem twin.onprem\n }\n}\n' >"$WORK/Corefile"
   start onprem coredns -conf "$WORK/Corefile"
   k apply -f - <"$HERE/dns.yaml" >/dev/null
   await on node1 busybox timeout 1 busybox nslookup -type=a kubernetes.default.svc.cluster.local 10.0.0.10

@@ -184,6 +184,7 @@ impl DestinationClient {
         };
         let mut endpoint = Endpoint::from(self.url.clone()).connect_timeout(CONNECT_TIMEOUT);
         if let Some(ca) = &self.ca {
+            crate::crypto::install_provider();
             let tls = ClientTlsConfig::new()
                 .ca_certificate(Certificate::from_pem(read(ca)?))
                 .timeout(CONNECT_TIMEOUT);

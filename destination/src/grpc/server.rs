@@ -64,6 +64,7 @@ pub async fn serve(
     let mut server = Server::builder().http2_keepalive_interval(Some(4 * HEARTBEAT));
     let mut authorizer = None;
     if let Some(ServerAuth { api, identity: (certificate, key) }) = auth {
+        crate::crypto::install_provider();
         let tls = ServerTlsConfig::new()
             .identity(Identity::from_pem(certificate, key))
             .timeout(2 * HEARTBEAT);
@@ -161,24 +162,15 @@ impl generated::Destination for Service {
     ) -> Result<Response<wire::ReportResponse>, Status> {
         let node = self.admit_agent(&request).await?;
         let wire::ReportRequest { pods, collisions } = request.into_inner();
-        for wire::Collision { name, address } in collisions {
-            let Some(authorizer) = &self.authorizer else { break };
-            let (Ok(name), Ok(address)) = (name.parse(), address.parse()) else { continue };
-            let Some(service) =
-                self.store.state.borrow().snapshot.service_at(address).map(|s| s.name.clone())
-            else {
-                continue;
-            };
-            let announced =
-                authorizer.api.announce_collision(&Collision { name, address, service }).await;
-            announced.map_err(|error| Status::unavailable(error.to_string()))?;
-        }
+        // One write that fails holds up no other. The agent repeats its report, and is told the first error.
+        let mut failure = None;
         for wire::PodStatus { name, uid, status, accepts_mtls } in pods {
             let pod = self.store.state.borrow().snapshot.pod(&name.as_str().into()).cloned();
             let Some(pod) = pod.filter(|pod| pod.uid == Uid(uid)) else { continue };
             if let Some(node) = node.as_ref().filter(|node| pod.node != **node) {
                 let reason = format!("pod {} is not on node {node}", pod.name);
-                return Err(Status::permission_denied(reason));
+                failure.get_or_insert(Status::permission_denied(reason));
+                continue;
             }
             let status = status.as_deref();
             match &self.authorizer {
@@ -189,10 +181,29 @@ impl generated::Destination for Service {
                         self.store.state.borrow().settings.clone().ok_or_else(not_synced)?;
                     let identity = pod.identity.as_ref().filter(|_| accepts_mtls);
                     let uri = identity.map(|identity| identity.uri(&settings.trust_domain));
-                    let annotated = api.annotate(&pod.name, status, uri).await;
-                    annotated.map_err(|error| Status::unavailable(error.to_string()))?;
+                    if let Err(error) = api.annotate(&pod.name, status, uri).await {
+                        failure.get_or_insert(Status::unavailable(error.to_string()));
+                    }
                 }
             }
+        }
+        // These come second, since callers wait for a pod's annotation before they use mTLS.
+        for wire::Collision { name, address } in collisions {
+            let Some(authorizer) = &self.authorizer else { break };
+            let (Ok(name), Ok(address)) = (name.parse(), address.parse()) else { continue };
+            let Some(service) =
+                self.store.state.borrow().snapshot.service_at(address).map(|s| s.name.clone())
+            else {
+                continue;
+            };
+            if let Err(error) =
+                authorizer.api.announce_collision(&Collision { name, address, service }).await
+            {
+                failure.get_or_insert(Status::unavailable(error.to_string()));
+            }
+        }
+        if let Some(failure) = failure {
+            return Err(failure);
         }
         Ok(Response::new(wire::ReportResponse {}))
     }

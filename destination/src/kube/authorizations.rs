@@ -80,7 +80,9 @@ impl AuthorizationRecord {
             .peekable();
         let selects_any = selected.peek().is_some();
         let open = selected.find(|pod| {
-            pod.host_network || snapshot.membership(settings, pod) != Membership::Enrolled
+            pod.skip_reason().is_some()
+                || snapshot.has_other_mesh(&pod.name)
+                || snapshot.membership(settings, pod) != Membership::Enrolled
         });
         let (reason, message) = match open {
             Some(pod) => ("NotEnrolled", format!("it selects {}, which is not enrolled", pod.name)),

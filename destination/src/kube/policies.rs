@@ -6,6 +6,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     sync::Arc,
+    time::Duration,
 };
 
 use kube::api::{DynamicObject, Patch, PatchParams};
@@ -19,7 +20,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{
-    api::{Api, Error, REQUEST_TIMEOUT, call},
+    api::{Api, Error, call},
     authorizations::Authorizations,
     condition::Condition,
     events::unless_gone,
@@ -156,7 +157,8 @@ impl Publisher {
                 let due = receiver.borrow_and_update().clone();
                 if let Err(error) = write(&api, due, &mut announced).await {
                     tracing::warn!(%error, "cannot write a policy's status or an Event");
-                    tokio::time::sleep(REQUEST_TIMEOUT).await;
+                    // Short, since an Event that is always refused would delay every status by this much.
+                    tokio::time::sleep(Duration::from_secs(1)).await;
                 }
             }
         });
@@ -229,11 +231,13 @@ fn status(record: &OutboundPolicyRecord, config: &Config, snapshot: &Snapshot) -
     }
 }
 
+/// Makes every write, and returns the first error. One that fails holds up no other.
 async fn write(
     api: &Api,
     due: PendingWrites,
     announced: &mut BTreeSet<Shadow>,
 ) -> Result<(), Error> {
+    let mut result = Ok(());
     for (Key { kind, name }, status) in due.statuses {
         let (client, resource) = (api.0.clone(), resources::resource(kind));
         let policies: kube::Api<DynamicObject> = match name.namespace() {
@@ -243,10 +247,10 @@ async fn write(
         let patch = Patch::Apply(
             json!({"apiVersion": resource.api_version, "kind": resource.kind, "status": status}),
         );
-        unless_gone(
+        let written =
             call(policies.patch_status(name.local(), &PatchParams::apply("rhumb").force(), &patch))
-                .await,
-        )?;
+                .await;
+        result = result.and(unless_gone(written));
     }
     announced.retain(|shadow| due.shadowed.contains(shadow));
     for shadow in due.shadowed {
@@ -255,9 +259,12 @@ async fn write(
             let message = format!(
                 "{origin} excludes {address}: from enrolled pods, that bare address leads out of the cluster"
             );
-            api.warn(service, "Shadowed", message).await?;
-            announced.insert(shadow);
+            let written = api.warn(service, "Shadowed", message).await;
+            if written.is_ok() {
+                announced.insert(shadow);
+            }
+            result = result.and(written);
         }
     }
-    Ok(())
+    result
 }

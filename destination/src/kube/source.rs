@@ -75,15 +75,15 @@ async fn annotate(api: Api, trust_domain: Domain, mut reports: watch::Receiver<R
     let mut announced = BTreeSet::new();
     while reports.changed().await.is_ok() {
         let due = reports.borrow_and_update().clone();
-        for collision in due.collisions {
-            if !announced.contains(&collision) && api.announce_collision(&collision).await.is_ok() {
-                announced.insert(collision);
-            }
-        }
         for PodReport { name, status, identity, .. } in due.pods {
             let identity = identity.map(|identity| identity.uri(&trust_domain));
             if let Err(error) = api.annotate(&name, status.as_deref(), identity).await {
                 tracing::warn!(pod = %name, %error, "cannot annotate the pod");
+            }
+        }
+        for collision in due.collisions {
+            if !announced.contains(&collision) && api.announce_collision(&collision).await.is_ok() {
+                announced.insert(collision);
             }
         }
     }

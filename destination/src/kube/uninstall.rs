@@ -47,20 +47,18 @@ impl Api {
             sleep(Duration::from_millis(500)).await;
             finished = call(daemon_sets.get_opt(daemon_set.local())).await?.is_none();
         }
+        // A pod that refuses the change does not leave the others annotated.
+        let mut result = Ok(());
         let mut params = ListParams::default().limit(500);
         loop {
             let page = call(kube::Api::<Pod>::all(self.0.clone()).list_metadata(&params)).await?;
             for pod in page.iter().filter(|pod| pod.annotations().contains_key(STATUS_ANNOTATION)) {
-                self.annotate(
-                    &Name::new(&pod.namespace().unwrap_or_default(), &pod.name_any()),
-                    None,
-                    None,
-                )
-                .await?;
+                let name = Name::new(&pod.namespace().unwrap_or_default(), &pod.name_any());
+                result = result.and(self.annotate(&name, None, None).await);
             }
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                return Ok(finished);
+                return result.map(|()| finished);
             }
         }
     }

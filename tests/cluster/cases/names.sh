@@ -27,6 +27,31 @@ case_names_setup() {
   is 1 metric node1 dns_collisions_total
 }
 
+refuse_events() {
+  echo '{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicy, metadata: {name: no-events}, spec: {
+    matchConstraints: {resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}]},
+    validations: [{expression: "object.metadata.namespace != \"default\"", message: no events here}]}}
+---
+{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicyBinding, metadata: {name: no-events},
+  spec: {policyName: no-events, validationActions: [Deny]}}'
+}
+
+post_event() {
+  echo '{apiVersion: v1, kind: Event, metadata: {generateName: probe}, involvedObject: {namespace: default}}' |
+    k create --dry-run=server -f - 2>&1 || :
+}
+
+case_refused_events() {
+  refuse_events | apply
+  await has 'no events here' post_event
+  is foo who shop/test twin.onprem
+  await is 2 metric node1 dns_collisions_total
+  pod shop/late node1 | apply
+  await is enrolled status_of shop/late
+  refuse_events | k delete -f - >/dev/null
+  k delete pod -n shop late --wait=false >/dev/null
+}
+
 # One pod fetches both owners at once, 1,000 times each, and checks their certificates.
 fetch_both() {
   inside shop/test sh -c 'for name in bar.onprem foo.default; do
