@@ -4,10 +4,7 @@
 
 use std::fmt;
 
-use crate::{
-    netlink::{request::Request, socket::Socket},
-    nft::nftables::Nftables,
-};
+use crate::{netlink::route::link_index, nft::nftables::Nftables};
 
 /// A way of carrying Services that rhumb does not work with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,18 +25,13 @@ impl Unsupported {
                 || node.has_chain("kube-proxy", "services")
                 || legacy.is_ok_and(|names| names.contains("nat"))
         };
-        if has_link("kube-ipvs0") {
+        if link_index("kube-ipvs0").is_some() {
             Some(Self::Ipvs)
         } else {
-            (has_link("cilium_host") && !has_kube_proxy()).then_some(Self::CiliumSocketBalancing)
+            (link_index("cilium_host").is_some() && !has_kube_proxy())
+                .then_some(Self::CiliumSocketBalancing)
         }
     }
-}
-
-fn has_link(name: &str) -> bool {
-    let mut request = Request::default();
-    request.message(libc::RTM_GETLINK, 0, &[0; 16], |m| m.text(libc::IFLA_IFNAME, name));
-    Socket::route().and_then(|socket| socket.call(&request)).is_ok()
 }
 
 impl fmt::Display for Unsupported {

@@ -12,10 +12,12 @@ mod compat;
 mod data_plane;
 mod error;
 mod leader;
+mod legacy_iptables;
 mod marks;
 pub mod netlink;
 mod netns;
 pub mod nft;
+mod own_network;
 mod rules;
 
 pub use cleanup::{Removed, abandoned, cleanup, restore};
@@ -24,14 +26,16 @@ pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence};
 pub use data_plane::Unsupported;
 pub use error::Error;
 pub use leader::LeaderLock;
-pub use marks::{DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
+pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
     conntrack::forget_closed,
     nflog::{FlowLog, LoggedFlow},
     route::route_to_loopback,
-    sock_diag::close_accepted,
+    sock_diag::{close_accepted, close_masqueraded},
+    socket_options::{SocketInspector, SocketOptions},
 };
 pub use netns::Netns;
+pub use own_network::OwnNetwork;
 pub use rules::{
     common::Aliases,
     dns::DnsRules,
@@ -45,4 +49,5 @@ pub use rules::{
         kube_proxy_uses_iptables, masquerade_table,
     },
     pod::{BASE_TABLE, BaseRules, LiveRules},
+    pod_network::PodNetwork,
 };

@@ -14,3 +14,6 @@ pub(crate) const LOOPBACK_MARK: u32 = 0x3000;
 
 /// Marks the sockets by which the agent delivers a client's connection to the application.
 pub const DELIVERY_MARK: u32 = 0x4000;
+
+/// The `SO_PRIORITY` that stands in for [`UPSTREAM_MARK`], on a socket that bears its application's own mark.
+pub const AGENT_PRIORITY: u32 = 0x7268_0000;

@@ -1,14 +1,20 @@
-//! Forgets closed connections, whose translation would otherwise outlive the rule that made it.
+//! Reads and edits conntrack's table of TCP connections.
 //!
-//! Conntrack does not always see a connection end. A new one from the same port then takes over
-//! the old entry, meets no rule, and goes where the old one went.
+//! It tells who opened a connection, and whether the node masqueraded it. It also forgets closed connections,
+//! whose translation would otherwise outlive the rule that made it: conntrack does not always see one end, and
+//! a new one from the same port then takes over the old entry, and goes where the old one went.
 
-use std::{collections::BTreeSet, fs, io, net::IpAddr};
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    net::{IpAddr, SocketAddr},
+};
 
 use netlink_bindings::{
     conntrack,
     conntrack::{IterableTupleAttrs, Nfgenmsg, OpGetDump, PushConntrackAttrs},
     traits::{NetlinkRequest, Pusher},
+    utils::find_attr,
 };
 
 use super::{request::Request, socket::Socket};
@@ -17,6 +23,30 @@ use super::{request::Request, socket::Socket};
 const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
 /// That state, as `/proc/net/tcp` prints it.
 const TIME_WAIT: &str = "06";
+
+// From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`.
+const CTA_PROTOINFO: u16 = 4;
+const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
+/// Conntrack sets this on a connection that it first saw in mid-stream.
+const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x08;
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ends {
+    pub(crate) client: SocketAddr,
+    pub(crate) server: SocketAddr,
+}
+
+/// A connection in conntrack's table.
+pub(crate) struct Tracked {
+    /// As its client sees it.
+    pub(crate) dialled: Ends,
+    /// As its server sees it.
+    pub(crate) translated: Ends,
+    /// If not, the end that happened to send first is taken for the client.
+    pub(crate) saw_opening: bool,
+}
 
 /// Deletes the entries of TCP connections that were dialled to an `affected` address and have no
 /// socket any more, in the calling thread's namespace.
@@ -28,12 +58,31 @@ pub fn forget_closed(affected: impl Fn(IpAddr) -> bool) -> io::Result<()> {
     for entry in &entries {
         let (header, attributes) = OpGetDump::decode_reply(entry);
         let Ok(tuple) = attributes.get_tuple_orig() else { continue };
-        if tcp_flow(tuple).is_some_and(|(to, ports)| affected(to) && !open.contains(&ports)) {
+        let is_closed = |ends: Ends| !open.contains(&[ends.client.port(), ends.server.port()]);
+        if tcp_flow(tuple).is_some_and(|ends| affected(ends.server.ip()) && is_closed(ends)) {
             // It may have expired meanwhile.
             let _ = socket.call(&deletion(header.nfgen_family, tuple));
         }
     }
     Ok(())
+}
+
+/// The TCP connections of the calling thread's namespace.
+pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
+    let entries =
+        Socket::netfilter()?.execute(&conntrack::Request::new().op_get_dump(&Nfgenmsg::new()))?;
+    let tracked = |entry: &Vec<u8>| {
+        let (_, attributes) = OpGetDump::decode_reply(entry);
+        let reply = tcp_flow(attributes.get_tuple_reply().ok()?)?;
+        let tcp = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_FLAGS_ORIGINAL];
+        let flags = tcp.into_iter().try_fold(attributes.get_buf(), find_attr)?.first()?;
+        Some(Tracked {
+            dialled: tcp_flow(attributes.get_tuple_orig().ok()?)?,
+            translated: Ends { client: reply.server, server: reply.client },
+            saw_opening: flags & IP_CT_TCP_FLAG_BE_LIBERAL == 0,
+        })
+    };
+    Ok(entries.iter().filter_map(tracked).collect())
 }
 
 fn deletion(family: u8, tuple: IterableTupleAttrs<'_>) -> Request {
@@ -44,8 +93,7 @@ fn deletion(family: u8, tuple: IterableTupleAttrs<'_>) -> Request {
     request
 }
 
-/// A TCP tuple's destination, and its source and destination ports.
-fn tcp_flow(tuple: IterableTupleAttrs<'_>) -> Option<(IpAddr, [u16; 2])> {
+fn tcp_flow(tuple: IterableTupleAttrs<'_>) -> Option<Ends> {
     let addresses = tuple.get_tuple_ip().ok()?;
     let transport = tuple.get_tuple_proto().ok()?;
     if i32::from(transport.get_proto_num().ok()?) != libc::IPPROTO_TCP {
@@ -53,7 +101,15 @@ fn tcp_flow(tuple: IterableTupleAttrs<'_>) -> Option<(IpAddr, [u16; 2])> {
     }
     let v4 = addresses.get_ip_v4_dst().map(IpAddr::from);
     let to = v4.or(addresses.get_ip_v6_dst().map(IpAddr::from)).ok()?;
-    Some((to, [transport.get_proto_src_port().ok()?, transport.get_proto_dst_port().ok()?]))
+    let from = addresses
+        .get_ip_v4_src()
+        .map(IpAddr::from)
+        .or(addresses.get_ip_v6_src().map(IpAddr::from))
+        .ok()?;
+    Some(Ends {
+        client: SocketAddr::new(from, transport.get_proto_src_port().ok()?),
+        server: SocketAddr::new(to, transport.get_proto_dst_port().ok()?),
+    })
 }
 
 /// The local and remote port of each TCP socket.

@@ -9,6 +9,7 @@ pub(crate) mod request;
 pub(crate) mod route;
 pub(crate) mod sock_diag;
 pub(crate) mod socket;
+pub(crate) mod socket_options;
 
 pub use netlink_bindings::utils::find_attr as attribute;
 pub use request::{Request, octets};

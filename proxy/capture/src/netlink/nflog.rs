@@ -74,7 +74,7 @@ fn flow(attributes: &[u8]) -> Option<LoggedFlow> {
     let (source, destination) = addresses.split_at(addresses.len() / 2);
     let port = |at: usize| Some(u16::from_be_bytes(*packet.get(transport + at..)?.first_chunk()?));
     Some(LoggedFlow {
-        is_inbound: i32::from(hook) == libc::NF_INET_LOCAL_IN,
+        is_inbound: i32::from(hook) != libc::NF_INET_LOCAL_OUT,
         protocol,
         source: SocketAddr::new(address(source)?, port(0)?),
         destination: SocketAddr::new(address(destination)?, port(2)?),

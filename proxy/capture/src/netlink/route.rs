@@ -1,29 +1,41 @@
-//! The route by which a pod's packets for other hosts reach the agent's transparent sockets.
+//! The routes by which a pod's packets reach the agent's sockets.
 //!
-//! DNS capture and mTLS delivery both need it. It is added inside the pod.
+//! DNS capture and mTLS delivery need one for packets to other hosts. A socket that is bound to a device needs
+//! its own, since it ignores every route through `lo`. They are all added inside the pod.
 
-use std::io;
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
+use ipnet::IpNet;
 use netlink_bindings::{
     rt_route,
     rt_route::{PushRouteAttrs, Rtmsg},
     rt_rule,
     rt_rule::{FibRuleHdr, FrAct, PushFibRuleAttrs},
+    utils::find_attr,
 };
+use rustix::net::{AddressFamily, SocketType};
 
-use super::{request::Request, socket::Socket};
+use super::{
+    request::{Request, octets},
+    socket::Socket,
+};
 use crate::marks::LOOPBACK_MARK;
 
 /// The interface index that `lo` has in every namespace.
 const LOOPBACK_INDEX: u32 = 1;
 /// Right after the kernel's own rule for local addresses.
 const RULE_PRIORITY: u32 = 1;
+/// Higher than that of any route that the kernel or the agent has through `lo`.
+const BOUND_METRIC: u32 = 4096;
 
-/// Adds or removes the route for `LOOPBACK_MARK`, in the namespace of `socket`. With no table to
-/// mark packets it does nothing, so it may outlive the agent.
+/// Adds or removes the routes, in the calling thread's namespace, which is that of `socket`. With no table
+/// to send packets there they do nothing, so they may outlive the agent.
 pub fn route_to_loopback(socket: &Socket, wanted: bool) -> io::Result<()> {
     for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
-        for request in requests(family, wanted) {
+        for request in requests(family, wanted).into_iter().chain(bound_routes(family, wanted)) {
             let Err(error) = socket.call(&request) else { continue };
             let is_done =
                 matches!(error.raw_os_error(), Some(libc::EEXIST | libc::ENOENT | libc::ESRCH));
@@ -39,16 +51,70 @@ pub fn route_to_loopback(socket: &Socket, wanted: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// `ip route add local default dev lo table MARK` and `ip rule add fwmark MARK table MARK`, or their
-/// deletions.
-fn requests(family: u8, wanted: bool) -> [Request; 2] {
-    let route = Rtmsg {
+/// The index of an interface of the calling thread's namespace.
+pub(crate) fn link_index(name: &str) -> Option<u32> {
+    let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::DGRAM, None).ok()?;
+    rustix::net::netdevice::name_to_index(socket, name).ok()
+}
+
+/// The index of the interface that joins the calling thread's pod to its node. Container runtimes call that
+/// `eth0`. If the pod has made it a port of a bridge, the bridge is what the pod's IP traffic uses.
+pub(crate) fn uplink_index() -> Option<u32> {
+    let index = link_index("eth0")?;
+    let master = || {
+        // A `struct ifinfomsg` that has only the index.
+        let header = [&[0; 4], &index.to_ne_bytes()[..], &[0; 8]].concat();
+        let mut request = Request::default();
+        request.message(libc::RTM_GETLINK, 0, &header, |m| m);
+        let reply = Socket::route().ok()?.call(&request).ok()?.pop()?;
+        let master = find_attr(reply.get(header.len()..)?, libc::IFLA_MASTER)?;
+        Some(u32::from_ne_bytes(*master.first_chunk()?))
+    };
+    master().or(Some(index))
+}
+
+/// `ip route add local 127.0.0.1 dev eth0 table local` and `ip route add local default dev eth0 table MARK`,
+/// or their deletions. Their metric keeps every other socket off them.
+fn bound_routes(family: u8, wanted: bool) -> Vec<Request> {
+    let Some(uplink) = link_index("eth0") else { return Vec::new() };
+    let loopback = match i32::from(family) {
+        libc::AF_INET => IpNet::from(IpAddr::from(Ipv4Addr::LOCALHOST)),
+        _ => IpNet::from(IpAddr::from(Ipv6Addr::LOCALHOST)),
+    };
+    let route = |(table, prefix_len): (u32, u8)| {
+        let header = Rtmsg { rtm_dst_len: prefix_len, ..local_route(family) };
+        let (kind, flags) = match wanted {
+            true => (libc::RTM_NEWROUTE, libc::NLM_F_CREATE | libc::NLM_F_EXCL),
+            false => (libc::RTM_DELROUTE, 0),
+        };
+        let mut request = Request::default();
+        request.message(kind, flags, header.as_slice(), |m| {
+            if prefix_len > 0 {
+                m.bytes(libc::RTA_DST, &octets(loopback.addr()));
+            }
+            m.bytes(libc::RTA_TABLE, &table.to_ne_bytes())
+                .bytes(libc::RTA_OIF, &uplink.to_ne_bytes())
+                .bytes(libc::RTA_PRIORITY, &BOUND_METRIC.to_ne_bytes())
+        });
+        request
+    };
+    [(libc::RT_TABLE_LOCAL.into(), loopback.prefix_len()), (LOOPBACK_MARK, 0)].map(route).into()
+}
+
+fn local_route(family: u8) -> Rtmsg {
+    Rtmsg {
         rtm_family: family,
         rtm_protocol: libc::RTPROT_STATIC,
         rtm_scope: libc::RT_SCOPE_HOST,
         rtm_type: libc::RTN_LOCAL,
         ..Rtmsg::new()
-    };
+    }
+}
+
+/// `ip route add local default dev lo table MARK` and `ip rule add fwmark MARK table MARK`, or their
+/// deletions.
+fn requests(family: u8, wanted: bool) -> [Request; 2] {
+    let route = local_route(family);
     let rule = FibRuleHdr { family, action: FrAct::ToTbl as u8, ..FibRuleHdr::new() };
     let describe_route = |attributes: PushRouteAttrs<&mut Vec<u8>>| {
         attributes.push_table(LOOPBACK_MARK).push_oif(LOOPBACK_INDEX);

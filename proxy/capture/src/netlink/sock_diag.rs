@@ -3,9 +3,11 @@
 //! nftables filters only new connections, so the agent calls this when a pod's inbound rules tighten.
 
 use std::{
-    collections::BTreeSet,
-    io,
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
     net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
 };
 
 use netlink_bindings::{
@@ -15,13 +17,20 @@ use netlink_bindings::{
 };
 
 use super::{
+    conntrack::{Ends, connections},
     request::{Request, address},
     socket::Socket,
 };
-use crate::marks::{DELIVERY_MARK, UPSTREAM_MARK};
+use crate::{
+    error::Error,
+    marks::{DELIVERY_MARK, UPSTREAM_MARK},
+    netns::Netns,
+};
 
 /// netlink-bindings has no operation for this message of `linux/sock_diag.h`.
 const SOCK_DESTROY: u16 = 21;
+/// NFS and other RPC clients call from these.
+const RESERVED_CLIENT_PORTS: RangeInclusive<u16> = 512..=1023;
 
 /// One TCP socket of the namespace.
 struct TcpSocket {
@@ -37,6 +46,36 @@ struct TcpSocket {
 /// Resets each accepted TCP connection of the calling thread's namespace for whose source address
 /// and local port `forbids` holds, and counts them. What an agent delivered is left alone.
 pub fn close_accepted(forbids: impl Fn(IpAddr, u16) -> bool) -> io::Result<usize> {
+    close(|dialled, port| {
+        [dialled.server.port(), port].iter().any(|&port| forbids(dialled.client.ip(), port))
+    })
+}
+
+/// Like [`close_accepted`], in `pod`, for the connections that its node has masqueraded for another host.
+/// The pod sees those come from one of `node_addresses`, as it does the kubelet's probes.
+pub fn close_masqueraded(
+    pod: &Netns,
+    node: &Netns,
+    node_addresses: &[IpAddr],
+    forbids: impl Fn(IpAddr, u16) -> bool,
+) -> Result<io::Result<usize>, Error> {
+    // The node's table can be large, and is read only if the pod has a connection from the node.
+    let masqueraded = LazyCell::new(|| {
+        let all = node.run_in(pod, connections).ok().and_then(Result::ok).unwrap_or_default();
+        let forwarded =
+            all.into_iter().filter(|flow| !node_addresses.contains(&flow.dialled.client.ip()));
+        forwarded.map(|flow| flow.translated).collect::<BTreeSet<_>>()
+    });
+    let is_forbidden = |dialled: Ends, port: u16| {
+        node_addresses.contains(&dialled.client.ip())
+            && [dialled.server.port(), port].iter().any(|&port| forbids(dialled.client.ip(), port))
+            && masqueraded.contains(&dialled)
+    };
+    pod.run_in(node, || close(is_forbidden))
+}
+
+/// `is_forbidden` gets a connection's ends before any NAT of the pod's own, and the port that accepted it.
+fn close(is_forbidden: impl Fn(Ends, u16) -> bool) -> io::Result<usize> {
     let socket = Socket::diagnostics()?;
     // A list is not taken at one instant, and may have only the later end of a new connection.
     let (all, again) = (list(&socket)?, list(&socket)?);
@@ -45,17 +84,36 @@ pub fn close_accepted(forbids: impl Fn(IpAddr, u16) -> bool) -> io::Result<usize
     // A connection with both ends here is a delivery, or the pod's to itself.
     let ends: BTreeSet<_> =
         all.iter().chain(&again).map(|found| (found.local, found.remote)).collect();
+    let opened: BTreeMap<_, _> = (connections()?.into_iter().filter(|flow| flow.saw_opening))
+        .map(|flow| (flow.translated, flow.dialled))
+        .collect();
+    let dialled_here: BTreeSet<_> = opened.values().collect();
+    let ephemeral = ephemeral_ports()?;
+    // A listener may have closed since, so conntrack is asked who opened the connection. For one from
+    // before enrolment it does not know, and the ports have to tell.
+    let was_accepted = |&TcpSocket { local, remote, .. }: &TcpSocket| {
+        let looks_accepted = ephemeral.contains(&remote.port())
+            && !ephemeral.contains(&local.port())
+            && !RESERVED_CLIENT_PORTS.contains(&local.port());
+        opened.contains_key(&Ends { client: remote, server: local })
+            || (!dialled_here.contains(&Ends { client: local, server: remote })
+                && (listening.contains(&local.port()) || looks_accepted))
+    };
+    let dialled = |&TcpSocket { local, remote, .. }: &TcpSocket| {
+        let accepted = Ends { client: remote, server: local };
+        opened.get(&accepted).copied().unwrap_or(accepted)
+    };
     let mut count = 0;
     for found in all.iter().filter(|found| {
         !found.is_listening
             && !found.is_agents
-            && listening.contains(&found.local.port())
+            && was_accepted(found)
             // The pod's own calls are redirected to a loopback address.
             && !found.local.ip().is_loopback()
             && !found.remote.ip().is_loopback()
             && found.remote.ip() != found.local.ip()
             && !ends.contains(&(found.remote, found.local))
-            && forbids(found.remote.ip(), found.local.port())
+            && is_forbidden(dialled(found), found.local.port())
     }) {
         let mut request = Request::default();
         request.message(SOCK_DESTROY, 0, header(found.family, found.id.clone()).as_slice(), |m| m);
@@ -65,6 +123,12 @@ pub fn close_accepted(forbids: impl Fn(IpAddr, u16) -> bool) -> io::Result<usize
         }
     }
     Ok(count)
+}
+
+fn ephemeral_ports() -> io::Result<RangeInclusive<u16>> {
+    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range")?;
+    let mut ends = text.split_whitespace().filter_map(|end| end.parse().ok());
+    Ok(ends.next().unwrap_or_default()..=ends.next().unwrap_or_default())
 }
 
 fn list(socket: &Socket) -> io::Result<Vec<TcpSocket>> {

@@ -66,6 +66,19 @@ impl Socket {
         self.call(&Request::of(operation))
     }
 
+    /// Sends a request that has one short reply, and returns its payload. It costs less than [`Self::call`].
+    pub(crate) fn call_once<'a>(
+        &self,
+        request: &Request,
+        buffer: &'a mut [u8],
+    ) -> io::Result<&'a [u8]> {
+        retry_on_intr(|| net::send(&self.0, request.as_bytes(), SendFlags::empty()))?;
+        let (length, _) = net::recv(&self.0, &mut *buffer, RecvFlags::DONTWAIT)?;
+        let reply =
+            messages(&buffer[..length]).find(|(kind, _)| i32::from(*kind) != libc::NLMSG_ERROR);
+        Ok(reply.ok_or(io::ErrorKind::NotFound)?.1)
+    }
+
     /// The payload of each message that is waiting, or the first error among them.
     pub(crate) fn receive(&self) -> io::Result<Vec<Vec<u8>>> {
         let (mut replies, mut failure) = (Vec::new(), None);

@@ -23,16 +23,26 @@ pub(crate) const REGISTER: u32 = Registers::Reg3200 as u32;
 /// The first register beyond an IPv6 address.
 const PORT_REGISTER: u32 = Registers::Reg3204 as u32;
 
-// netlink-bindings has no `redir` or `limit` expression, and its numbers for `lookup`'s registers and
+// netlink-bindings has no `redir`, `exthdr` or `limit`, and its numbers for `lookup`'s registers and
 // for `FibResult` are not the kernel's. These are from `linux/netfilter/nf_tables.h`.
 const NFTA_EXPR_DATA: u16 = 2;
 const NFTA_LOOKUP_SET: u16 = 1;
 const NFTA_LOOKUP_SREG: u16 = 2;
+const NFTA_LOOKUP_FLAGS: u16 = 5;
 const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
 const NFTA_REDIR_FLAGS: u16 = 3;
 const NFTA_LIMIT_RATE: u16 = 1;
 const NFTA_LIMIT_UNIT: u16 = 2;
 const NFTA_LIMIT_BURST: u16 = 3;
+const NFTA_EXTHDR_DREG: u16 = 1;
+const NFTA_EXTHDR_TYPE: u16 = 2;
+const NFTA_EXTHDR_OFFSET: u16 = 3;
+const NFTA_EXTHDR_LEN: u16 = 4;
+const NFTA_EXTHDR_FLAGS: u16 = 5;
+const NFTA_EXTHDR_OP: u16 = 6;
+const NFT_EXTHDR_F_PRESENT: u32 = 1;
+const NFT_EXTHDR_OP_TCPOPT: u32 = 1;
+const NFT_FIB_RESULT_OIF: u32 = 1;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const NFT_PAYLOAD_L4CSUM_PSEUDOHDR: u32 = 1;
 
@@ -121,13 +131,26 @@ impl<'a> Assembler<'a> {
         self
     }
 
-    /// Loads what the routing table says that the destination is, such as `RTN_LOCAL`.
-    pub(crate) fn load_address_type(&mut self) -> &mut Self {
-        self.expression()
-            .nested_data_fib()
-            .push_dreg(REGISTER)
-            .push_result(NFT_FIB_RESULT_ADDRTYPE)
-            .push_flags(FibFlags::Daddr as u32);
+    /// Loads what the routing table says that the source or destination is, such as `RTN_LOCAL`.
+    pub(crate) fn load_address_type(&mut self, address: FibFlags) -> &mut Self {
+        self.load_route(NFT_FIB_RESULT_ADDRTYPE, address)
+    }
+
+    /// Loads the index of the interface that the destination is routed by.
+    pub(crate) fn load_route_interface(&mut self) -> &mut Self {
+        self.load_route(NFT_FIB_RESULT_OIF, FibFlags::Daddr)
+    }
+
+    /// Loads one byte, which is 1 if the packet has this TCP option.
+    pub(crate) fn load_has_tcp_option(&mut self, kind: u8) -> &mut Self {
+        let mut data = Request::default();
+        data.bytes(NFTA_EXTHDR_DREG, &REGISTER.to_be_bytes());
+        data.bytes(NFTA_EXTHDR_TYPE, &[kind]);
+        data.bytes(NFTA_EXTHDR_OFFSET, &0u32.to_be_bytes());
+        data.bytes(NFTA_EXTHDR_LEN, &1u32.to_be_bytes());
+        data.bytes(NFTA_EXTHDR_FLAGS, &NFT_EXTHDR_F_PRESENT.to_be_bytes());
+        data.bytes(NFTA_EXTHDR_OP, &NFT_EXTHDR_OP_TCPOPT.to_be_bytes());
+        self.untyped(c"exthdr", data.as_bytes());
         self
     }
 
@@ -181,11 +204,12 @@ impl<'a> Assembler<'a> {
 
     /// The rule goes on only if the loaded key is in the set.
     pub(crate) fn lookup(&mut self, set: &str) -> &mut Self {
-        let mut data = Request::default();
-        data.text(NFTA_LOOKUP_SET, &self.family.set(set));
-        data.bytes(NFTA_LOOKUP_SREG, &REGISTER.to_be_bytes());
-        self.untyped(c"lookup", data.as_bytes());
-        self
+        self.lookup_with_flags(set, 0)
+    }
+
+    /// The rule goes on only if the loaded key is not in the set.
+    pub(crate) fn lookup_absent(&mut self, set: &str) -> &mut Self {
+        self.lookup_with_flags(set, libc::NFT_LOOKUP_F_INV as u32)
     }
 
     /// The rule goes on at most this often.
@@ -317,6 +341,26 @@ impl<'a> Assembler<'a> {
         let data =
             PushExprMasqAttrs::new(Vec::new()).push_flags(NatRangeFlags::ProtoRandomFully as u32);
         self.untyped(c"masq", &data.end_nested());
+        self
+    }
+
+    fn lookup_with_flags(&mut self, set: &str, flags: u32) -> &mut Self {
+        let mut data = Request::default();
+        data.text(NFTA_LOOKUP_SET, &self.family.set(set));
+        data.bytes(NFTA_LOOKUP_SREG, &REGISTER.to_be_bytes());
+        if flags != 0 {
+            data.bytes(NFTA_LOOKUP_FLAGS, &flags.to_be_bytes());
+        }
+        self.untyped(c"lookup", data.as_bytes());
+        self
+    }
+
+    fn load_route(&mut self, result: u32, address: FibFlags) -> &mut Self {
+        self.expression()
+            .nested_data_fib()
+            .push_dreg(REGISTER)
+            .push_result(result)
+            .push_flags(address as u32);
         self
     }
 

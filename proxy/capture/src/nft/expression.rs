@@ -4,20 +4,23 @@
 //! refusing. [`super::assembler`] writes the single expressions.
 
 use ipnet::IpNet;
-use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictCode};
+use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, FibFlags, MetaKeys, VerdictCode};
 
 use super::{
     assembler::{
         Assembler, DESTINATION_PORT, IPV4_SOURCE, IPV6_SOURCE, REGISTER, TCP_FLAGS, TCP_WINDOW,
         TRAFFIC_CLASS,
     },
+    ruleset::Extension,
     table::{Action, Family, Match, Rule, TCP},
 };
 use crate::netlink::request::octets;
 
 const CT_STATE_ESTABLISHED_OR_RELATED: u32 = 2 | 4;
 const CT_STATE_NEW: u32 = 8;
-const CT_STATUS_CONFIRMED_OR_DNAT: u32 = 8 | 32;
+const CT_STATE_UNTRACKED: u32 = 64;
+const CT_STATUS_DNAT: u32 = 32;
+const CT_STATUS_CONFIRMED_OR_DNAT: u32 = 8 | CT_STATUS_DNAT;
 const CT_STATUS_SNAT: u32 = 16;
 const LOOPBACK_INDEX: u32 = 1;
 const LOGGED_PER_SECOND: u32 = 500;
@@ -28,12 +31,13 @@ const TCP_ACK: u8 = 0x10;
 #[derive(Clone, Copy)]
 pub(crate) struct Variant<'a> {
     rule: &'a Rule,
+    extensions: &'a [Extension],
     family: Option<Family>,
     reset: bool,
 }
 
 impl Rule {
-    pub(crate) fn variants(&self) -> Vec<Variant<'_>> {
+    pub(crate) fn variants<'a>(&'a self, extensions: &'a [Extension]) -> Vec<Variant<'a>> {
         let Self(conditions, action) = self;
         let fixed = conditions.iter().find_map(|condition| match condition {
             Match::To(net) | Match::OriginallyTo(net) | Match::SeenIn(net) => Some(net.addr()),
@@ -47,22 +51,25 @@ impl Rule {
             Action::MoveTo(net) | Action::Disguise(net) => Some(net.addr()),
             _ => None,
         });
-        let needs_family = conditions.iter().any(|condition| {
-            matches!(
-                condition,
-                Match::FromSet(_)
-                    | Match::ToSet(_)
-                    | Match::ToPort(_)
-                    | Match::ToHost(_)
-                    | Match::Dscp(_)
-            )
-        });
+        let needs_family =
+            conditions.iter().any(|condition| {
+                matches!(
+                    condition,
+                    Match::FromSet(_)
+                        | Match::ToSet(_)
+                        | Match::ToPort(_)
+                        | Match::ToHost(_)
+                        | Match::Dscp(_)
+                )
+            }) || extensions.iter().any(|extension| matches!(extension, Extension::NotFromSet(_)));
         let families = match fixed {
             None if needs_family => Family::BOTH.map(Some).to_vec(),
             fixed => vec![fixed.map(Family::of)],
         };
         let resets: &[bool] = if *action == Action::Refuse { &[true, false] } else { &[false] };
-        let each = |family| resets.iter().map(move |&reset| Variant { rule: self, family, reset });
+        let each = |family| {
+            resets.iter().map(move |&reset| Variant { rule: self, extensions, family, reset })
+        };
         families.into_iter().flat_map(each).collect()
     }
 }
@@ -80,6 +87,9 @@ impl Variant<'_> {
         }
         for condition in &self.rule.0 {
             compiler.condition(condition);
+        }
+        for extension in self.extensions {
+            compiler.extension(extension);
         }
         compiler.action(&self.rule.1, self.reset);
     }
@@ -108,8 +118,8 @@ impl Compiler<'_> {
                 .load(DESTINATION_PORT, REGISTER)
                 .compare(CmpOps::Gte, &ports.start().to_be_bytes())
                 .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
-            Match::Local => code.load_address_type().equals(&local),
-            Match::NotLocal => code.load_address_type().differs(&local),
+            Match::Local => code.load_address_type(FibFlags::Daddr).equals(&local),
+            Match::NotLocal => code.load_address_type(FibFlags::Daddr).differs(&local),
             Match::FromLoopback => {
                 code.load_meta(MetaKeys::Iif, REGISTER).equals(&LOOPBACK_INDEX.to_ne_bytes())
             }
@@ -163,6 +173,43 @@ impl Compiler<'_> {
                 code
             }
             Match::OneIn(n) => code.load_random(*n).equals(&[0; 4]),
+        };
+    }
+
+    fn extension(&mut self, extension: &Extension) {
+        let code = &mut self.code;
+        match extension {
+            Extension::ArrivedBy(index) => {
+                code.load_meta(MetaKeys::Iif, REGISTER).equals(&index.to_ne_bytes())
+            }
+            Extension::NotFromEthernet => code
+                .load_meta(MetaKeys::Iftype, REGISTER)
+                .differs(&libc::ARPHRD_ETHER.to_ne_bytes()),
+            Extension::NotLeavingBy(index) => {
+                code.load_meta(MetaKeys::Oif, REGISTER).differs(&index.to_ne_bytes())
+            }
+            Extension::NotRoutedBy(index) => {
+                code.load_route_interface().differs(&index.to_ne_bytes())
+            }
+            Extension::ForeignSource => code
+                .load_address_type(FibFlags::Saddr)
+                .differs(&u32::from(libc::RTN_LOCAL).to_ne_bytes()),
+            Extension::NotFromSet(set) => {
+                code.load(self.family.pick(IPV4_SOURCE, IPV6_SOURCE), REGISTER).lookup_absent(set)
+            }
+            Extension::Priority(priority) => {
+                code.load_meta(MetaKeys::Priority, REGISTER).equals(&priority.to_ne_bytes())
+            }
+            Extension::TcpOption(kind) => code.load_has_tcp_option(*kind).equals(&[1]),
+            Extension::Untracked => {
+                ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).differs(&[0; 4])
+            }
+            Extension::Translated => ct_bits(code, CtKeys::Status, CT_STATUS_DNAT).differs(&[0; 4]),
+            Extension::OriginalPorts(ports) => code
+                .load_original_ct(CtKeys::ProtoDst)
+                .compare(CmpOps::Gte, &ports.start().to_be_bytes())
+                .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
+            Extension::SetFlowMark(mark) => code.set_ct_mark(*mark),
         };
     }
 

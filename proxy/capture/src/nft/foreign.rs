@@ -12,6 +12,10 @@ use netlink_bindings::{
 
 use super::{message::header, nftables::Nftables, table::MASQUERADE_PRIORITY};
 
+/// The families of table that see IP packets, and what `nft` calls each.
+pub(crate) const FAMILIES: [(i32, &str); 3] =
+    [(libc::NFPROTO_IPV4, "ip"), (libc::NFPROTO_IPV6, "ip6"), (libc::NFPROTO_INET, "inet")];
+
 /// These masquerade only what was sent to a Service or a host port.
 const HARMLESS: [&str; 3] = ["KUBE-POSTROUTING", "CNI-HOSTPORT-MASQ", "cni_hostport"];
 
@@ -19,9 +23,7 @@ impl Nftables {
     /// The chains that do so, each as `FAMILY TABLE CHAIN`. Legacy iptables cannot be seen.
     pub fn earlier_masquerades(&self) -> io::Result<BTreeSet<String>> {
         let mut found = BTreeSet::new();
-        for (family, family_name) in
-            [(libc::NFPROTO_IPV4, "ip"), (libc::NFPROTO_IPV6, "ip6"), (libc::NFPROTO_INET, "inet")]
-        {
+        for (family, family_name) in FAMILIES {
             let all = nftables::Request::new().op_getchain_dump(&header(family));
             let mut to_visit: Vec<_> =
                 self.query(&all)?.iter().filter_map(|c| earlier(c)).collect();
@@ -82,6 +84,6 @@ fn changes_source(expression: &IterableExprAttrs<'_>) -> bool {
     }
 }
 
-fn text(name: &CStr) -> Option<String> {
+pub(crate) fn text(name: &CStr) -> Option<String> {
     name.to_str().ok().map(String::from)
 }

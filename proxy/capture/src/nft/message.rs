@@ -5,13 +5,15 @@
 use std::{net::IpAddr, ops::RangeInclusive};
 
 use netlink_bindings::{
-    nftables::{
-        self, Nfgenmsg, PushSetelemListAttrs, SetElemFlags, SetFlags, TableFlags, VerdictCode,
-    },
+    nftables,
+    nftables::{Nfgenmsg, PushSetelemListAttrs, SetElemFlags, SetFlags, TableFlags, VerdictCode},
     traits::{NetlinkRequest, Pusher},
 };
 
-use super::table::{Chain, Family, Hook, Port, Table};
+use super::{
+    ruleset::ExtendedRule,
+    table::{Chain, Family, Hook, Port, Table},
+};
 use crate::netlink::request::{Request, octets};
 
 /// Keeps one message's elements under an attribute's 64 KiB.
@@ -107,8 +109,8 @@ impl<'a> Edits<'a> {
         self.push(&op);
     }
 
-    /// Adds a chain and its rules.
-    pub(crate) fn add_chain(&mut self, chain: &Chain) {
+    /// Adds a chain and its rules, after those of `leading` that are for it.
+    pub(crate) fn add_chain(&mut self, chain: &Chain, leading: &[(String, ExtendedRule)]) {
         let (kind, hook) = match chain.hook {
             Hook::NatPrerouting => (c"nat", libc::NF_INET_PRE_ROUTING),
             Hook::NatOutput => (c"nat", libc::NF_INET_LOCAL_OUT),
@@ -131,7 +133,10 @@ impl<'a> Edits<'a> {
             .push_num(hook as u32)
             .push_priority(chain.priority);
         self.push(&op);
-        for variant in chain.rules.iter().flat_map(|rule| rule.variants()) {
+        let leading = leading.iter().filter(|(name, _)| *name == chain.name);
+        let leading =
+            leading.flat_map(|(_, ExtendedRule { rule, extensions })| rule.variants(extensions));
+        for variant in leading.chain(chain.rules.iter().flat_map(|rule| rule.variants(&[]))) {
             let mut op = nftables::Request::new().set_create().set_append().op_newrule_do(&inet());
             variant.compile(
                 op.encode()

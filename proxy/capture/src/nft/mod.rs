@@ -8,9 +8,12 @@ pub(crate) mod expression;
 pub(crate) mod foreign;
 pub(crate) mod message;
 pub(crate) mod nftables;
+pub(crate) mod pod_firewall;
+pub(crate) mod ruleset;
 pub(crate) mod table;
 
 pub use nftables::Nftables;
+pub use ruleset::Ruleset;
 pub use table::{Action, Chain, Hook, Match, Port, Ports, Ranges, Rule, TCP, Table, UDP};
 
 #[allow(deprecated, reason = "the released names")]

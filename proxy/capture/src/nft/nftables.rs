@@ -22,6 +22,7 @@ use netlink_bindings::{
 
 use super::{
     message::{Edits, SetEdit, header, inet, transaction},
+    ruleset::Ruleset,
     table::{Chain, Table},
 };
 use crate::{error::Error, netlink::socket::Socket};
@@ -36,7 +37,7 @@ pub struct Nftables {
 
 #[derive(Debug)]
 struct AppliedTable {
-    table: Table,
+    ruleset: Ruleset,
     /// What the kernel held just after. Not kept for an owned table, which nobody else can edit.
     digest: u64,
     /// The ruleset's generation when the digest was last seen to hold.
@@ -58,22 +59,28 @@ impl Nftables {
 
     /// Makes the kernel hold `table`, in place of whatever has its name.
     pub fn apply(&mut self, table: Table) -> Result<(), Error> {
+        self.apply_ruleset(table.into())
+    }
+
+    /// Makes the kernel hold a ruleset, in place of whatever has its table's name.
+    pub fn apply_ruleset(&mut self, ruleset: Ruleset) -> Result<(), Error> {
+        let table = &ruleset.table;
         let old = self.written.get(&table.name);
-        if old.is_some_and(|old| old.table == table) {
+        if old.is_some_and(|old| old.ruleset == ruleset) {
             return Ok(());
         }
         if self.is_standby && !table.owned {
             self.written
-                .insert(table.name.clone(), AppliedTable { table, digest: 0, generation: None });
+                .insert(table.name.clone(), AppliedTable { ruleset, digest: 0, generation: None });
             return Ok(());
         }
         // Editing a table that someone has tampered with would make their change ours.
-        let editable = old.is_some_and(|old| same_but_for_ports(&old.table, &table))
+        let editable = old.is_some_and(|old| same_but_for_ports(&old.ruleset, &ruleset))
             && self.is_intact(&table.name)?;
         let old = self.written.remove(&table.name).filter(|_| editable);
-        let written = match old.map(|old| self.edit(&old.table, &table)) {
+        let written = match old.map(|old| self.edit(&old.ruleset.table, table)) {
             Some(Ok(())) => Ok(()),
-            _ => self.rewrite(&table),
+            _ => self.rewrite(&ruleset),
         };
         written.map_err(|cause| match cause.raw_os_error() {
             Some(libc::EPERM) => Error::Permission,
@@ -83,7 +90,7 @@ impl Nftables {
             _ => Error::Refused { table: table.name.clone(), cause },
         })?;
         let digest = if table.owned { 0 } else { self.digest(&table.name).map_err(read_error)? };
-        self.written.insert(table.name.clone(), AppliedTable { table, digest, generation: None });
+        self.written.insert(table.name.clone(), AppliedTable { ruleset, digest, generation: None });
         Ok(())
     }
 
@@ -94,8 +101,8 @@ impl Nftables {
             if self.is_standby || self.is_intact(&name)? {
                 continue;
             }
-            if let Some(AppliedTable { table, .. }) = self.written.remove(&name) {
-                self.apply(table)?;
+            if let Some(AppliedTable { ruleset, .. }) = self.written.remove(&name) {
+                self.apply_ruleset(ruleset)?;
                 repaired.push(name);
             }
         }
@@ -158,7 +165,8 @@ impl Nftables {
 
     /// Replaces the rules and sets but keeps the chains. Deleting a chain and adding it again,
     /// even in one transaction, lets a packet pass between the two.
-    fn rewrite(&self, table: &Table) -> io::Result<()> {
+    fn rewrite(&self, ruleset: &Ruleset) -> io::Result<()> {
+        let table = &ruleset.table;
         let mut edits = Edits::new(&table.name);
         edits.add_table(table);
         edits.delete_rules();
@@ -172,20 +180,20 @@ impl Nftables {
                 edits.delete_chain(name);
             }
         }
-        self.fill(edits, table).or_else(|_| {
+        self.fill(edits, ruleset).or_else(|_| {
             // What is there cannot be edited into shape: a chain has another hook, say.
             let mut edits = Edits::new(&table.name);
             edits.add_table(table);
             edits.delete_table();
             edits.add_table(table);
-            self.fill(edits, table)
+            self.fill(edits, ruleset)
         })
     }
 
-    fn fill(&self, mut edits: Edits<'_>, table: &Table) -> io::Result<()> {
+    fn fill(&self, mut edits: Edits<'_>, Ruleset { table, leading }: &Ruleset) -> io::Result<()> {
         table.ranges.iter().for_each(|(name, ranges)| edits.add_range_set(name, ranges));
         table.ports.iter().for_each(|(name, _)| edits.add_port_set(name));
-        table.chains.iter().for_each(|chain| edits.add_chain(chain));
+        table.chains.iter().for_each(|chain| edits.add_chain(chain, leading));
         let atomic = edits.messages.len();
         table
             .ports
@@ -212,13 +220,14 @@ impl Nftables {
         let probe = Table { name: "rhumb_probe".into(), owned: true, ..Table::default() };
         let mut edits = Edits::new(&probe.name);
         edits.add_table(&probe);
-        chains.iter().for_each(|chain| edits.add_chain(chain));
+        chains.iter().for_each(|chain| edits.add_chain(chain, &[]));
         edits.delete_table();
         self.commit(&edits, 0).is_ok()
     }
 
     fn is_intact(&mut self, name: &str) -> Result<bool, Error> {
-        let Some(written) = self.written.get(name).filter(|written| !written.table.owned) else {
+        let Some(written) = self.written.get(name).filter(|written| !written.ruleset.table.owned)
+        else {
             return Ok(true);
         };
         let generation = self.generation().map_err(read_error)?;
@@ -263,7 +272,7 @@ impl Nftables {
     }
 
     /// A number that changes with every edit of any table of the namespace.
-    fn generation(&self) -> io::Result<Option<u32>> {
+    pub(crate) fn generation(&self) -> io::Result<Option<u32>> {
         let replies = self.query(&nftables::Request::new().op_getgen_do(&Nfgenmsg::new()))?;
         Ok(replies.first().and_then(|reply| OpGetgenDo::decode_reply(reply).1.get_id().ok()))
     }
@@ -293,10 +302,14 @@ impl Nftables {
     }
 }
 
-fn same_but_for_ports(a: &Table, b: &Table) -> bool {
+fn same_but_for_ports(old: &Ruleset, new: &Ruleset) -> bool {
+    let (a, b) = (&old.table, &new.table);
     let names =
         |table: &Table| table.ports.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
-    a.chains == b.chains && a.ranges == b.ranges && names(a) == names(b)
+    old.leading == new.leading
+        && a.chains == b.chains
+        && a.ranges == b.ranges
+        && names(a) == names(b)
 }
 
 fn read_error(cause: io::Error) -> Error {

@@ -14,6 +14,9 @@ use crate::{
     nft::table::{Action, Chain, Hook, Match, Rule, TCP, Table, UDP},
 };
 
+/// Ahead of iptables' raw table. A zone that is set there, as Istio's DNS proxy does, would undo `notrack`.
+pub(crate) const BEFORE_RAW: i32 = -301;
+
 /// What captures a pod's DNS while the agent runs.
 #[derive(Clone, Debug, Default)]
 pub struct DnsRules {
@@ -67,7 +70,7 @@ impl DnsRules {
             comment: "goes when the agent does".into(),
             owned: true,
             chains: vec![
-                Chain::new("divert", Hook::RouteOutput, -300, divert),
+                Chain::new("divert", Hook::RouteOutput, BEFORE_RAW, divert),
                 Chain::new("deliver", Hook::FilterPrerouting, -150, deliver.collect()),
                 Chain::new("redirect_tcp", Hook::NatOutput, -120, redirect),
             ],

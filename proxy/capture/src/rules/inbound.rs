@@ -24,12 +24,23 @@ pub const DELIVERY_TABLE: &str = "rhumb_delivery";
 pub const MTLS_DSCP: u8 = 0x17;
 /// Its window too, since some networks clear DSCP. A prime, so no multiple of a segment size.
 const MTLS_WINDOW: u16 = 64_237;
-const MARKED: [Match; 2] = [Match::Dscp(MTLS_DSCP), Match::Window(MTLS_WINDOW)];
+/// The window of a SYN that the node has masqueraded, and that the pod is to refuse. Also a prime.
+pub(crate) const REFUSED_WINDOW: u16 = 64_231;
+pub(crate) const MARKED: [Match; 2] = [Match::Dscp(MTLS_DSCP), Match::Window(MTLS_WINDOW)];
 
 /// Their flows have the addresses and ports of the clients' own, and so need a conntrack zone.
-const DELIVERY_ZONE: u16 = 0x4000;
+pub(crate) const DELIVERY_ZONE: u16 = 0x4000;
 /// Marks the flows that an agent has taken.
-const ACCEPTED_MARK: u32 = 0x5000;
+pub(crate) const ACCEPTED_MARK: u32 = 0x5000;
+/// Marks those that it has taken after the pod's own NAT translated them.
+pub(crate) const TRANSLATED_MARK: u32 = 0x6000;
+/// What a plaintext filter lets by: all but SYNs, the pod's own, and those that are on their way to an agent.
+pub(crate) const NOT_PLAINTEXT: [Match; 4] = [
+    Match::MidStream,
+    Match::FromLoopback,
+    Match::FlowMark(ACCEPTED_MARK),
+    Match::Mark(LOOPBACK_MARK),
+];
 
 /// What plaintext callers meet on a range of TCP ports.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +72,7 @@ impl InboundRules {
             Table { name: INBOUND_TABLE.into(), comment: "rhumb".into(), ..Table::default() };
         // Later than a live table. The application would get a TLS handshake.
         table.chains =
-            vec![Chain::new("unserved", Hook::NatPrerouting, -105, marked(Action::Refuse))];
+            vec![Chain::new("refuse_unserved", Hook::NatPrerouting, 105, marked(Action::Refuse))];
         if self.gates.iter().any(|filter| filter.enforced) {
             let enforced = self.gates.iter().filter(|filter| filter.enforced);
             let rules = plaintext(&mut table, enforced, Action::Refuse);
@@ -91,7 +102,8 @@ pub fn accepting_table(listeners: &[SocketAddr]) -> Table {
         name: format!("{LIVE_TABLES}mtls_{}", listeners.first().map_or(0, SocketAddr::port)),
         comment: "goes when the agent does".into(),
         owned: true,
-        chains: vec![Chain::new("take", Hook::NatPrerouting, -110, rules)],
+        // After the pod's own NAT, so that a caller with mTLS goes where any other would.
+        chains: vec![Chain::new("take", Hook::NatPrerouting, 100, rules)],
         ..Table::default()
     }
 }
@@ -102,19 +114,27 @@ pub(crate) fn plaintext<'a>(
     gates: impl Iterator<Item = &'a PlaintextFilter>,
     otherwise: Action,
 ) -> Vec<Rule> {
-    let passed = [Match::MidStream, Match::FromLoopback, Match::FlowMark(ACCEPTED_MARK)];
-    let mut rules: Vec<_> = passed.map(|pass| Rule(vec![pass], Action::Accept)).into();
+    let mut rules: Vec<_> = NOT_PLAINTEXT.map(|pass| Rule(vec![pass], Action::Accept)).into();
+    rules.push(Rule(vec![Match::Opening, Match::Window(REFUSED_WINDOW)], otherwise.clone()));
     rules.extend(filter_rules(table, &[], gates, &otherwise));
     rules
 }
 
 /// The node's rules for a pod's plaintext filters. A pod lets its node in, for the kubelet's probes, so the
 /// node must stop what it would forward under its own address: a NodePort's clients, say.
-pub(crate) fn masqueraded(table: &mut Table, pods: &[(Ranges, Vec<PlaintextFilter>)]) -> Vec<Rule> {
+///
+/// No rule can refuse a packet this late. If `asks_pod`, the node marks it for the pod to refuse and log.
+/// Otherwise it drops it.
+pub(crate) fn masqueraded(
+    table: &mut Table,
+    pods: &[(Ranges, Vec<PlaintextFilter>)],
+    asks_pod: bool,
+) -> Vec<Rule> {
+    let otherwise = if asks_pod { Action::SetWindow(REFUSED_WINDOW) } else { Action::Drop };
     let mut rules = vec![accept_non_syn()];
     for (addresses, gates) in pods {
         let pod = [Match::ForwardedAndMasqueraded, Match::ToSet(set(table, addresses))];
-        rules.extend(filter_rules(table, &pod, gates.iter().filter(|g| g.enforced), &Action::Drop));
+        rules.extend(filter_rules(table, &pod, gates.iter().filter(|g| g.enforced), &otherwise));
     }
     // The pod deals with these: it takes them for mTLS, or refuses them.
     rules.splice(1..1, MARKED.map(|mark| Rule(vec![Match::Opening, mark], Action::Accept)));
@@ -135,7 +155,8 @@ fn filter_rules<'a>(
     rules.collect()
 }
 
-fn set(table: &mut Table, ranges: &Ranges) -> String {
+/// The name of the table's set of these ranges, which is added if need be.
+pub(crate) fn set(table: &mut Table, ranges: &Ranges) -> String {
     if let Some((name, _)) = table.ranges.iter().find(|(_, known)| known == ranges) {
         return name.clone();
     }

@@ -10,3 +10,5 @@ pub(crate) mod inbound;
 pub(crate) mod log;
 pub(crate) mod node;
 pub(crate) mod pod;
+mod pod_nat;
+pub(crate) mod pod_network;

@@ -86,8 +86,19 @@ pub fn masquerade_table(destinations: Ranges) -> Table {
 }
 
 impl NodeRules {
-    /// The table.
+    /// The table. It drops the masqueraded callers that a pod's filters forbid.
     pub fn table(self) -> Table {
+        self.build(false)
+    }
+
+    /// The table, for when every pod has this release's filters. Those callers are then refused and logged,
+    /// if the kernel lets a rule set a SYN's window.
+    pub fn table_with_refusals(self) -> Table {
+        let asks_pods = self.sets_window;
+        self.build(asks_pods)
+    }
+
+    fn build(self, asks_pods: bool) -> Table {
         let mut table =
             Table { name: NODE_TABLE.into(), comment: "rhumb".into(), ..Table::default() };
         let (needs_cloak, ports) = match self.cloaked {
@@ -149,7 +160,7 @@ impl NodeRules {
             Chain::new("guard_own", Hook::NatOutput, -110, own),
         ];
         if !self.gated.is_empty() {
-            let rules = masqueraded(&mut table, &self.gated);
+            let rules = masqueraded(&mut table, &self.gated, asks_pods);
             table.chains.push(Chain::new("gates", Hook::FilterPostrouting, 200, rules));
         }
         if !cloak.is_empty() {

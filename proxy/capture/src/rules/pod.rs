@@ -1,7 +1,8 @@
 //! The two tables for a pod's outbound flows.
 //!
-//! A new flow meets three NAT chains, and the first to translate it wins: the base table's
-//! exclusions, the live table's redirects, and the base table's fallback for Service aliases.
+//! A new flow meets these NAT chains, and the first to translate it wins: the base table's exclusions, the
+//! live table's Service aliases, the base table's fallback for those, the pod's own NAT if it has any, and
+//! the live table's redirects.
 
 use std::{net::SocketAddr, ops::RangeInclusive};
 
@@ -101,8 +102,9 @@ impl LiveRules {
 
     /// The table, which the kernel removes when the agent dies.
     pub fn table(self) -> Table {
-        let mut rules =
-            vec![accept_non_syn(), Rule(vec![Match::Mark(UPSTREAM_MARK)], Action::Accept)];
+        let not_the_applications =
+            || vec![accept_non_syn(), Rule(vec![Match::Mark(UPSTREAM_MARK)], Action::Accept)];
+        let mut rules = not_the_applications();
         let balanced = [Match::Protocol(TCP), Match::ToPort("balanced".into())];
         let skipped = || self.skipped.iter().cloned().map(Match::Ports);
         for &Aliases { real, service, .. } in &self.aliases {
@@ -120,6 +122,9 @@ impl LiveRules {
             rules.push(Rule(alias(&[Match::ToPort("passed".into())]), Action::MoveTo(real)));
             rules.push(Rule(vec![Match::To(service)], Action::Refuse));
         }
+        let aliases = Chain::new("aliases", Hook::NatOutput, -110, rules);
+
+        let mut rules = not_the_applications();
         rules.extend(skipped().map(|ports| Rule(vec![ports], Action::Accept)));
         let mut ports = vec![
             ("balanced".into(), self.balanced.clone()),
@@ -143,7 +148,7 @@ impl LiveRules {
             owned: true,
             ranges: Vec::new(),
             ports,
-            chains: vec![Chain::new("capture", Hook::NatOutput, -110, rules)],
+            chains: vec![aliases, Chain::new("redirect", Hook::NatOutput, 100, rules)],
         }
     }
 }

@@ -1,0 +1,96 @@
+//! Reads the IPv4 filter table of legacy iptables, which nftables cannot see.
+//!
+//! It answers one question for [`crate::own_network`]. The layouts are those of
+//! `linux/netfilter_ipv4/ip_tables.h`.
+
+use std::{fs, io, net::UdpSocket, os::fd::AsRawFd};
+
+use crate::nft::pod_firewall::ALLOWANCE_COMMENT;
+
+const IPT_SO_GET_INFO: i32 = 64;
+const IPT_SO_GET_ENTRIES: i32 = 65;
+// Offsets into `ipt_getinfo`, and its size.
+const FIRST_RULES: usize = 36;
+const POLICIES: usize = 56;
+const TABLE_SIZE: usize = 80;
+const INFO_BYTES: usize = 84;
+// Offsets into `ipt_get_entries`.
+const NAME_BYTES: usize = 32;
+const ENTRIES: usize = 40;
+// Offsets into an `ipt_entry` that has no matches.
+const CONDITIONS_END: usize = 84;
+const TARGET_OFFSET: usize = 88;
+const NEXT_OFFSET: usize = 90;
+const TARGET: usize = 112;
+const TARGET_NAME: usize = TARGET + 2;
+const VERDICT: usize = TARGET + 32;
+const DROP: i32 = -1;
+
+/// The chains of the calling thread's namespace that drop whatever they do not know.
+pub(crate) fn default_drops() -> Vec<String> {
+    // Asking for a table that is not in use would create it.
+    let tables = fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();
+    let Some((info, entries)) = tables.contains("filter").then(read_table).and_then(Result::ok)
+    else {
+        return Vec::new();
+    };
+    let chains = [(libc::NF_INET_LOCAL_IN, "INPUT"), (libc::NF_INET_LOCAL_OUT, "OUTPUT")];
+    let dropping =
+        chains.iter().filter(|(hook, _)| drops(&info, &entries, *hook as usize) == Some(true));
+    dropping.map(|(_, name)| format!("iptables-legacy {name}")).collect()
+}
+
+fn drops(info: &[u8], entries: &[u8], hook: usize) -> Option<bool> {
+    let offset = |list: usize| Some(u32::from_ne_bytes(field(info, list + 4 * hook)?) as usize);
+    let (mut at, policy) = (offset(FIRST_RULES)?, offset(POLICIES)?);
+    if entries
+        .get(at..policy)?
+        .windows(ALLOWANCE_COMMENT.len())
+        .any(|word| word == ALLOWANCE_COMMENT)
+    {
+        return Some(false);
+    }
+    while at <= policy {
+        let entry = entries.get(at..)?;
+        let is_unconditional = field(entry, 0)? == [0; CONDITIONS_END]
+            && usize::from(u16::from_ne_bytes(field(entry, TARGET_OFFSET)?)) == TARGET;
+        let name = entry.get(TARGET_NAME..)?;
+        let is_drop = name.starts_with(b"\0") && i32::from_ne_bytes(field(entry, VERDICT)?) == DROP;
+        if is_unconditional && (is_drop || name.starts_with(b"REJECT\0")) {
+            return Some(true);
+        }
+        at += usize::from(u16::from_ne_bytes(field(entry, NEXT_OFFSET)?)).max(1);
+    }
+    Some(false)
+}
+
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+/// The table's `ipt_getinfo`, and its entries.
+fn read_table() -> io::Result<(Vec<u8>, Vec<u8>)> {
+    let socket = rustix::net::socket(
+        rustix::net::AddressFamily::INET,
+        rustix::net::SocketType::DGRAM,
+        None,
+    )?;
+    let socket = UdpSocket::from(socket);
+    let mut info = b"filter".to_vec();
+    info.resize(INFO_BYTES, 0);
+    get_option(&socket, IPT_SO_GET_INFO, &mut info)?;
+    let size: [u8; 4] = field(&info, TABLE_SIZE).unwrap_or_default();
+    let mut table = [&info[..NAME_BYTES], &size].concat();
+    table.resize(ENTRIES + u32::from_ne_bytes(size) as usize, 0);
+    get_option(&socket, IPT_SO_GET_ENTRIES, &mut table)?;
+    Ok((info, table.split_off(ENTRIES)))
+}
+
+fn get_option(socket: &UdpSocket, option: i32, value: &mut [u8]) -> io::Result<()> {
+    let mut length = value.len() as libc::socklen_t;
+    let (fd, pointer) = (socket.as_raw_fd(), value.as_mut_ptr().cast());
+    #[allow(unsafe_code, reason = "no crate in use has these options")]
+    // SAFETY: the descriptor is open, and the kernel writes no more than `length` bytes of `value`.
+    let result = unsafe { libc::getsockopt(fd, libc::IPPROTO_IP, option, pointer, &mut length) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}

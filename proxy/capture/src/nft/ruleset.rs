@@ -1,0 +1,72 @@
+//! A [`Table`] with rules that need more than [`super::Match`] can say.
+//!
+//! `Match` and `Action` are released, and a program may match on every variant, so they cannot grow.
+//! Further conditions are [`Extension`]s, which only this crate can name.
+
+use std::ops::RangeInclusive;
+
+use super::table::{Action, Match, Rule, Table};
+
+/// What [`super::Nftables`] writes: a table, and the rules that go at the head of its chains.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ruleset {
+    pub(crate) table: Table,
+    /// Each has the name of its chain. They keep their order.
+    pub(crate) leading: Vec<(String, ExtendedRule)>,
+}
+
+/// A rule, with extensions that run after its own conditions.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ExtendedRule {
+    pub(crate) rule: Rule,
+    pub(crate) extensions: Vec<Extension>,
+}
+
+/// A condition on a packet. An interface is given by its index.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Extension {
+    /// It came in on this interface.
+    ArrivedBy(u32),
+    /// It came in on an interface that is not Ethernet: loopback, or a VPN's tunnel.
+    NotFromEthernet,
+    /// It is being sent, and not by this interface.
+    NotLeavingBy(u32),
+    /// It has arrived, and would not be forwarded by this interface.
+    NotRoutedBy(u32),
+    /// Its source is no address of this namespace.
+    ForeignSource,
+    /// Its source is not in this set of ranges.
+    NotFromSet(String),
+    /// Its socket has this `SO_PRIORITY`.
+    Priority(u32),
+    /// It has this TCP option.
+    TcpOption(u8),
+    /// A rule has hidden it from conntrack.
+    Untracked,
+    /// Its flow's destination has been translated.
+    Translated,
+    /// Its flow was for one of these ports before any translation.
+    OriginalPorts(RangeInclusive<u16>),
+    /// Always holds, and gives its flow this mark.
+    SetFlowMark(u32),
+}
+
+impl Ruleset {
+    /// Adds a rule to a chain, ahead of the table's own rules.
+    pub(crate) fn lead(
+        &mut self,
+        chain: &str,
+        when: &[Match],
+        extensions: &[Extension],
+        action: Action,
+    ) {
+        let rule = ExtendedRule { rule: Rule(when.into(), action), extensions: extensions.into() };
+        self.leading.push((chain.into(), rule));
+    }
+}
+
+impl From<Table> for Ruleset {
+    fn from(table: Table) -> Self {
+        Self { table, leading: Vec::new() }
+    }
+}

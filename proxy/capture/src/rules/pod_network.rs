@@ -1,0 +1,208 @@
+//! Fits a pod's tables around whatever networking the pod does itself.
+//!
+//! The other modules here describe a plain pod, which has one interface and no rules of its own. A pod
+//! may also have a VPN, a second interface, its own NAT, or containers and virtual machines that it
+//! routes for. Each method takes a plain table, and adds what keeps those working.
+//! [`super::pod_nat`] has the methods for calls into the pod.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+
+use super::{
+    common::{Aliases, DNS_PORT, accept_link_local, lookup},
+    dns::{BEFORE_RAW, DnsRules},
+    pod::{BaseRules, LiveRules},
+};
+use crate::{
+    marks::{AGENT_PRIORITY, DELIVERY_MARK, LOOPBACK_MARK, UPSTREAM_MARK},
+    netlink::route::uplink_index,
+    nft::{
+        ruleset::{Extension, Ruleset},
+        table::{Action, Chain, Hook, Match, Rule, TCP, UDP},
+    },
+};
+
+/// TCP-MD5 and TCP-AO sign a connection's own addresses and sequence numbers, so no proxy can carry them.
+const SIGNATURE_OPTIONS: [u8; 2] = [19, 29];
+const EVERYTHING: [IpNet; 2] = [
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0)),
+    IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)),
+];
+/// Added to the priority of an output chain, it puts the guests' copy after the pod's own NAT.
+const AFTER_OWN_NAT: i32 = 200;
+/// Between the pod's own raw chains and conntrack.
+const BEFORE_CONNTRACK: i32 = -201;
+
+/// How a pod is joined to the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PodNetwork {
+    /// The index of its link to its node. Without one, every interface is taken to be that.
+    pub(crate) uplink: Option<u32>,
+}
+
+impl PodNetwork {
+    /// That of the calling thread's namespace.
+    pub fn current() -> Self {
+        Self { uplink: uplink_index() }
+    }
+
+    /// The base table. `has_other_mesh` says that another mesh redirects the pod's traffic.
+    pub fn base(self, rules: BaseRules, has_other_mesh: bool) -> Ruleset {
+        let (aliases, has_bypass) = (rules.aliases.clone(), !rules.bypass.is_empty());
+        let refuses_lookups = rules.refuse_lookups;
+        let mut ruleset = Ruleset::from(rules.table());
+        if has_other_mesh {
+            // A sidecar does not know an alias, and may wait for a client that waits for its server's greeting.
+            for &Aliases { external, .. } in &aliases {
+                ruleset.lead("exclude", &[Match::To(external)], &[], Action::MoveTo(external));
+            }
+        }
+        self.accept_other_routes(&mut ruleset, "exclude");
+
+        // A guest's flows are forwarded and not sent, so they need the NAT chains again at prerouting.
+        let output = ruleset.table.chains.iter().filter(|chain| chain.hook == Hook::NatOutput);
+        let copy = |chain: &Chain| {
+            let name = format!("{}_guests", chain.name);
+            Chain::new(
+                &name,
+                Hook::NatPrerouting,
+                chain.priority + AFTER_OWN_NAT,
+                chain.rules.clone(),
+            )
+        };
+        let mut for_guests: Vec<_> = output.filter(|_| !aliases.is_empty()).map(copy).collect();
+        if refuses_lookups {
+            let rules = vec![accept_link_local(), Rule(lookup(UDP), Action::Refuse)];
+            for_guests.push(Chain::new("lookups_guests", Hook::FilterForward, -125, rules));
+        }
+        for chain in for_guests {
+            self.add_for_guests(&mut ruleset, chain);
+        }
+        if has_bypass {
+            self.track_exclusions(&mut ruleset, &aliases);
+        }
+        ruleset
+    }
+
+    /// The live table.
+    pub fn live(self, rules: LiveRules) -> Ruleset {
+        let is_capturing = !rules.listeners.is_empty();
+        let mut ruleset = Ruleset::from(rules.table());
+        if !is_capturing {
+            return ruleset;
+        }
+        // The pod's own NAT has judged the application's flow, and must not judge the agent's as well. A flow
+        // that is translated to where it is going anyway meets no later NAT chain. Lookups are taken before
+        // that NAT, so the agent's must still meet it.
+        ruleset.lead(
+            "aliases",
+            &[Match::Mark(UPSTREAM_MARK), Match::Port(DNS_PORT)],
+            &[],
+            Action::Accept,
+        );
+        for family in EVERYTHING {
+            for mark in [UPSTREAM_MARK, DELIVERY_MARK] {
+                ruleset.lead(
+                    "aliases",
+                    &[Match::Mark(mark), Match::Opening],
+                    &[],
+                    Action::MoveTo(family),
+                );
+            }
+            ruleset.lead(
+                "aliases",
+                &[],
+                &[Extension::Priority(AGENT_PRIORITY)],
+                Action::MoveTo(family),
+            );
+        }
+        self.accept_other_routes(&mut ruleset, "redirect");
+        // The replies to a transparent proxy's borrowed address would never find their way back to it.
+        ruleset.lead("redirect", &[Match::Opening], &[Extension::ForeignSource], Action::Accept);
+        for option in SIGNATURE_OPTIONS {
+            ruleset.lead(
+                "redirect",
+                &[Match::Opening],
+                &[Extension::TcpOption(option)],
+                Action::Accept,
+            );
+        }
+        ruleset
+    }
+
+    /// The DNS table, which takes guests' lookups too.
+    pub fn dns(self, rules: DnsRules) -> Ruleset {
+        let listeners = rules.tcp.clone();
+        let mut ruleset = Ruleset::from(rules.table());
+        let divert = vec![
+            accept_link_local(),
+            Rule(lookup(UDP), Action::Untrack(LOOPBACK_MARK)),
+            Rule(lookup(TCP), Action::Mark(LOOPBACK_MARK)),
+        ];
+        // This chain sees every packet that the pod receives, and most are done with at the first rule.
+        self.accept_unless_from_guest(&mut ruleset, "divert_guests");
+        ruleset.table.chains.push(Chain::new(
+            "divert_guests",
+            Hook::FilterPrerouting,
+            BEFORE_RAW,
+            divert,
+        ));
+        for to in listeners {
+            let when = [&[Match::Mark(LOOPBACK_MARK)], &lookup(TCP)[..]].concat();
+            ruleset.lead("deliver", &when, &[], Action::Deliver(to));
+        }
+        ruleset
+    }
+
+    /// Leaves a flow alone if the pod has routed it away from its node: to a VPN, a guest or itself.
+    fn accept_other_routes(self, ruleset: &mut Ruleset, chain: &str) {
+        if let Some(uplink) = self.uplink {
+            ruleset.lead(chain, &[], &[Extension::NotLeavingBy(uplink)], Action::Accept);
+        }
+    }
+
+    /// A VPN's clients are not the pod's guests. They have no route to an alias.
+    fn accept_unless_from_guest(self, ruleset: &mut Ruleset, chain: &str) {
+        if let Some(uplink) = self.uplink {
+            ruleset.lead(chain, &[], &[Extension::ArrivedBy(uplink)], Action::Accept);
+        }
+        ruleset.lead(chain, &[], &[Extension::NotFromEthernet], Action::Accept);
+    }
+
+    /// Adds a chain that sees only what guests send towards the node.
+    fn add_for_guests(self, ruleset: &mut Ruleset, chain: Chain) {
+        self.accept_unless_from_guest(ruleset, &chain.name);
+        match self.uplink {
+            Some(uplink) => {
+                ruleset.lead(&chain.name, &[], &[Extension::NotRoutedBy(uplink)], Action::Accept)
+            }
+            None => ruleset.lead(&chain.name, &[Match::Local], &[], Action::Accept),
+        }
+        ruleset.table.chains.push(chain);
+    }
+
+    /// Undoes a `notrack` of the pod's own for excluded addresses. With no conntrack there is no NAT, and
+    /// those would reach the Service. Giving a packet a zone has it tracked again, and zero is the usual one.
+    fn track_exclusions(self, ruleset: &mut Ruleset, aliases: &[Aliases]) {
+        let ranges =
+            aliases.iter().map(|range| range.external.network()..=range.external.broadcast());
+        let mut ranges: Vec<_> = ranges.collect();
+        ranges.sort_by_key(|range| *range.start());
+        ruleset.table.ranges.push(("aliases".into(), ranges));
+        let untracked = [Extension::Untracked];
+        ruleset.lead("track", &[Match::Mark(LOOPBACK_MARK)], &[], Action::Accept);
+        ruleset.lead("track", &[Match::ToSet("bypass".into())], &untracked, Action::Zone(0));
+        ruleset.lead(
+            "track_replies",
+            &[Match::FromSet("aliases".into())],
+            &untracked,
+            Action::Zone(0),
+        );
+        for (name, hook) in
+            [("track", Hook::FilterOutput), ("track_replies", Hook::FilterPrerouting)]
+        {
+            ruleset.table.chains.push(Chain::new(name, hook, BEFORE_CONNTRACK, Vec::new()));
+        }
+    }
+}
