@@ -15,7 +15,7 @@ use super::{
     lookups::{Lookups, NAMESERVER_TIMEOUT},
     tcp, udp,
 };
-use crate::net::listener::{listen, loopbacks};
+use crate::net::listener::{listen, loopbacks, set_transparent};
 
 /// How long a query that was captured just before the end may take to arrive.
 const DRAIN_POLL: Duration = Duration::from_millis(50);
@@ -39,7 +39,9 @@ impl DnsServer {
     pub(crate) fn bind() -> io::Result<(Self, DnsHandle)> {
         let mut rules = DnsRules { udp: loopbacks()?, tcp: loopbacks()?, sidecar: false };
         let udp = rules.udp.iter_mut().map(udp::Listener::bind).collect::<io::Result<_>>()?;
-        let tcp = rules.tcp.iter_mut().map(listen).collect::<io::Result<_>>()?;
+        let tcp: Vec<_> = rules.tcp.iter_mut().map(listen).collect::<io::Result<_>>()?;
+        // For the lookups of the pod's guests.
+        tcp.iter().try_for_each(set_transparent)?;
         let (_stop, stop) = oneshot::channel();
         Ok((Self { udp, tcp, stop }, DnsHandle { rules, _stop }))
     }

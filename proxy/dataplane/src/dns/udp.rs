@@ -28,7 +28,7 @@ use tokio::{
 };
 
 use super::lookups::{Lookups, MAX_OPEN_LOOKUPS, NAMESERVER_TIMEOUT};
-use crate::quota::Limit;
+use crate::{net::listener::bind, quota::Limit};
 
 const RECEIVE_BUFFER: usize = 1 << 20;
 const IPPROTO_RAW: i32 = 255;
@@ -59,7 +59,7 @@ impl Listener {
         if setsockopt(&queries, sockopt::RcvBufForce, &RECEIVE_BUFFER).is_err() {
             queries.set_recv_buffer_size(RECEIVE_BUFFER)?;
         }
-        queries.bind(&(*address).into())?;
+        bind(&queries, *address)?;
         *address = queries.local_addr()?.as_socket().unwrap_or(*address);
         let replies =
             Socket::new(domain, Type::RAW.nonblocking(), Some(Protocol::from(IPPROTO_RAW)))?;

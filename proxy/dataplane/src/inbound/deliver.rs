@@ -15,9 +15,12 @@ use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    net::{options::tcp_socket, socket::Socket},
+    net::{listener::set_transparent, options::tcp_socket, socket::Socket},
     workload::Workload,
 };
+
+const SPARE_PORTS: std::ops::Range<u16> = 10_000..30_000;
+const MAX_PORT_ATTEMPTS: u32 = 16;
 
 /// Asks for a pod's delivery table to be written. A worker never writes nftables itself, since that
 /// would hold up every other connection that it has.
@@ -48,9 +51,6 @@ pub(crate) async fn connect_as_client(
     client: SocketAddr,
     to: SocketAddr,
 ) -> io::Result<Socket> {
-    let is_port_taken = |error: &io::Error| {
-        matches!(Errno::from_io_error(error), Some(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL))
-    };
     match connect_from(workload, client, to).await {
         Err(error) if is_port_taken(&error) => {
             connect_from(workload, SocketAddr::new(client.ip(), 0), to).await
@@ -59,13 +59,33 @@ pub(crate) async fn connect_as_client(
     }
 }
 
+/// Connects from the client's address, where the agent's own socket already has its port and `to`.
+///
+/// The port is from below the ephemeral range, so that it is not one that the client will use next.
+pub(crate) async fn connect_from_other_port(
+    workload: &Workload,
+    client: IpAddr,
+    to: SocketAddr,
+) -> io::Result<Socket> {
+    let mut attempts = 0;
+    loop {
+        attempts += 1;
+        match connect_from(workload, SocketAddr::new(client, fastrand::u16(SPARE_PORTS)), to).await
+        {
+            Err(error) if is_port_taken(&error) && attempts < MAX_PORT_ATTEMPTS => {}
+            connected => return connected,
+        }
+    }
+}
+
+fn is_port_taken(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL))
+}
+
 async fn connect_from(workload: &Workload, from: SocketAddr, to: SocketAddr) -> io::Result<Socket> {
     let socket = workload.marked_socket(DELIVERY_MARK, || tcp_socket(to))?;
     // A transparent socket may bind to an address that the pod does not have.
-    match from.ip() {
-        IpAddr::V4(_) => socket.set_ip_transparent_v4(true)?,
-        IpAddr::V6(_) => socket.set_ip_transparent_v6(true)?,
-    }
+    set_transparent(&socket)?;
     socket.set_reuse_address(true)?;
     socket.bind(&from.into())?;
     Socket::connect(socket, to).await

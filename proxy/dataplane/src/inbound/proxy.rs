@@ -23,7 +23,7 @@ use tokio::{
 
 use super::{
     config::{InboundConfig, InboundPhase},
-    deliver::{DeliveryTableRequest, connect_as_client, ensure_table},
+    deliver::{DeliveryTableRequest, connect_as_client, connect_from_other_port, ensure_table},
 };
 use crate::{
     clock::{Seconds, Time, now},
@@ -32,6 +32,7 @@ use crate::{
         store::{RejectReason, Side},
     },
     net::{
+        app_socket::{alongside, follow_options},
         frame::ControlFrame,
         listener::{DRAIN_GRACE, accept, register_all},
         relay::{HalfDuplex, relay},
@@ -63,6 +64,8 @@ pub(crate) struct InboundProxy {
     /// A new config is applied to these from the accept loop, so that no connection has to watch for it.
     connections: RefCell<HashMap<task::Id, InboundConn>>,
     has_logged_table_error: Cell<bool>,
+    /// The ports that it listens on.
+    ports: Vec<u16>,
 }
 
 struct InboundConn {
@@ -74,7 +77,8 @@ struct InboundConn {
 struct Admitted {
     socket: Weak<Socket>,
     source: SocketAddr,
-    port: u16,
+    /// The port that was dialled, and the one that it leads to.
+    ports: [u16; 2],
 }
 
 /// Recent connections and when they came, oldest first. Some may have finished their handshakes.
@@ -92,11 +96,16 @@ impl InboundProxy {
             table_writer,
             connections: RefCell::default(),
             has_logged_table_error: Cell::new(false),
+            ports: Vec::new(),
         }
     }
 
     /// Serves until the pod is closing and its last connection has ended, or its config is dropped.
-    pub(crate) async fn run(self, listeners: Vec<socket2::Socket>) {
+    pub(crate) async fn run(mut self, listeners: Vec<socket2::Socket>) {
+        self.ports = listeners
+            .iter()
+            .filter_map(|listener| Some(listener.local_addr().ok()?.as_socket()?.port()))
+            .collect();
         let listeners = match register_all(listeners) {
             Ok(listeners) => listeners,
             Err(error) => {
@@ -133,7 +142,9 @@ impl InboundProxy {
     async fn serve(self: Rc<Self>, client: Socket, dialled: SocketAddr) -> Option<()> {
         let (client, application, _permit) = Box::pin(self.admit(client, dialled)).await?;
         let (mut up, mut down) = (HalfDuplex::new(Vec::new()), HalfDuplex::new(Vec::new()));
-        relay((&client, &mut up), (&application, &mut down), |_| {}).await.ok()
+        let ends = || Some((application.tcp.peer_address()?, application.tcp.local_address()?));
+        let follow = || follow_options(&self.workload.sockets, ends, &client);
+        alongside(relay((&client, &mut up), (&application, &mut down), |_| {}), follow).await.ok()
     }
 
     /// Returns the client's socket and the application's, or None if the client was turned away.
@@ -143,14 +154,18 @@ impl InboundProxy {
         dialled: SocketAddr,
     ) -> Option<(Rc<Socket>, Socket, Permit)> {
         let _counted = self.workload.quota.handshake();
-        let source = client.tcp.get_ref().peer_addr().ok()?.as_socket()?;
+        let source = client.tcp.peer_address()?;
         let client = Rc::new(self.authenticate(client, source).await?);
         let refuse = |status: ConnectStatus| {
             client.send_control(ControlFrame::Status, status as u8);
             client.disarm_reset();
             None
         };
-        let decision = self.authorize(&client, source, dialled.port());
+        // If the pod's own NAT has translated the flow, its socket has the address that it was sent on to.
+        let local = client.tcp.local_address()?;
+        let translated = (!self.ports.contains(&local.port())).then_some(local);
+        let ports = [dialled.port(), translated.unwrap_or(dialled).port()];
+        let decision = self.authorize(&client, source, ports);
         self.workload.tls.record_decision(&decision, client.peer()?, source, dialled.port());
         if matches!(decision, Decision::Refused(_)) {
             return refuse(ConnectStatus::Forbidden);
@@ -158,16 +173,22 @@ impl InboundProxy {
         let Some(permit) = self.workload.quota.permit(Limit::InboundConnections) else {
             return refuse(ConnectStatus::Undeliverable);
         };
-        let admitted = Admitted { socket: Rc::downgrade(&client), source, port: dialled.port() };
+        let admitted = Admitted { socket: Rc::downgrade(&client), source, ports };
         self.connections.borrow_mut().get_mut(&task::id())?.admitted = Some(admitted);
         // What was dialled to the listener itself was not translated, and is for no application.
-        if client.tcp.get_ref().local_addr().ok()?.as_socket()?.port() == dialled.port() {
+        if translated.is_none() && local.port() == dialled.port() {
             return refuse(ConnectStatus::Undeliverable);
         }
-        let Ok(Ok(application)) = timeout(DELIVERY_TIMEOUT, self.deliver(source, dialled)).await
+        let Ok(Ok(application)) =
+            timeout(DELIVERY_TIMEOUT, self.deliver(source, dialled, translated)).await
         else {
             return refuse(ConnectStatus::Undeliverable);
         };
+        if let Some((local, remote)) =
+            application.tcp.peer_address().zip(application.tcp.local_address())
+        {
+            self.workload.sockets.copy_current(local, remote, &client);
+        }
         client.send_control(ControlFrame::Status, ConnectStatus::Delivered as u8);
         if self.phase() >= InboundPhase::Leaving {
             client.send_control(ControlFrame::Leaving, 0);
@@ -201,11 +222,22 @@ impl InboundProxy {
         }
     }
 
-    fn authorize(&self, client: &Socket, source: SocketAddr, port: u16) -> Decision {
-        self.config.load().rules.authorize(client.peer(), source.ip(), port)
+    /// The stricter of the decisions for two ports.
+    fn authorize(&self, client: &Socket, source: SocketAddr, ports: [u16; 2]) -> Decision {
+        let rules = &self.config.load().rules;
+        match ports.map(|port| rules.authorize(client.peer(), source.ip(), port)) {
+            [Decision::Allowed, decision]
+            | [_, decision @ Decision::Refused(_)]
+            | [decision, _] => decision,
+        }
     }
 
-    async fn deliver(&self, source: SocketAddr, to: SocketAddr) -> io::Result<Socket> {
+    async fn deliver(
+        &self,
+        source: SocketAddr,
+        dialled: SocketAddr,
+        translated: Option<SocketAddr>,
+    ) -> io::Result<Socket> {
         if let Err(error) = ensure_table(&self.workload, &self.table_writer).await {
             if !self.has_logged_table_error.get() {
                 self.has_logged_table_error.set(true);
@@ -213,7 +245,10 @@ impl InboundProxy {
             }
             return Err(error);
         }
-        connect_as_client(&self.workload, source, to).await
+        match translated {
+            None => connect_as_client(&self.workload, source, dialled).await,
+            Some(to) => connect_from_other_port(&self.workload, source.ip(), to).await,
+        }
     }
 
     /// Drops the oldest of too many unfinished handshakes. Anyone can start one, so they count
@@ -241,12 +276,12 @@ impl InboundProxy {
 
     /// Applies a new config to a connection that is open.
     fn recheck(&self, InboundConn { task, admitted }: &InboundConn) {
-        let Some(Admitted { socket, source, port }) = admitted else { return };
+        let Some(Admitted { socket, source, ports }) = admitted else { return };
         let Some(socket) = socket.upgrade() else { return };
-        let decision = self.authorize(&socket, *source, *port);
+        let decision = self.authorize(&socket, *source, *ports);
         // A connection that is only audited was counted when it came, and is not counted again.
         if let (Decision::Refused(_), Some(caller)) = (&decision, socket.peer()) {
-            self.workload.tls.record_decision(&decision, caller, *source, *port);
+            self.workload.tls.record_decision(&decision, caller, *source, ports[0]);
             task.abort();
         } else if self.phase() >= InboundPhase::Leaving {
             socket.send_control(ControlFrame::Leaving, 0);

@@ -6,6 +6,7 @@ use std::{
     cell::Cell,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
     time::Duration,
 };
 
@@ -24,6 +25,10 @@ use super::{
 };
 use crate::clock::{Time, now};
 
+/// Ports that IANA has reserved or left unassigned, and that only a privileged program could bind.
+const RESERVED_PORTS: [RangeInclusive<u16>; 4] = [225..=241, 249..=255, 272..=279, 288..=307];
+/// Above Linux's ephemeral range, for an agent that lacks `CAP_NET_BIND_SERVICE`.
+const HIGH_PORTS: RangeInclusive<u16> = 61_000..=64_999;
 const BACKLOG: i32 = 4096;
 
 /// How long accepting pauses when descriptors or memory have run out.
@@ -53,6 +58,34 @@ pub(crate) fn loopbacks() -> io::Result<Vec<SocketAddr>> {
     }
 }
 
+/// Binds to `address`, or if its port is 0 to a port that no application of the pod will want.
+///
+/// Any port that the agent holds is one that the application cannot listen on, and applications do listen
+/// in the ephemeral range. So that is used only when all else is taken.
+pub(crate) fn bind(socket: &socket2::Socket, address: SocketAddr) -> io::Result<()> {
+    if address.port() == 0 {
+        let mut reserved: Vec<u16> = RESERVED_PORTS.into_iter().flatten().collect();
+        fastrand::shuffle(&mut reserved);
+        let high = std::iter::repeat_with(|| fastrand::u16(HIGH_PORTS)).take(64);
+        if reserved
+            .into_iter()
+            .chain(high)
+            .any(|port| socket.bind(&SocketAddr::new(address.ip(), port).into()).is_ok())
+        {
+            return Ok(());
+        }
+    }
+    socket.bind(&address.into())
+}
+
+/// Makes a listener take connections that nftables hands it untranslated, whatever their address.
+pub(crate) fn set_transparent(listener: &socket2::Socket) -> io::Result<()> {
+    match listener.local_addr()?.is_ipv4() {
+        true => listener.set_ip_transparent_v4(true),
+        false => listener.set_ip_transparent_v6(true),
+    }
+}
+
 /// Listens on `address`, and fills in its port. The kernel spreads connections over the listeners.
 pub(crate) fn listen(address: &mut SocketAddr) -> io::Result<socket2::Socket> {
     let socket = tcp_socket(*address)?;
@@ -61,7 +94,7 @@ pub(crate) fn listen(address: &mut SocketAddr) -> io::Result<socket2::Socket> {
     }
     // Set before a bind to port 0, this could pick a port that another agent is listening on.
     socket.set_reuse_port(address.port() != 0)?;
-    socket.bind(&(*address).into())?;
+    bind(&socket, *address)?;
     socket.set_reuse_port(true)?;
     socket.listen(BACKLOG)?;
     *address = socket.local_addr()?.as_socket().unwrap_or(*address);

@@ -3,10 +3,12 @@
 //! [`socket::Socket`] is what the rest of the crate reads and writes. It is a [`tcp`] socket, and may
 //! have a [`tls`] session on top, whose [`frame`]s carry the application's bytes between two agents.
 //! [`relay`] copies between two sockets, and [`listener`] accepts the connections that nftables redirects.
+//! [`app_socket`] gives the agent's sockets the options that the application set on its own.
 
+pub(crate) mod app_socket;
 pub(crate) mod error;
 pub(crate) mod frame;
-pub(crate) mod io;
+
 pub(crate) mod listener;
 pub(crate) mod options;
 pub(crate) mod relay;

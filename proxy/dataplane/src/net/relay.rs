@@ -26,31 +26,42 @@ thread_local! {
     static PIPES: RefCell<Vec<Pipe>> = const { RefCell::new(Vec::new()) };
 }
 
-/// What a relay sees of the server.
-pub(crate) enum ServerEvent<'a> {
-    Bytes(&'a [u8]),
-    /// Its stream has ended or failed, and the client's had not.
-    EndedFirst,
+/// What a relay sees of the two sides.
+pub(crate) enum RelayEvent<'a> {
+    /// The client's bytes have been passed on.
+    ClientSent,
+    /// The client's stream has ended. This is repeated until the relay ends.
+    ClientEnded,
+    ServerSent(&'a [u8]),
+    /// The server's stream has ended or failed, and the client's had not.
+    ServerEndedFirst,
 }
 
 /// Relays until both sides have ended. After an error, dropping the sockets resets them.
 pub(crate) async fn relay(
     (client, up): (&Socket, &mut HalfDuplex),
     (server, down): (&Socket, &mut HalfDuplex),
-    mut observe: impl FnMut(ServerEvent<'_>),
+    mut observe: impl FnMut(RelayEvent<'_>),
 ) -> io::Result<()> {
     // Moves what it can both ways. It is ready once `ends` of the two directions have ended, and then
     // says whether the client's has.
     let mut turn = |cx: &mut Context<'_>, ends: usize| {
+        let remaining = up.remaining;
         let sent = up.poll(cx, client, server, |_| {});
+        if up.remaining != remaining {
+            observe(RelayEvent::ClientSent);
+        }
         // A server that refuses the rest of an upload has often said why first.
         if matches!(sent, Poll::Ready(Err(_))) {
             down.flush_after_reset(server, client);
         }
         let sent = sent?.is_ready();
-        let received = down.poll(cx, server, client, |bytes| observe(ServerEvent::Bytes(bytes)));
-        if received.is_ready() && !sent {
-            observe(ServerEvent::EndedFirst);
+        let received =
+            down.poll(cx, server, client, |bytes| observe(RelayEvent::ServerSent(bytes)));
+        if sent {
+            observe(RelayEvent::ClientEnded);
+        } else if received.is_ready() {
+            observe(RelayEvent::ServerEndedFirst);
         }
         if matches!(received, Poll::Ready(Err(_))) {
             up.flush_after_reset(client, server);
@@ -110,6 +121,11 @@ impl HalfDuplex {
 
     pub(crate) fn unlimited(self) -> Self {
         Self { remaining: u64::MAX, ..self }
+    }
+
+    /// How many more bytes it may read.
+    pub(crate) fn remaining(&self) -> u64 {
+        self.remaining
     }
 
     pub(crate) fn has_ended(&self) -> bool {

@@ -108,11 +108,15 @@ impl Socket {
 
     /// Waits for something to read, without reading it.
     pub(crate) async fn readable(&self) {
-        poll_fn(|cx| match self.session() {
+        poll_fn(|cx| self.poll_readable(cx)).await;
+    }
+
+    /// Ready once there is something to read, or there will be no more.
+    pub(crate) fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        match self.session() {
             Some(mut session) => session.poll_readable(cx, &self.tcp).map(drop),
             None => self.tcp.poll_readable(cx),
-        })
-        .await;
+        }
     }
 
     /// What has arrived, left in place.

@@ -37,9 +37,23 @@ impl TcpSocket {
         self.fd.get_ref()
     }
 
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        self.get_ref().local_addr().ok()?.as_socket()
+    }
+
+    pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
+        self.get_ref().peer_addr().ok()?.as_socket()
+    }
+
     /// Ready once there is something to read, or there will be no more.
     pub(crate) fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.fd.poll_read_ready(cx).map(drop)
+        // After a read that filled its buffer, the runtime still takes the socket to be readable.
+        while self.fd.poll_read_ready(cx).is_ready() {
+            if rustix::io::ioctl_fionread(self) != Ok(0) || self.has_ended() || !self.is_idle() {
+                return Poll::Ready(());
+            }
+        }
+        Poll::Pending
     }
 
     /// Copies what has arrived into `buffer`, leaves it in place, and counts it.
