@@ -4,13 +4,13 @@
 //! the counters.
 
 use std::sync::{
-    Arc, Mutex,
+    Arc, Mutex, MutexGuard,
     atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
 use rhumb_destination_core::Backend;
 
-use super::{ewma, ewma::PeakEwma, outcome::Outcome};
+use super::{ewma, ewma::PeakEwma, keep_alive::KeepAlive, outcome::Outcome};
 use crate::{
     clock::{Seconds, Time, now},
     sync::lock,
@@ -27,9 +27,9 @@ pub struct Endpoint {
     pub backend: Backend,
     retired: AtomicBool,
     state: Mutex<EndpointState>,
+    keep_alive: Mutex<KeepAlive>,
 }
 
-/// Under one lock, so that counting a call costs no more than learning from it.
 struct EndpointState {
     estimate: PeakEwma,
     counters: Counters,
@@ -65,7 +65,13 @@ impl Endpoint {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Relaxed);
         let state = EndpointState { estimate, counters: Counters::default() }.into();
-        Arc::new(Self { id, backend, retired: AtomicBool::new(false), state })
+        Arc::new(Self {
+            id,
+            backend,
+            retired: AtomicBool::new(false),
+            state,
+            keep_alive: Mutex::default(),
+        })
     }
 
     pub(crate) fn is_ejected(&self) -> bool {
@@ -76,43 +82,36 @@ impl Endpoint {
     pub fn snapshot(&self) -> EndpointSnapshot {
         let (EndpointState { estimate, counters }, now) = (&*lock(&self.state), now());
         let (cost, is_ejected) = (estimate.cost(now), estimate.is_ejected(now));
-        EndpointSnapshot { counters: *counters, in_flight: estimate.pending, cost, is_ejected }
-    }
-
-    /// Learns from a call that has ended.
-    pub(crate) fn record(&self, outcome: Outcome) {
-        let mut state = lock(&self.state);
-        // A failed connect is only counted. Its cause may be the calling pod's alone, such as a
-        // NetworkPolicy, and this estimate is shared by every pod of the node.
-        if outcome != Outcome::Unreachable {
-            state.estimate.observe_outcome(now(), outcome.is_failure());
+        EndpointSnapshot {
+            counters: *counters,
+            in_flight: estimate.pending + estimate.idle,
+            cost,
+            is_ejected,
         }
-        state.counters.calls += 1;
-        state.counters.failures += u64::from(outcome.is_failure());
     }
 
-    /// Learns how long a call waited for the first of its response.
-    pub(crate) fn record_latency(&self, now: Time, latency: Seconds) {
-        let mut state = lock(&self.state);
-        state.estimate.observe_latency(now, latency as f32);
-        state.counters.timed += 1;
-        state.counters.seconds_waited += latency;
+    /// Counts a call that has ended.
+    pub(crate) fn count(&self, outcome: Outcome) {
+        let counters = &mut lock(&self.state).counters;
+        counters.calls += 1;
+        counters.failures += u64::from(outcome.is_failure());
     }
 
-    /// Counts a call as load.
-    pub(crate) fn begin_call(&self) {
-        lock(&self.state).estimate.pending += 1;
+    /// How it has treated idle HTTP/1 connections.
+    pub(crate) fn keep_alive(&self) -> MutexGuard<'_, KeepAlive> {
+        lock(&self.keep_alive)
     }
 
-    /// Stops counting a call as load. `waiting_since` is set if it was given up while it waited.
-    pub(crate) fn end_call(&self, waiting_since: Option<Time>) {
-        let estimate = &mut lock(&self.state).estimate;
-        estimate.pending -= 1;
-        // Otherwise an endpoint that makes its callers time out would never look slow.
-        if let Some(since) = waiting_since {
-            let now = now();
-            estimate.observe_lower_bound(now, (now - since) as f32);
-        }
+    /// Changes what has been learnt about it.
+    pub(crate) fn learn<T>(&self, change: impl FnOnce(&mut PeakEwma) -> T) -> T {
+        change(&mut lock(&self.state).estimate)
+    }
+
+    /// Counts how long a call waited for the first of its response.
+    pub(crate) fn count_latency(&self, latency: Seconds) {
+        let counters = &mut lock(&self.state).counters;
+        counters.timed += 1;
+        counters.seconds_waited += latency;
     }
 
     pub(crate) fn set_retired(&self, is_retired: bool) {

@@ -7,13 +7,23 @@
 use crate::clock::Time;
 
 /// Seconds that are added to each latency, so that differences well under it count for little.
-const LATENCY_FLOOR: f32 = 0.001;
+pub(crate) const LATENCY_FLOOR: f32 = 0.001;
 /// The odds between two endpoints grow as the ratio of their latencies to this power.
 const LATENCY_POWER: f32 = 3.0;
 /// The odds also grow as the ratio of their (calls in flight + 1) to this power.
 const LOAD_POWER: f32 = 2.0;
 /// The odds against an endpoint that always fails are e to this power, which is ten million.
 const FAILURE_WEIGHT: f32 = 16.0;
+/// The same, for one that only the cap has saved from ejection. These odds give way to load.
+const SPARED_FAILURE_WEIGHT: f32 = 7.0;
+/// A run of failures counts once its peers would have had such a run with a chance of e to minus this.
+const SIGNIFICANT_SURPRISE: f32 = 5.0;
+/// A healthy endpoint fails up to this share of its calls, so one failure alone is no news.
+const BACKGROUND_FAILURE_RATE: f32 = 0.01;
+/// A failure never counts if the peers fail this share of like calls.
+const GENERAL_FAILURE_RATE: f32 = 0.9;
+/// How much load an open connection is while nobody waits on it, against one call in flight.
+const IDLE_LOAD: f32 = 0.125;
 /// A latency that was seen once may be a hiccup, so it fades over this many times its own length.
 const HICCUP_MEMORY: f32 = 8.0;
 /// Each further sample that agrees with a latency makes it fade this many times more slowly.
@@ -52,8 +62,14 @@ pub struct PeakEwma {
     trust: u8,
     /// How many calls in a row have failed.
     streak: u8,
+    /// How unlikely its present run of failures would be among its peers, as a negative logarithm.
+    surprise: f32,
+    /// Whether it is not to be ejected, because too many of its peers are.
+    pub(crate) is_spared: bool,
     /// When it will have warmed up.
     warm_at: Time,
+    /// Whether a call to it has ended, even if nothing was learnt from that.
+    pub(crate) is_tried: bool,
     /// From 0 to 1.
     failure_rate: f32,
     last_latency_at: Time,
@@ -61,6 +77,8 @@ pub struct PeakEwma {
     last_outcome_at: Time,
     /// Calls in flight.
     pub(crate) pending: u32,
+    /// Open connections on which nobody waits for it.
+    pub(crate) idle: u32,
 }
 
 impl PeakEwma {
@@ -86,6 +104,22 @@ impl PeakEwma {
         }
     }
 
+    /// Takes a failed call, of a class that the other endpoints fail at `peer_rate`. Returns whether
+    /// this one is to blame, which is when they would seldom have failed as often.
+    pub(crate) fn observe_failure(&mut self, now: Time, peer_rate: f32) -> bool {
+        let has_good_record = self.last_outcome_at != 0.0 && self.failure_rate == 0.0;
+        let peer_rate =
+            if has_good_record { peer_rate.max(BACKGROUND_FAILURE_RATE) } else { peer_rate };
+        let is_general = peer_rate >= GENERAL_FAILURE_RATE;
+        self.surprise = if is_general { 0.0 } else { self.surprise - peer_rate.ln() };
+        let is_to_blame = self.surprise >= SIGNIFICANT_SURPRISE;
+        if is_to_blame {
+            self.observe_outcome(now, true);
+        }
+        self.is_tried = true;
+        is_to_blame
+    }
+
     /// Takes the outcome of a call.
     pub fn observe_outcome(&mut self, now: Time, failed: bool) {
         let first = self.last_outcome_at == 0.0;
@@ -97,20 +131,32 @@ impl PeakEwma {
         let rate = self.failures(now) * kept + if failed { 1.0 - kept } else { 0.0 };
         self.failure_rate = if rate < 1e-3 { 0.0 } else { rate };
         self.last_outcome_at = now.max(Time::MIN_POSITIVE);
-        self.streak = if failed { self.streak.saturating_add(1) } else { 0 };
+        if failed {
+            self.streak = self.streak.saturating_add(1);
+        } else {
+            (self.streak, self.surprise, self.is_spared) = (0, 0.0, false);
+        }
     }
 
     pub(crate) fn is_ejected(&self, now: Time) -> bool {
         let period = if self.streak > FAILURES_TO_EJECT { REPEAT_EJECTION } else { FIRST_EJECTION };
-        self.streak >= FAILURES_TO_EJECT && now < self.last_outcome_at + period
+        self.streak >= FAILURES_TO_EJECT && !self.is_spared && now < self.last_outcome_at + period
     }
 
     /// The latency at which an idle, healthy endpoint would have the same odds, while the estimate
     /// is fresh. It is only for show.
     pub(crate) fn cost(&self, now: Time) -> Option<f32> {
-        let load = LOAD_POWER * (self.pending as f32 + 1.0).ln();
-        let burden = (load + FAILURE_WEIGHT * self.failures(now)) / LATENCY_POWER;
+        let burden = (self.load_cost() + self.failure_cost(now)) / LATENCY_POWER;
         (self.latency > 0.0).then(|| self.latency * burden.exp())
+    }
+
+    fn load_cost(&self) -> f32 {
+        LOAD_POWER * (self.pending as f32 + IDLE_LOAD * self.idle as f32 + 1.0).ln()
+    }
+
+    fn failure_cost(&self, now: Time) -> f32 {
+        let weight = if self.is_spared { SPARED_FAILURE_WEIGHT } else { FAILURE_WEIGHT };
+        weight * self.failures(now)
     }
 
     fn confidence(&self, now: Time) -> f32 {
@@ -129,7 +175,6 @@ impl PeakEwma {
 
     /// The logarithm of the odds against this endpoint when it meets `rival`.
     fn log_cost(&self, rival: &Self, now: Time) -> f32 {
-        let load = LOAD_POWER * (self.pending as f32 + 1.0).ln();
         // Being faster than an endpoint earns nothing while failing, since failures are fast.
         let slower = rival.latency > 0.0
             && self.latency > rival.latency
@@ -139,17 +184,17 @@ impl PeakEwma {
             false => 0.0,
         };
         let ejected = if self.is_ejected(now) { EJECTED_COST } else { 0.0 };
-        load + slowness + ejected + FAILURE_WEIGHT * self.failures(now)
+        self.load_cost() + slowness + ejected + self.failure_cost(now)
     }
 
     /// Whether one call should go to it whatever the odds: it is untried, or its ejection is over.
     fn wants_probe(&self, now: Time) -> bool {
-        let is_untried = self.last_outcome_at == 0.0 && self.latency == 0.0;
+        let is_untried = !self.is_tried && self.last_outcome_at == 0.0 && self.latency == 0.0;
         // A probe that ends with no verdict still gives a time.
         let is_due = self.streak >= FAILURES_TO_EJECT
             && !self.is_ejected(now)
             && now >= self.last_latency_at + FIRST_EJECTION;
-        self.pending == 0 && (is_untried || is_due)
+        self.pending + self.idle == 0 && (is_untried || is_due)
     }
 
     fn wins_against(&self, rival: &Self, now: Time, random: f32) -> bool {
@@ -303,6 +348,22 @@ mod tests {
             |i, now| (if i == 0 && now < 15.0 { 0.05 } else { 0.0003 }, false),
         );
         assert!(percent(&log, 0, 25.0..30.0) > 15.0);
+    }
+
+    #[test]
+    fn a_failure_counts_only_when_the_peers_would_seldom_have_had_as_many() {
+        let failures_until_blamed = |peer_rate| {
+            let mut estimate = PeakEwma::default();
+            (1..100).find(|_| estimate.observe_failure(1.0, peer_rate))
+        };
+        assert_eq!(
+            [0.0, 0.05, 0.5, 1.0].map(failures_until_blamed),
+            [Some(1), Some(2), Some(8), None]
+        );
+
+        let mut healthy = PeakEwma::default();
+        healthy.observe_outcome(1.0, false);
+        assert_eq!([(); 2].map(|()| healthy.observe_failure(2.0, 0.0)), [false, true]);
     }
 
     #[test]

@@ -2,13 +2,16 @@
 //!
 //! The [`table`] has a [`service::ServiceBalancer`] for each ClusterIP and port, and each of those has
 //! its [`endpoint`]s. A call is [`in_flight`] on one endpoint, and ends in an [`outcome`], from which
-//! both the endpoint's [`ewma`] estimate and the Service's [`stats`] learn.
+//! both the endpoint's [`ewma`] estimate and the Service's [`stats`] learn. The estimate learns only how
+//! the call differed from the [`baseline`] of like calls to the other endpoints.
 //!
 //! All of a node's pods and workers share this state, so they all learn from each other's calls.
 
+pub(crate) mod baseline;
 pub(crate) mod endpoint;
 pub(crate) mod ewma;
 pub(crate) mod in_flight;
+pub(crate) mod keep_alive;
 pub(crate) mod outcome;
 pub(crate) mod service;
 pub(crate) mod stats;

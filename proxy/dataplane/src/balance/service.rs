@@ -4,7 +4,7 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -12,12 +12,13 @@ use arc_swap::{ArcSwap, Guard};
 use rhumb_destination_core::{AppProtocol, Backend, Name, Uid};
 
 use super::{
+    baseline::{Baseline, TrafficClass},
     endpoint::Endpoint,
     ewma::PeakEwma,
     outcome::Outcome,
     stats::{SeriesLimiter, ServiceStats},
 };
-use crate::clock::now;
+use crate::{clock::now, sync::lock};
 
 /// One ClusterIP and port.
 pub struct ServiceBalancer {
@@ -27,9 +28,12 @@ pub struct ServiceBalancer {
     pub address: SocketAddr,
     /// Whether its last connection turned out to be HTTP.
     pub(crate) carried_http: AtomicBool,
+    /// Whether its last TCP server to speak did so before its client.
+    pub(crate) servers_greet: AtomicBool,
     endpoint_set: ArcSwap<EndpointSet>,
     /// Made on first use: a node calls few of a large cluster's Services.
     stats: OnceLock<Arc<ServiceStats>>,
+    baseline: OnceLock<Box<Mutex<Baseline>>>,
     series: Option<Arc<SeriesLimiter>>,
 }
 
@@ -59,8 +63,17 @@ impl ServiceBalancer {
         address: SocketAddr,
         series: Option<Arc<SeriesLimiter>>,
     ) -> Self {
-        let (carried_http, endpoint_set, stats) = Default::default();
-        Self { service, address, carried_http, endpoint_set, stats, series }
+        let (carried_http, servers_greet, endpoint_set, stats, baseline) = Default::default();
+        Self {
+            service,
+            address,
+            carried_http,
+            servers_greet,
+            endpoint_set,
+            stats,
+            baseline,
+            series,
+        }
     }
 
     /// A balancer for one pod's address. It is in no metric: pods come and go too fast to have series.
@@ -69,8 +82,17 @@ impl ServiceBalancer {
         let backends = [Backend { address, uid: Uid::default() }].into();
         let endpoint_set =
             ArcSwap::from_pointee(EndpointSet { options, backends, endpoints: OnceLock::new() });
-        let (carried_http, stats) = Default::default();
-        Self { service: Name::default(), address, carried_http, endpoint_set, stats, series: None }
+        let (carried_http, servers_greet, stats, baseline) = Default::default();
+        Self {
+            service: Name::default(),
+            address,
+            carried_http,
+            servers_greet,
+            endpoint_set,
+            stats,
+            baseline,
+            series: None,
+        }
     }
 
     /// The endpoints that it has now.
@@ -78,10 +100,49 @@ impl ServiceBalancer {
         self.endpoint_set.load()
     }
 
-    /// Gives the outcome of a call to both of its consumers: the balancer, and the metrics.
-    pub(crate) fn record(&self, endpoint: &Endpoint, outcome: Outcome) {
-        endpoint.record(outcome);
+    /// Counts a call that has ended, for the endpoint and for the Service.
+    pub(crate) fn count(&self, endpoint: &Endpoint, outcome: Outcome) {
+        endpoint.count(outcome);
         self.stats().record(outcome);
+    }
+
+    /// What is usual for its calls.
+    pub(crate) fn baseline(&self) -> MutexGuard<'_, Baseline> {
+        lock(self.baseline.get_or_init(Box::default))
+    }
+
+    /// Judges a call of an endpoint's against the other endpoints' calls of the same class.
+    pub(crate) fn judge(&self, endpoint: &Endpoint, class: TrafficClass, failed: bool) {
+        let lone_failure = self.baseline().lone_failure(class);
+        self.baseline().observe_outcome(class, endpoint.id, failed);
+        if failed {
+            return self.judge_failure(endpoint, class);
+        }
+        endpoint.learn(|estimate| estimate.observe_outcome(now(), false));
+        // The first call of a class has nothing to be compared with until the second has ended.
+        if let Some(id) = lone_failure.filter(|id| *id != endpoint.id)
+            && let Some(first) = self.endpoint_set().endpoints().iter().find(|other| other.id == id)
+        {
+            self.judge_failure(first, class);
+        }
+    }
+
+    fn judge_failure(&self, endpoint: &Endpoint, class: TrafficClass) {
+        let peer_rate = self.baseline().peer_failure_rate(class, endpoint.id);
+        // With no peer to compare it with, the fault may as well be the route's.
+        let is_to_blame =
+            endpoint.learn(|estimate| estimate.observe_failure(now(), peer_rate.unwrap_or(1.0)));
+        if is_to_blame {
+            let is_spared = self.is_at_ejection_cap(endpoint);
+            endpoint.learn(|estimate| estimate.is_spared = is_spared);
+        }
+    }
+
+    /// Whether ejecting this endpoint too would leave fewer than half, which the load might then overwhelm.
+    fn is_at_ejection_cap(&self, endpoint: &Endpoint) -> bool {
+        let set = self.endpoint_set();
+        let others = set.endpoints().iter().filter(|other| other.id != endpoint.id);
+        others.filter(|other| other.is_ejected()).count() >= (set.endpoints().len() / 2).max(1)
     }
 
     pub(crate) fn stats(&self) -> &ServiceStats {
@@ -127,5 +188,27 @@ impl EndpointSet {
             return false;
         };
         endpoints[index].id == endpoint.id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_of_the_very_first_call_counts_once_a_peer_has_answered_the_second() {
+        let cost_after = |has_peer_failed| {
+            let address = |host| SocketAddr::from(([10, 0, 0, host], 80));
+            let balancer = ServiceBalancer::new(Name::default(), address(9), None);
+            let backends = [1, 2].map(|host| Backend { address: address(host), uid: Uid(0) });
+            balancer.update(PortOptions::default(), &backends);
+            let set = balancer.endpoint_set();
+            let [first, peer] = set.endpoints() else { unreachable!() };
+            first.learn(|estimate| estimate.observe_latency(now(), 0.0));
+            balancer.judge(first, TrafficClass::default(), true);
+            balancer.judge(peer, TrafficClass::default(), has_peer_failed);
+            first.snapshot().cost.unwrap()
+        };
+        assert!(cost_after(false) > 100.0 * cost_after(true));
     }
 }

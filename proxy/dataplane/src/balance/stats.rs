@@ -44,6 +44,7 @@ pub(crate) struct ServiceStats {
     pub(crate) connect_failures: AtomicU64,
     pub(crate) failures: AtomicU64,
     pub(crate) retries: AtomicU64,
+    pub(crate) abandoned: AtomicU64,
     /// None for counters that several Service ports share.
     pub(crate) series_slot: Option<TaskTrackerToken>,
     by_latency: [AtomicU64; BUCKETS.len()],
@@ -70,6 +71,13 @@ impl ServiceStats {
     pub(crate) fn record(&self, outcome: Outcome) {
         match outcome {
             Outcome::Request { latency, failed } => self.record_request(latency, failed),
+            Outcome::AbandonedRequest { latency } => {
+                self.record_request(latency, false);
+                self.abandoned.fetch_add(1, Relaxed);
+            }
+            Outcome::AbandonedConnection => {
+                self.abandoned.fetch_add(1, Relaxed);
+            }
             Outcome::Unreachable => {
                 self.connect_failures.fetch_add(1, Relaxed);
             }

@@ -75,12 +75,17 @@ impl Collector for ServiceCollector {
             rows.iter().try_for_each(|row| write(row, &mut encoder.encode_family(&row.0)?))
         };
         type Read = fn(&ServiceStats) -> u64;
-        let counters: [(_, _, Read); 4] = [
+        let counters: [(_, _, Read); 5] = [
             ("connect_failures", "Connects to endpoints that failed", |s| {
                 s.connect_failures.load(Relaxed)
             }),
             ("requests", "HTTP requests sent to endpoints", |s| s.histogram().0),
             ("request_failures", "Those that an endpoint failed", |s| s.failures.load(Relaxed)),
+            (
+                "abandoned_calls",
+                "Requests and connections whose client stopped waiting for the endpoint",
+                |s| s.abandoned.load(Relaxed),
+            ),
             ("retries", "Connects and requests that were tried again", |s| s.retries.load(Relaxed)),
         ];
         for (name, help, read) in counters {

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use rhumb_capture::{FlowLog, LoggedFlow};
+use rhumb_destination_core::Inbound;
 use tokio::{io::Interest, sync::oneshot};
 
 use super::observer::FlowObserver;
@@ -42,7 +43,10 @@ impl FlowLogTask {
             if !is_inbound {
                 return observer.on_flow(flow, &cluster.load());
             }
-            let decision = inbound.load().rules.authorize(None, source.ip(), destination.port());
+            // The node's own calls are never logged. So one from its address is another host's, masqueraded.
+            let rules =
+                Inbound { node_addresses: Vec::new(), ..Inbound::clone(&inbound.load().rules) };
+            let decision = rules.authorize(None, source.ip(), destination.port());
             workload.tls.record_decision(&decision, "plaintext", source, destination.port());
         };
         let read = async {
