@@ -15,7 +15,7 @@ use crate::net::{
 };
 
 /// The most of a request that is kept, so that it can be sent again.
-const MAX_REPLAY_BYTES: usize = 64 << 10;
+pub(crate) const MAX_REPLAY_BYTES: usize = 64 << 10;
 
 /// What has been read from one side, and how far it has been passed on.
 pub(crate) struct Transfer {
@@ -27,6 +27,8 @@ pub(crate) struct Transfer {
     sent: usize,
     /// Whether `bytes` still starts with the message.
     is_replayable: bool,
+    /// Whether anything has been read since the message was begun.
+    has_read: bool,
     /// A long stretch of the body, which goes by without being looked at.
     spliced_body: Option<HalfDuplex>,
 }
@@ -49,6 +51,7 @@ impl Transfer {
             framed: 0,
             sent: 0,
             is_replayable: true,
+            has_read: false,
             spliced_body: None,
         }
     }
@@ -58,6 +61,7 @@ impl Transfer {
         self.framed = framing.take(&self.bytes);
         self.framing = framing;
         self.sent = 0;
+        self.has_read = false;
     }
 
     pub(crate) fn can_replay(&self) -> bool {
@@ -66,6 +70,16 @@ impl Transfer {
 
     pub(crate) fn has_sent(&self) -> bool {
         self.sent > 0 || !self.is_replayable
+    }
+
+    /// Whether more has come from the sender than was there when the message was begun.
+    pub(crate) fn has_read(&self) -> bool {
+        self.has_read
+    }
+
+    /// A value that changes whenever more of the message has been read from its sender.
+    pub(crate) fn progress(&self) -> (Framing, u64) {
+        (self.framing, self.spliced_body.as_ref().map_or(0, HalfDuplex::remaining))
     }
 
     /// Whether anything has been read that follows the message.
@@ -89,7 +103,7 @@ impl Transfer {
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>, from: &Socket, to: &Socket) -> Poll<Stop> {
         loop {
             if let Some(spliced_body) = &mut self.spliced_body {
-                match ready!(spliced_body.poll(cx, from, to, |_| {})) {
+                match ready!(spliced_body.poll(cx, from, to, |_| self.has_read = true)) {
                     Ok(()) if spliced_body.has_ended() => return Poll::Ready(Stop::Incomplete),
                     Ok(()) => self.spliced_body = None,
                     Err(error) if to.tcp.is_broken() => {
@@ -124,7 +138,10 @@ impl Transfer {
             }
             match ready!(from.poll_append(cx, &mut self.bytes)) {
                 Ok(0) => return Poll::Ready(Stop::Incomplete),
-                Ok(_) => self.framed += self.framing.take(&self.bytes[self.framed..]),
+                Ok(_) => {
+                    self.framed += self.framing.take(&self.bytes[self.framed..]);
+                    self.has_read = true;
+                }
                 Err(error) => return Poll::Ready(Stop::ReadFailed(error)),
             }
         }

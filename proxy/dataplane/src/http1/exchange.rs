@@ -44,6 +44,8 @@ pub(crate) struct Exchange {
     head: head::Request,
     sending: Sending,
     receiving: Receiving,
+    /// Whether some of the final response's body came together with its head.
+    head_came_with_body: bool,
 }
 
 /// The client's side of an exchange, which outlasts it.
@@ -89,7 +91,18 @@ impl Exchange {
             head,
             sending: Sending::Request,
             receiving: Receiving::Nothing,
+            head_came_with_body: false,
         }
+    }
+
+    /// Whether the client has ended its stream after the request.
+    pub(crate) fn client_has_ended(&self) -> bool {
+        matches!(self.sending, Sending::Ended)
+    }
+
+    /// Whether the server has sent more of the final response than its head.
+    pub(crate) fn has_body_begun(&self) -> bool {
+        self.head_came_with_body || self.response.has_read()
     }
 
     /// Sends the request, and passes interim responses on. An error must reset both connections.
@@ -251,6 +264,7 @@ impl Exchange {
                 Receiving::Interim
             }
             Head::Plain(mut response) => {
+                self.head_came_with_body = self.response.bytes.len() > response.head_bytes;
                 let closes = response.closes || self.head.closes;
                 let is_made_last = may_close && !closes;
                 if is_made_last {

@@ -60,6 +60,11 @@ impl Framing {
         self.then == Stage::Lost
     }
 
+    /// How many bytes are still to come, if that is known already.
+    pub(crate) fn length(self) -> Option<u64> {
+        (self.then == Stage::End).then_some(self.opaque)
+    }
+
     /// How many of the next bytes need not be looked at.
     pub(crate) fn opaque(self) -> u64 {
         self.opaque

@@ -7,7 +7,8 @@ use std::mem::MaybeUninit;
 
 use httparse::{Header, ParserConfig, Status};
 
-use super::framing::Framing;
+use super::{body::MAX_REPLAY_BYTES, framing::Framing};
+use crate::balance::baseline::TrafficClass;
 
 /// The longest head. nginx and Node take 32 KiB and 16 KiB, and Kerberos tickets reach 64 KiB.
 pub(crate) const MAX_HEAD_BYTES: usize = 256 << 10;
@@ -35,9 +36,17 @@ pub enum Head<T> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Request {
     pub framing: Framing,
+    pub(crate) class: TrafficClass,
     pub(crate) idempotent: bool,
     pub(crate) wants_no_body: bool,
     pub(crate) closes: bool,
+}
+
+impl Request {
+    /// Whether it is sure that the request can be sent again, should its connection turn out to be closed.
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.idempotent && self.framing.length().is_some_and(|all| all <= MAX_REPLAY_BYTES as u64)
+    }
 }
 
 /// An ordinary reply, which may be an interim one.
@@ -84,6 +93,7 @@ pub fn request(bytes: &[u8]) -> Head<Request> {
         }
         Ok(Head::Plain(Request {
             framing,
+            class: TrafficClass::of_request(method, parsed.path.unwrap_or_default()),
             idempotent: matches!(method, "GET" | "HEAD" | "OPTIONS" | "TRACE" | "PUT" | "DELETE"),
             wants_no_body: method == "HEAD",
             closes: parsed.headers.iter().any(says_close),

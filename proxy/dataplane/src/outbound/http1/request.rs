@@ -9,13 +9,20 @@ use std::{
     io,
     ops::ControlFlow,
     sync::Arc,
+    task::Poll,
 };
 
+use super::last_server::LastServer;
 use crate::{
-    balance::{endpoint::Endpoint, in_flight::InFlight},
+    balance::{
+        baseline::TrafficClass,
+        endpoint::Endpoint,
+        in_flight::{CallKind, InFlight},
+    },
     http1::{
         exchange::{Answer, Client, End, Exchange},
         head,
+        pool::{IdleConn, Needs},
     },
     net::{
         error::ConnectError,
@@ -30,11 +37,13 @@ use crate::{
             policy::Cause,
             request::{Blame, Failure, Message, Request, Response, ResponseClass, SendError},
         },
+        tcp::following_options,
     },
 };
 
 struct Http1Request<'a> {
     pod: &'a WorkerPod,
+    last_server: &'a LastServer<'a>,
     head: head::Request,
     client: RefCell<Client<'a>>,
     /// The connection that was made before the client spoke, for the first attempt.
@@ -43,8 +52,15 @@ struct Http1Request<'a> {
 
 struct Http1Upstream {
     socket: Socket,
-    /// Whether it has carried an earlier request, and been idle since.
-    is_reused: bool,
+    /// How many requests it has carried before.
+    earlier_requests: u32,
+}
+
+/// A response whose head has come.
+struct Http1Response {
+    exchange: Exchange,
+    /// Its number on the server's connection, from one.
+    number: u32,
 }
 
 /// How the client is to learn that there is no response.
@@ -59,6 +75,7 @@ enum NoResponse {
 /// The result says whether the client's connection can take another request.
 pub(crate) async fn forward(
     connection: &Connection,
+    last_server: &LastServer<'_>,
     head: head::Request,
     client: Client<'_>,
     upstream: Option<Upstream>,
@@ -68,52 +85,92 @@ pub(crate) async fn forward(
     let (in_flight, socket) =
         upstream.map(|upstream| (upstream.in_flight, upstream.socket)).unzip();
     let client = Client { socket: client.socket, request: client.request };
-    let message =
-        Http1Request { pod, head, client: RefCell::new(client), preconnected: Cell::new(socket) };
+    let message = Http1Request {
+        pod,
+        last_server,
+        head,
+        client: RefCell::new(client),
+        preconnected: Cell::new(socket),
+    };
     let request = Request::new(connection, message);
     request.preselected.set(in_flight);
     let result = stack::call(&request).await;
     let mut client = request.message.client.into_inner();
     match result {
-        Ok(Response { body: mut exchange, mut in_flight, .. }) => {
-            let end = poll_fn(|cx| exchange.poll_end(cx, &mut client)).await?;
+        Ok(Response { body: Http1Response { mut exchange, number }, mut in_flight }) => {
+            let end = send_body(&mut exchange, &mut client, &mut in_flight).await?;
             let next = match end {
                 End::Reusable => ControlFlow::Continue(()),
                 End::CloseAfterResponse => ControlFlow::Break(()),
                 End::Pinned => {
                     in_flight.cancel_timer();
-                    return relay_rest(client, &exchange.server, exchange.response.take_unsent())
-                        .await;
+                    in_flight.set_idle(true);
+                    return relay_rest(
+                        connection,
+                        client,
+                        &exchange.server,
+                        exchange.response.take_unsent(),
+                    )
+                    .await;
                 }
             };
             client.request.end();
-            pod.http1.put(&in_flight.endpoint, exchange.server);
+            last_server.keep(in_flight.endpoint.clone(), exchange.server, number);
             Ok(next)
         }
         Err(Failure::Connect { error, .. }) => Err(error.into()),
-        Err(Failure::Send { error, .. }) => match error.detail {
+        Err(Failure::Send { error, in_flight }) => match error.detail {
             NoResponse::Closed(server) => {
-                relay_rest(client, &server, HalfDuplex::new(Vec::new())).await
+                drop(in_flight);
+                relay_rest(connection, client, &server, HalfDuplex::new(Vec::new())).await
             }
             NoResponse::Failed(error) => Err(error.into()),
         },
     }
 }
 
+/// Moves the rest of both messages, and tells the balancer whether the client waited for the body in vain.
+fn send_body(
+    exchange: &mut Exchange,
+    client: &mut Client<'_>,
+    in_flight: &mut InFlight,
+) -> impl Future<Output = io::Result<End>> {
+    // A client that ended its stream before the head came has only closed its own direction.
+    let had_ended = exchange.client_has_ended();
+    poll_fn(move |cx| {
+        let end = exchange.poll_end(cx, client);
+        match &end {
+            Poll::Ready(Ok(_)) => in_flight.body_began(),
+            _ if exchange.has_body_begun() => in_flight.body_began(),
+            Poll::Ready(Err(_)) => in_flight.abandon_body(),
+            Poll::Pending if exchange.client_has_ended() && !had_ended => in_flight.abandon_body(),
+            Poll::Pending => {}
+        }
+        end
+    })
+}
+
 /// Carries whatever else the two sides send as plain TCP.
 async fn relay_rest(
+    connection: &Connection,
     client: Client<'_>,
     server: &Socket,
     mut down: HalfDuplex,
 ) -> Result<ControlFlow<()>, Error> {
     let mut up = client.request.take_unsent();
-    Box::pin(relay((client.socket, &mut up), (server, &mut down), |_| {})).await?;
+    Box::pin(following_options(
+        connection,
+        client.socket,
+        server,
+        relay((client.socket, &mut up), (server, &mut down), |_| {}),
+    ))
+    .await?;
     Ok(ControlFlow::Break(()))
 }
 
 impl Message for Http1Request<'_> {
     type Upstream = Http1Upstream;
-    type Body = Exchange;
+    type Body = Http1Response;
     type Error = NoResponse;
 
     const MAX_RESENDS: u8 = 2;
@@ -126,40 +183,70 @@ impl Message for Http1Request<'_> {
         self.client.borrow().request.can_replay()
     }
 
+    fn class(&self) -> (CallKind, TrafficClass) {
+        (CallKind::Request, self.head.class)
+    }
+
+    fn connected_endpoint(&self) -> Option<Arc<Endpoint>> {
+        self.last_server.endpoint()
+    }
+
     async fn checkout(
         &self,
         endpoint: &Arc<Endpoint>,
         is_first_attempt: bool,
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<Http1Upstream, ConnectError> {
-        if let Some(socket) = self.preconnected.take() {
-            return Ok(Http1Upstream { socket, is_reused: false });
-        }
-        // A server that has closed one idle connection has probably closed the others too, so a retry
-        // gets a new one.
-        if is_first_attempt {
-            let peer = self.pod.workload.expected_peer(endpoint.backend.address.ip());
-            if let Some(socket) = self.pod.http1.take(endpoint, peer.as_ref(), self.head.idempotent)
-            {
-                return Ok(Http1Upstream { socket, is_reused: true });
-            }
-        }
-        Ok(Http1Upstream { socket: connect().await?, is_reused: false })
+        let upstream = match self.preconnected.take() {
+            Some(socket) => Http1Upstream { socket, earlier_requests: 0 },
+            None => match self.idle_connection(endpoint, is_first_attempt) {
+                Some(IdleConn { socket, requests, .. }) => {
+                    Http1Upstream { socket, earlier_requests: requests }
+                }
+                None => Http1Upstream { socket: connect().await?, earlier_requests: 0 },
+            },
+        };
+        // Two clients that each held on to the other's next server could wait for each other for ever.
+        self.last_server.give_to_pool();
+        Ok(upstream)
     }
 
     async fn send(
         &self,
-        Http1Upstream { socket, is_reused }: Http1Upstream,
+        Http1Upstream { socket, earlier_requests }: Http1Upstream,
         in_flight: &mut InFlight,
-    ) -> Result<(ResponseClass, Exchange), SendError<NoResponse>> {
+    ) -> Result<(ResponseClass, Http1Response), SendError<NoResponse>> {
         let mut exchange = Exchange::new(socket, self.head, self.client.borrow_mut().request);
-        in_flight.start_timer();
+        in_flight.client_sent();
         let answer = poll_fn(|cx| {
-            exchange.poll_head(cx, &mut self.client.borrow_mut(), self.pod.drain.has_started())
+            let client = &mut *self.client.borrow_mut();
+            let before = client.request.progress();
+            let answer = exchange.poll_head(cx, client, self.pod.drain.has_started());
+            if client.request.progress() != before {
+                in_flight.client_sent();
+            }
+            if answer.is_pending() && exchange.client_has_ended() {
+                in_flight.client_ended();
+            }
+            answer
         });
-        match answer.await {
-            Ok(Answer::Head { status }) => Ok((ResponseClass::of_status(status), exchange)),
-            Ok(Answer::Unframed) => Ok((ResponseClass::Opaque, exchange)),
+        let answer = answer.await;
+        let (is_reused, number) = (earlier_requests > 0, earlier_requests.saturating_add(1));
+        match answer {
+            Ok(Answer::Head { .. }) if is_reused => {
+                in_flight.endpoint.keep_alive().seen_answered(number)
+            }
+            // A server may well hang up on a client that has hung up itself.
+            Ok(Answer::None(_)) if is_reused && !self.client.borrow().socket.has_ended() => {
+                in_flight.endpoint.keep_alive().seen_lost();
+            }
+            _ => {}
+        }
+        match answer {
+            Ok(Answer::Head { status }) => {
+                Ok((ResponseClass::of_status(status), Http1Response { exchange, number }))
+            }
+            Ok(Answer::Unframed) => Ok((ResponseClass::Opaque, Http1Response { exchange, number })),
             Ok(Answer::None(error)) => Err(self.unanswered(exchange.server, is_reused, error)),
             Err(error) => Err(SendError {
                 cause: Cause::Other,
@@ -171,6 +258,24 @@ impl Message for Http1Request<'_> {
 }
 
 impl Http1Request<'_> {
+    /// An open connection to `endpoint` that this request may go on: the client's last, or one of the pool.
+    fn idle_connection(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        is_first_attempt: bool,
+    ) -> Option<IdleConn> {
+        let is_repeatable = self.head.is_repeatable();
+        let own = self.last_server.take_for(endpoint, is_repeatable);
+        // A server that has closed one idle connection has probably closed the others too, so a retry
+        // gets a new one.
+        if own.is_some() || !is_first_attempt {
+            return own;
+        }
+        let peer = self.pod.workload.expected_peer(endpoint.backend.address.ip());
+        let needs = Needs { peer: peer.as_ref(), client: &self.last_server.client, is_repeatable };
+        self.pod.http1.take(endpoint, &needs)
+    }
+
     /// Accounts for a server's connection that ended before any response, with `error` if it was reset.
     fn unanswered(
         &self,
@@ -190,8 +295,7 @@ impl Http1Request<'_> {
         };
         SendError {
             cause,
-            // A server may well hang up on a client that has hung up itself.
-            blame: if client.socket.has_ended() { Blame::Nobody } else { blame },
+            blame: if client.socket.has_ended() { Blame::Abandoned } else { blame },
             detail: error.map_or(NoResponse::Closed(server), NoResponse::Failed),
         }
     }

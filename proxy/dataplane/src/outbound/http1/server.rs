@@ -7,12 +7,18 @@ use std::{cell::Cell, future::poll_fn, io, ops::ControlFlow, time::Duration};
 
 use tracing::Instrument;
 
-use super::request::forward;
+use super::{last_server::LastServer, request::forward};
 use crate::{
+    balance::in_flight::InFlight,
+    clock::now,
     http1::{body::Transfer, exchange::Client, head, head::Head},
-    net::socket::Socket,
+    net::{
+        relay::{HalfDuplex, relay},
+        socket::Socket,
+    },
     outbound::{
         connection::{Connection, Error, Upstream},
+        picker::endpoints_left,
         tcp,
         tcp::LatencyProbe,
     },
@@ -33,7 +39,12 @@ pub(crate) async fn serve(
     first: Vec<u8>,
     upstream: Option<Upstream>,
 ) -> Result<(), Error> {
-    let session = ClientSession { connection, client, idle_after: Cell::new(None) };
+    let session = ClientSession {
+        connection,
+        client,
+        last_server: LastServer::new(connection),
+        idle_after: Cell::new(None),
+    };
     // Ends once the agent is draining, and the client has started no request for a while.
     let drained = async {
         connection.pod.drain.started().await;
@@ -57,6 +68,7 @@ pub(crate) async fn serve(
 struct ClientSession<'a> {
     connection: &'a Connection,
     client: &'a Socket,
+    last_server: LastServer<'a>,
     /// While the client is between requests, how many it has sent. None during a request.
     idle_after: Cell<Option<u64>>,
 }
@@ -86,7 +98,12 @@ impl ClientSession<'_> {
                     }
                 }
                 self.idle_after.set((seen == 0).then_some(count));
-                match poll_fn(|cx| self.client.poll_append(cx, &mut inbox.bytes)).await? {
+                let read = tokio::select! {
+                    biased;
+                    read = poll_fn(|cx| self.client.poll_append(cx, &mut inbox.bytes)) => read?,
+                    server = self.last_server.spoke(), if seen == 0 => return Box::pin(self.follow(server)).await,
+                };
+                match read {
                     0 if seen == 0 => return Ok(()),
                     0 => break Head::Unusual,
                     _ => {}
@@ -123,9 +140,11 @@ impl ClientSession<'_> {
         let (status, why) = match head {
             Head::Plain(head) => {
                 let client = Client { socket: self.client, request: inbox };
-                return forward(self.connection, head, client, upstream).await;
+                return forward(self.connection, &self.last_server, head, client, upstream).await;
             }
             Head::Partial | Head::Unusual => {
+                let upstream = upstream.or_else(|| self.last_resort());
+                self.last_server.give_to_pool();
                 let unsent = std::mem::take(&mut inbox.bytes);
                 let relay = tcp::serve(
                     self.connection,
@@ -151,6 +170,25 @@ impl ClientSession<'_> {
         }
         Box::pin(self.refuse(status, &why)).await?;
         Ok(ControlFlow::Break(()))
+    }
+
+    /// Passes on what a server has done between requests, and whatever follows from that.
+    async fn follow(&self, server: Socket) -> Result<(), Error> {
+        let (mut up, mut down) = (HalfDuplex::new(Vec::new()), HalfDuplex::new(Vec::new()));
+        Ok(relay((self.client, &mut up), (&server, &mut down), |_| {}).await?)
+    }
+
+    /// The client's own connection, if the Service has no endpoint left to make another to.
+    fn last_resort(&self) -> Option<Upstream> {
+        let balancer = &self.connection.balancer;
+        let endpoint =
+            self.last_server.endpoint().filter(|_| endpoints_left(balancer, &[]) == 0)?;
+        let socket = self.last_server.take_for(&endpoint, true)?.socket;
+        Some(Upstream {
+            in_flight: InFlight::new(balancer.clone(), endpoint),
+            socket,
+            connected_at: now(),
+        })
     }
 
     async fn refuse(&self, status: &str, why: &str) -> io::Result<()> {
