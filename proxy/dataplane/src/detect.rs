@@ -3,7 +3,7 @@
 //! `outbound::serve` asks it about each connection, unless the port is opaque. It reads no socket itself.
 
 /// What HTTP/2 clients send first, when they know that the server speaks it.
-const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// How a connection is carried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -11,7 +11,7 @@
 //! | `worker` | the threads, and what each runs for a pod |
 //! | `outbound`, `inbound`, `dns` | a pod's own calls, the mTLS calls that it accepts, and its lookups |
 //! | `telemetry` | metrics, taps and observe mode |
-//! | `http1`, `http2`, `pool`, `detect` | the protocols on the wire |
+//! | `http1`, `http2`, `detect` | the protocols on the wire |
 //! | `balance`, `identity`, `quota`, `workload` | what is known of endpoints, certificates and pods |
 //! | `net` | sockets, TLS and copying |
 //!
@@ -28,7 +28,7 @@ mod identity;
 mod inbound;
 mod net;
 mod outbound;
-mod pool;
+
 mod quota;
 mod span;
 mod sync;

@@ -28,8 +28,9 @@ use crate::{
         lookups::{DnsReporting, Lookups},
         server::{DnsHandle, DnsServer},
     },
+    http1::pool::Pool,
     inbound::{config::InboundConfig, deliver::DeliveryTableRequest, proxy::InboundProxy},
-    net::listener::{listen, loopbacks},
+    net::listener::{listen, loopbacks, set_transparent},
     outbound,
     outbound::{
         budget::RetryBudgets,
@@ -106,13 +107,11 @@ impl Workers {
             let (services, cluster) = (self.context.services.clone(), self.context.cluster.clone());
             let drain = handle.drain.subscribe();
             spawn(queue, &handle.accept_loops, move || {
-                let (http1, http2) = Default::default();
                 let pod = WorkerPod {
                     workload,
                     picker,
                     budgets,
-                    http1,
-                    http2,
+                    http1: Pool::default(),
                     services,
                     cluster,
                     drain: Drain::default(),
@@ -143,6 +142,7 @@ impl Workers {
                 handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
             // What they accept inherits the mark, which tells it from the application's own.
             listeners.iter().try_for_each(|listener| listener.set_mark(UPSTREAM_MARK))?;
+            listeners.iter().try_for_each(set_transparent)?;
             let (workload, config) = (workload.clone(), config.subscribe());
             let table_writer = self.context.table_writer.clone();
             spawn(queue, &handle.accept_loops, move || {

@@ -20,6 +20,7 @@ use rhumb_policy::Identity;
 
 use crate::{
     identity::{peers::Peers, store::TlsState},
+    net::app_socket::AppSockets,
     quota::{NodeQuota, PodQuota},
 };
 
@@ -38,6 +39,7 @@ pub struct Workload {
     /// When it was last given an alias in a DNS answer.
     pub last_alias_at: ArcSwapOption<Instant>,
     pub(crate) quota: Arc<PodQuota>,
+    pub(crate) sockets: AppSockets,
     peers: Arc<Peers>,
     /// Whether it calls with mTLS the pods that accept it.
     mtls_enabled: AtomicBool,
@@ -45,11 +47,19 @@ pub struct Workload {
 
 impl Workload {
     /// A pod that has no addresses yet, and calls in plaintext.
-    pub fn new(name: Name, netns: Netns, node: &Arc<NodeQuota>, peers: Arc<Peers>) -> Self {
+    pub fn new(
+        name: Name,
+        netns: Netns,
+        host_netns: &Netns,
+        node: &Arc<NodeQuota>,
+        peers: Arc<Peers>,
+    ) -> io::Result<Self> {
+        let sockets = netns.run_in(host_netns, AppSockets::open).map_err(io::Error::other)??;
         let quota = node.quota(&name, netns.id());
-        Self {
+        Ok(Self {
             name,
             netns,
+            sockets,
             tls: quota.tls.clone(),
             addresses: ArcSwap::default(),
             has_delivery_table: AtomicBool::new(false),
@@ -57,7 +67,7 @@ impl Workload {
             quota,
             peers,
             mtls_enabled: AtomicBool::new(false),
-        }
+        })
     }
 
     /// Sets whether the pod's new connections use mTLS, to the pods that accept it.

@@ -31,6 +31,7 @@ pub(crate) struct BodyPipe {
     /// All that has been read, and its size, for as long as that is kept.
     replay_buffer: Option<(Vec<BodyFrame>, usize)>,
     has_ended: bool,
+    frames_read: u64,
 }
 
 #[derive(Clone)]
@@ -62,11 +63,17 @@ impl BodyPipe {
             has_ended: from.is_end_stream(),
             from,
             unreleased: 0,
+            frames_read: 0,
             frames: 0,
             merged: Vec::new(),
             permit,
             replay_buffer: records.then(Default::default),
         }
+    }
+
+    /// How many frames have been read from the sender.
+    pub(crate) fn frames_read(&self) -> u64 {
+        self.frames_read
     }
 
     /// Whether the head is all that there is.
@@ -121,6 +128,7 @@ impl BodyPipe {
             self.has_ended = !matches!(frame, BodyFrame::Data(_, false));
             self.record(&frame, size);
             self.frames += 1;
+            self.frames_read += 1;
             match frame {
                 BodyFrame::Data(bytes, _) if is_merged => self.merged.extend_from_slice(&bytes),
                 frame => self

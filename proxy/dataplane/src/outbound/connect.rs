@@ -17,7 +17,6 @@ use crate::{
         options::{FirstSpeaker, defer_ack, tcp_socket},
         socket::Socket,
     },
-    workload::Workload,
 };
 
 /// How long a connect may take while other endpoints are left: one lost SYN's retransmission.
@@ -36,19 +35,19 @@ pub(crate) async fn connect(
 ) -> Result<Socket, ConnectError> {
     let Connection { pod, balancer, .. } = connection;
     let address = endpoint.backend.address;
-    let socket = pod
-        .workload
-        .socket(|| tcp_socket(address))
-        .map_err(|error| ConnectError::Local(error.into()))?;
+    let socket =
+        make_socket(connection, address).map_err(|error| ConnectError::Local(error.into()))?;
     pod.picker.connect_started(endpoint, CONNECT_TIMEOUT.as_secs_f64(), now());
-    let error = match establish(&pod.workload, socket, address, first_speaker, is_last).await {
+    let error = match establish(connection, socket, address, first_speaker, is_last).await {
         Ok(socket) => {
             pod.picker.connect_succeeded(endpoint);
             return Ok(socket);
         }
         Err(error) => error,
     };
-    balancer.record(endpoint, Outcome::Unreachable);
+    // It is only counted. Its cause may be the calling pod's alone, such as a NetworkPolicy, and the
+    // endpoint's estimate is shared by every pod of the node.
+    balancer.count(endpoint, Outcome::Unreachable);
     // The pod has run out of ports for this address, which is no reason to avoid the endpoint.
     if Errno::from_io_error(&error) == Some(Errno::ADDRNOTAVAIL) {
         return Err(ConnectError::NoPorts(address));
@@ -57,8 +56,18 @@ pub(crate) async fn connect(
     Err(ConnectError::Endpoint(address, error.into()))
 }
 
+fn make_socket(connection: &Connection, to: SocketAddr) -> io::Result<socket2::Socket> {
+    let socket = connection.pod.workload.socket(|| tcp_socket(to))?;
+    // So that the application can still listen on the ephemeral port that this is given.
+    socket.set_reuse_address(true)?;
+    if let Some(profile) = &connection.profile {
+        profile.apply(&socket, to)?;
+    }
+    Ok(socket)
+}
+
 async fn establish(
-    workload: &Workload,
+    Connection { pod, profile, .. }: &Connection,
     socket: socket2::Socket,
     to: SocketAddr,
     first_speaker: FirstSpeaker,
@@ -68,6 +77,7 @@ async fn establish(
         true => (LAST_CONNECT_TIMEOUT, LAST_CONNECT_TIMEOUT),
         false => (CONNECT_TIMEOUT, HANDSHAKE_TIMEOUT),
     };
+    let workload = &pod.workload;
     let peer = workload.expected_peer(to.ip());
     // With mTLS this side always speaks first, since it sends the ClientHello.
     if first_speaker == FirstSpeaker::Client || peer.is_some() {
@@ -76,7 +86,16 @@ async fn establish(
     if peer.is_some() {
         mark_syn(&socket, to, true)?;
     }
+    if let Some(profile) = profile {
+        profile.before_connect(&socket)?;
+    }
     let socket = timeout(connect_timeout, Socket::connect(socket, to)).await??;
+    if peer.is_some() {
+        mark_syn(socket.tcp.get_ref(), to, false)?;
+    }
+    if let Some(profile) = profile {
+        profile.after_connect(socket.tcp.get_ref(), to)?;
+    }
     let Some(peer) = peer else { return Ok(socket) };
     let credentials = workload.tls.credentials.load_full().ok_or(io::ErrorKind::NotFound)?;
     let handshake = connect_mtls(socket, to, &credentials, peer, &workload.tls);

@@ -7,9 +7,10 @@ use std::{cell::Cell, io, net::SocketAddr, rc::Rc, sync::Arc};
 
 use super::pod::WorkerPod;
 use crate::{
-    balance::{in_flight::InFlight, service::ServiceBalancer},
+    balance::{baseline::TrafficClass, in_flight::InFlight, service::ServiceBalancer},
+    clock::Time,
     detect::DetectedProtocol,
-    net::{error::ConnectError, socket::Socket},
+    net::{app_socket::SocketProfile, error::ConnectError, socket::Socket},
 };
 
 /// The tracing target of the line logged for each connection, at debug level.
@@ -19,16 +20,28 @@ pub const CONNECTION_LOG: &str = "rhumb::connection";
 pub(crate) struct Connection {
     pub(crate) pod: Rc<WorkerPod>,
     pub(crate) balancer: Arc<ServiceBalancer>,
+    /// The address that the pod asked for.
+    pub(crate) dialled: SocketAddr,
+    /// What is unusual about the client's socket, if anything is.
+    pub(crate) profile: Option<Arc<SocketProfile>>,
     /// What it turned out to carry, for the log.
     pub(crate) protocol: Cell<DetectedProtocol>,
     /// The endpoint last used, for the log.
     pub(crate) endpoint: Cell<Option<SocketAddr>>,
 }
 
+impl Connection {
+    /// Narrows a class of traffic to this connection's pod.
+    pub(crate) fn class(&self, class: TrafficClass) -> TrafficClass {
+        class.called_by(self.pod.workload.netns.id())
+    }
+}
+
 /// A connection to an endpoint that has carried nothing yet.
 pub(crate) struct Upstream {
     pub(crate) in_flight: InFlight,
     pub(crate) socket: Socket,
+    pub(crate) connected_at: Time,
 }
 
 /// Why a connection was reset. No reply is made up in place of the server's: the client sees a

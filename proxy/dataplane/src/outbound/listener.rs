@@ -52,5 +52,4 @@ pub(crate) async fn run(
         }
     }
     pod.http1.clear();
-    pod.http2.clear();
 }

@@ -1,9 +1,9 @@
 //! What one worker keeps for one pod's outbound connections.
 //!
-//! The pools are this worker's own, so they need no lock. The retry budgets and the picker are shared
+//! The HTTP/1 pool is this worker's own, so it needs no lock. The retry budgets and the picker are shared
 //! with the other workers.
 
-use std::{cell::Cell, rc::Rc, sync::Arc};
+use std::{cell::Cell, sync::Arc};
 
 use tokio::sync::Notify;
 
@@ -12,9 +12,7 @@ use crate::{
     balance::{endpoint::Endpoint, table::ServiceTable},
     clock::Time,
     cluster::ClusterState,
-    http1::pool::IdleConn,
-    http2::pool::PooledConn,
-    pool::Pool,
+    http1::pool::Pool,
     sync::Subscriber,
     workload::Workload,
 };
@@ -24,8 +22,8 @@ pub(crate) struct WorkerPod {
     pub(crate) workload: Arc<Workload>,
     pub(crate) picker: Arc<EndpointPicker>,
     pub(crate) budgets: Arc<RetryBudgets>,
-    pub(crate) http1: Pool<IdleConn>,
-    pub(crate) http2: Pool<Rc<PooledConn>>,
+    pub(crate) http1: Pool,
+
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) drain: Drain,
@@ -42,17 +40,16 @@ impl WorkerPod {
     /// Closes the pooled connections to an endpoint that nobody will call again.
     pub(crate) fn forget(&self, endpoint: &Endpoint) {
         self.http1.forget(endpoint);
-        self.http2.forget(endpoint);
     }
 
     pub(crate) fn has_pooled_connections(&self) -> bool {
-        !(self.http1.is_empty() && self.http2.is_empty())
+        !self.http1.is_empty()
     }
 
     /// Lets go of whatever has expired.
     pub(crate) fn sweep(&self, now: Time) {
         self.http1.sweep(now);
-        self.http2.sweep(now);
+
         self.picker.sweep(now);
         self.budgets.sweep(now);
     }

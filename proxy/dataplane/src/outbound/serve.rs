@@ -51,11 +51,18 @@ pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAdd
     };
     let started = now();
     pod.budgets.deposit(balancer.address);
-    let connection =
-        Rc::new(Connection { pod, balancer, protocol: Cell::default(), endpoint: Cell::new(None) });
+    let profile = pod.workload.sockets.profile(&client, dialled, &pod.workload.addresses.load());
+    let connection = Rc::new(Connection {
+        pod,
+        balancer,
+        dialled,
+        profile,
+        protocol: Cell::default(),
+        endpoint: Cell::new(None),
+    });
     let _open = connection.balancer.stats().open();
     let result = proxy(&connection, client).await;
-    let Connection { pod, balancer, protocol, endpoint } = &*connection;
+    let Connection { pod, balancer, protocol, endpoint, .. } = &*connection;
     // A direct balancer is this connection's own, so nobody else can use what it left in the pools.
     if reason == Reason::PodAddress {
         balancer.endpoint_set().endpoints().iter().for_each(|endpoint| pod.forget(endpoint));

@@ -2,28 +2,41 @@
 //!
 //! That is any protocol other than HTTP, and any HTTP/1 connection from its first unusual request on.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use super::{
     connection::{Connection, Error, Upstream},
+    pod::WorkerPod,
     stack,
-    stack::request::{Failure, Message, Request, ResponseClass, SendError},
+    stack::request::{Failure, Message, Request, Response, ResponseClass, SendError},
 };
 use crate::{
     balance::{
+        baseline::TrafficClass,
         endpoint::Endpoint,
-        in_flight::InFlight,
+        in_flight::{CallKind, InFlight, MIN_ABANDONED_WAIT},
         outcome::{Outcome, is_failure_status},
-        service::ServiceBalancer,
     },
+    clock::{Seconds, Time, now},
     net::{
+        app_socket::{alongside, follow_options},
         error::ConnectError,
         options::FirstSpeaker,
         relay,
-        relay::{HalfDuplex, ServerEvent},
+        relay::{HalfDuplex, RelayEvent},
         socket::Socket,
     },
 };
+
+/// What a server does within this many seconds of a connect, to a silent client, is its greeting. What
+/// it does later, such as closing an idle connection, says nothing about its health.
+const GREETING_WINDOW: Seconds = 1.0;
 
 /// What the balancer is to learn from a relayed connection.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,9 +48,12 @@ pub(crate) enum LatencyProbe {
 }
 
 /// A TCP connection as the stack sees it: it needs a new connection, and has nothing to send yet.
-struct TcpConnect(FirstSpeaker);
+struct TcpConnect<'a> {
+    pod: &'a WorkerPod,
+    first_speaker: FirstSpeaker,
+}
 
-impl Message for TcpConnect {
+impl Message for TcpConnect<'_> {
     type Upstream = Socket;
     type Body = Socket;
     type Error = Infallible;
@@ -53,15 +69,16 @@ impl Message for TcpConnect {
     }
 
     fn first_speaker(&self) -> FirstSpeaker {
-        self.0
+        self.first_speaker
     }
 
     async fn checkout(
         &self,
-        _: &Arc<Endpoint>,
+        endpoint: &Arc<Endpoint>,
         _: bool,
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<Socket, ConnectError> {
+        self.pod.http1.make_room(endpoint);
         connect().await
     }
 
@@ -79,9 +96,12 @@ pub(crate) async fn dial(
     connection: &Connection,
     first_speaker: FirstSpeaker,
 ) -> Result<Upstream, ConnectError> {
-    let request = Request::new(connection, TcpConnect(first_speaker));
+    let request = Request::new(connection, TcpConnect { pod: &connection.pod, first_speaker });
     match stack::call(&request).await {
-        Ok(response) => Ok(Upstream { in_flight: response.in_flight, socket: response.body }),
+        Ok(Response { mut in_flight, body: socket, .. }) => {
+            in_flight.set_idle(true);
+            Ok(Upstream { in_flight, socket, connected_at: now() })
+        }
         Err(Failure::Connect { error, .. }) => Err(error),
         Err(Failure::Send { error, .. }) => match error.detail {},
     }
@@ -95,7 +115,7 @@ pub(crate) async fn serve(
     upstream: Option<Upstream>,
     probe: LatencyProbe,
 ) -> Result<(), Error> {
-    let Upstream { mut in_flight, socket: server } = match upstream {
+    let Upstream { mut in_flight, socket: server, connected_at } = match upstream {
         Some(upstream) => upstream,
         None => {
             let first_speaker =
@@ -103,36 +123,90 @@ pub(crate) async fn serve(
             Box::pin(dial(connection, first_speaker)).await?
         }
     };
-    in_flight.start_timer();
-    // Only the first that the server does is recorded.
-    let mut probe = Some(probe);
-    let observe = |event: ServerEvent<'_>| {
-        if let Some(probe) = probe.take() {
-            record(&mut in_flight, &connection.balancer, probe, event);
-        }
-    };
+    if probe == LatencyProbe::HttpStatus {
+        in_flight.classify(CallKind::Request, connection.class(TrafficClass::default()));
+    }
+    if !unsent.is_empty() {
+        in_flight.client_sent();
+    }
+    let servers_greet = &connection.balancer.servers_greet;
+    let mut first_exchange =
+        FirstExchange { in_flight, probe: Some(probe), connected_at, servers_greet };
     let (mut up, mut down) = (HalfDuplex::new(unsent), HalfDuplex::new(Vec::new()));
-    let result = relay::relay((client, &mut up), (&server, &mut down), observe).await;
-    // Silence says nothing about the server: some protocols never answer.
-    in_flight.cancel_timer();
-    Ok(result?)
+    let observe = |event: RelayEvent<'_>| first_exchange.observe(event);
+    Ok(following_options(
+        connection,
+        client,
+        &server,
+        relay::relay((client, &mut up), (&server, &mut down), observe),
+    )
+    .await?)
 }
 
-fn record(
-    in_flight: &mut InFlight,
-    balancer: &ServiceBalancer,
-    probe: LatencyProbe,
-    event: ServerEvent<'_>,
-) {
-    match (event, probe) {
-        (ServerEvent::EndedFirst, _) => balancer.record(&in_flight.endpoint, Outcome::Refused),
-        (ServerEvent::Bytes(_), LatencyProbe::FirstBytes) => {
-            in_flight.stop_timer();
-            balancer.record(&in_flight.endpoint, Outcome::Answered);
+/// Runs a relay, and meanwhile gives `server` the options that the client's socket has got since it connected.
+pub(crate) fn following_options<T>(
+    connection: &Connection,
+    client: &Socket,
+    server: &Socket,
+    relay: impl Future<Output = T>,
+) -> impl Future<Output = T> {
+    let ends = || Some((client.tcp.peer_address()?, connection.dialled));
+    alongside(relay, move || follow_options(&connection.pod.workload.sockets, ends, server))
+}
+
+/// Times a relayed connection until the server first does something.
+struct FirstExchange<'a> {
+    in_flight: InFlight,
+    /// None once the server has.
+    probe: Option<LatencyProbe>,
+    connected_at: Time,
+    servers_greet: &'a AtomicBool,
+}
+
+impl FirstExchange<'_> {
+    fn observe(&mut self, event: RelayEvent<'_>) {
+        let Some(probe) = self.probe else { return };
+        let in_flight = &mut self.in_flight;
+        let is_waiting = in_flight.waited().is_some();
+        let age = now() - self.connected_at;
+        match event {
+            RelayEvent::ClientSent => return in_flight.client_sent(),
+            RelayEvent::ClientEnded => return self.client_left(),
+            _ if !is_waiting && age > GREETING_WINDOW => {}
+            RelayEvent::ServerEndedFirst => {
+                in_flight.cancel_timer();
+                in_flight.record(Outcome::Refused);
+            }
+            RelayEvent::ServerSent(bytes) if probe == LatencyProbe::HttpStatus => {
+                in_flight.record_request(status(bytes).is_some_and(is_failure_status));
+            }
+            RelayEvent::ServerSent(_) => {
+                self.servers_greet.store(!is_waiting, Relaxed);
+                if is_waiting {
+                    in_flight.stop_timer();
+                } else {
+                    in_flight.record_latency(age);
+                }
+                in_flight.record(Outcome::Answered);
+            }
         }
-        (ServerEvent::Bytes(bytes), LatencyProbe::HttpStatus) => {
-            in_flight.record_request(balancer, status(bytes).is_some_and(is_failure_status));
+        in_flight.set_idle(true);
+        self.probe = None;
+    }
+
+    fn client_left(&mut self) {
+        let is_greeting_due =
+            self.probe == Some(LatencyProbe::FirstBytes) && self.servers_greet.load(Relaxed);
+        if is_greeting_due && now() - self.connected_at >= MIN_ABANDONED_WAIT {
+            self.in_flight.abandon_greeting(self.connected_at);
         }
+        self.in_flight.client_ended();
+    }
+}
+
+impl Drop for FirstExchange<'_> {
+    fn drop(&mut self) {
+        self.client_left();
     }
 }
 

@@ -1,8 +1,11 @@
 //! A pod's HTTP/2 or gRPC connection, balanced stream by stream.
 //!
-//! [`server`] accepts the client's streams, [`request`] takes each through the stack, and [`response`]
-//! carries both directions from the response's head to the end.
+//! [`session`] keeps the client connected to some server, and [`server`] accepts its streams. [`request`]
+//! takes each through the stack, and [`response`] carries both directions from the response's head to the
+//! end. [`push`] carries the streams that a server starts.
 
+pub(crate) mod push;
 pub(crate) mod request;
 pub(crate) mod response;
 pub(crate) mod server;
+pub(crate) mod session;

@@ -6,6 +6,7 @@
 use std::{
     cell::RefCell,
     future::poll_fn,
+    io,
     pin::Pin,
     rc::Rc,
     sync::Arc,
@@ -18,13 +19,22 @@ use h2::{
     server::SendResponse,
 };
 use http::{Method, Version};
-use tokio::sync::Notify;
 
-use super::response::{Client, Http2Response, client_reason};
+use super::{
+    push::Pushes,
+    response::{Client, Http2Response, client_reason},
+    session::Session,
+};
 use crate::{
-    balance::{endpoint::Endpoint, in_flight::InFlight},
+    balance::{
+        baseline::TrafficClass,
+        endpoint::Endpoint,
+        in_flight::{CallKind, InFlight},
+    },
+    clock::{Seconds, now},
     http2::{
         body::{BodyPipe, Chunk, PipeError},
+        escape::CARRIER,
         grpc,
         pool::StreamSlot,
     },
@@ -44,7 +54,11 @@ use crate::{
 /// The most interim responses that are passed on. No window holds them back.
 const MAX_INTERIM_RESPONSES: u8 = 64;
 
+/// A connection that has carried no request is still new for this many seconds after it was made.
+const NEW_CONNECTION_AGE: Seconds = 1.0;
+
 struct Http2Request<'a> {
+    session: &'a Session,
     pod: &'a WorkerPod,
     head: http::Request<()>,
     client: RefCell<Client>,
@@ -53,8 +67,6 @@ struct Http2Request<'a> {
 struct Http2Upstream {
     slot: StreamSlot,
     sender: SendRequest<Chunk>,
-    /// Whether the connection was there before this stream asked for it.
-    is_reused: bool,
 }
 
 /// What the client is told when there is no response.
@@ -68,15 +80,14 @@ enum NoResponse {
     Reset(Reason),
 }
 
-/// Carries one stream to its end. `no_endpoints` is notified if no endpoint can be reached.
+/// Carries one stream to its end.
 pub(crate) async fn forward(
-    connection: Rc<Connection>,
-    no_endpoints: Rc<Notify>,
-    _permit: Permit,
+    session: Rc<Session>,
+    _permits: (Permit, BufferPermit),
     request: http::Request<RecvStream>,
     mut respond: SendResponse<Chunk>,
 ) {
-    let Connection { pod, balancer, .. } = &*connection;
+    let Connection { pod, balancer, .. } = &*session.connection;
     let (head, body) = request.into_parts();
     let mut head = http::Request::from_parts(head, ());
     if head.uri().authority().is_none() {
@@ -89,25 +100,22 @@ pub(crate) async fn forward(
     pod.budgets.deposit(balancer.address);
     let upload = BodyPipe::new(body, BufferPermit::new(&pod.workload.quota), true);
     let client = RefCell::new(Client { upload, respond, interim_responses: 0 });
-    let request = Request::new(&connection, Http2Request { pod, head, client });
+    let request =
+        Request::new(&session.connection, Http2Request { session: &session, pod, head, client });
     let result = stack::call(&request).await;
     let Request { message: Http2Request { head, client, .. }, history, .. } = request;
     let mut client = client.into_inner();
     let may_have_been_processed = history.into_inner().may_have_been_processed;
     let no_response = match result {
         Ok(response) => {
-            let awaits_trailers = response.class == ResponseClass::AwaitingTrailers;
-            return response
-                .body
-                .stream_to(&mut client, balancer, response.in_flight, awaits_trailers)
-                .await;
+            return response.body.stream_to(&mut client, response.in_flight).await;
         }
         // REFUSED_STREAM would promise that no attempt was acted on.
         Err(Failure::Connect { .. }) if may_have_been_processed => NoResponse::Lost,
         Err(Failure::Connect { error, .. }) => {
             let (pod, service) = (&pod.workload.name, &balancer.service);
             tracing::debug!(target: CONNECTION_LOG, %pod, %service, %error, "stream refused");
-            no_endpoints.notify_one();
+            session.no_endpoints.notify_one();
             NoResponse::Refused
         }
         Err(Failure::Send { error, .. }) => match error.detail {
@@ -141,6 +149,17 @@ impl Message for Http2Request<'_> {
         client.interim_responses == 0 && client.upload.can_replay()
     }
 
+    fn class(&self) -> (CallKind, TrafficClass) {
+        (
+            CallKind::Request,
+            TrafficClass::of_request(self.head.method().as_str(), self.head.uri().path()),
+        )
+    }
+
+    fn connected_endpoint(&self) -> Option<Arc<Endpoint>> {
+        self.session.pool.latest().map(|conn| conn.endpoint.clone())
+    }
+
     /// A connection that fails is closed to new streams, so a retry can use the pool too.
     async fn checkout(
         &self,
@@ -148,16 +167,14 @@ impl Message for Http2Request<'_> {
         _is_first_attempt: bool,
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<Http2Upstream, ConnectError> {
-        let peer = self.pod.workload.expected_peer(endpoint.backend.address.ip());
-        let slot = self.pod.http2.reserve(endpoint, peer);
-        let is_reused = slot.is_connected();
+        let slot = self.session.reserve(endpoint, self.head.headers().contains_key(CARRIER));
         let sender = slot.sender(connect).await?;
-        Ok(Http2Upstream { slot, sender, is_reused })
+        Ok(Http2Upstream { slot, sender })
     }
 
     async fn send(
         &self,
-        Http2Upstream { slot, mut sender, is_reused }: Http2Upstream,
+        Http2Upstream { slot, mut sender }: Http2Upstream,
         in_flight: &mut InFlight,
     ) -> Result<(ResponseClass, Http2Response), SendError<NoResponse>> {
         // The client may have given up during the connect, or at once.
@@ -176,12 +193,28 @@ impl Message for Http2Request<'_> {
                 detail: NoResponse::Refused,
             });
         };
-        in_flight.start_timer();
+        let is_reused =
+            slot.used_at.get().is_some() || now() - slot.last_active() > NEW_CONNECTION_AGE;
+        slot.used_at.set(Some(now()));
+        in_flight.client_sent();
+        // gRPC has no use for pushes, so its calls do not pay for watching for them.
+        let promises = (!grpc::is_grpc(self.head.headers())).then(|| response.push_promises());
+        let mut pushes = Pushes::new(promises, self.pod.workload.quota.clone());
         self.client.borrow_mut().upload.replay(&mut upload);
-        match poll_fn(|cx| self.poll_response(cx, &mut response, &mut upload)).await {
+        let answer = poll_fn(|cx| {
+            pushes.poll(cx, &mut self.client.borrow_mut().respond);
+            let before = self.client.borrow().upload.frames_read();
+            let answer = self.poll_response(cx, &mut response, &mut upload);
+            if self.client.borrow().upload.frames_read() != before {
+                in_flight.client_sent();
+            }
+            answer
+        });
+        match answer.await {
             Ok(Ok(response)) => {
+                slot.heard_response();
                 let permit = BufferPermit::new(&self.pod.workload.quota);
-                let response = Http2Response::new(response, upload, slot, permit);
+                let response = Http2Response::new(response, upload, pushes, slot, permit);
                 Ok((response.class(), response))
             }
             Ok(Err(error)) => Err(server_failed(&error, &slot, is_reused)),
@@ -243,6 +276,12 @@ fn server_failed(error: &h2::Error, slot: &StreamSlot, is_reused: bool) -> SendE
         None if is_graceful_goaway => (Cause::Unprocessed, Blame::Nobody, NoResponse::Refused),
         // An HTTP/2 server closes an idle connection with GOAWAY, so any other loss is a failure.
         None if is_reused => (Cause::ReusedConnectionLost, Blame::Endpoint, NoResponse::Lost),
+        None if error
+            .get_io()
+            .is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset) =>
+        {
+            (Cause::NewConnectionReset, Blame::Endpoint, NoResponse::Lost)
+        }
         None => (Cause::Other, Blame::Endpoint, NoResponse::Lost),
     };
     SendError { cause, blame, detail }

@@ -9,8 +9,10 @@ use std::{
 
 use h2::{Reason, RecvStream, SendStream, server::SendResponse};
 
+use super::push::Pushes;
 use crate::{
-    balance::{in_flight::InFlight, service::ServiceBalancer},
+    balance::in_flight::InFlight,
+    clock::now,
     http2::{
         body::{BodyPipe, Chunk, PipeError},
         grpc,
@@ -33,7 +35,8 @@ pub(crate) struct Http2Response {
     head: http::Response<()>,
     download: BodyPipe,
     to_server: SendStream<Chunk>,
-    _slot: StreamSlot,
+    pushes: Pushes,
+    slot: StreamSlot,
 }
 
 impl Client {
@@ -47,6 +50,7 @@ impl Http2Response {
     pub(crate) fn new(
         response: http::Response<RecvStream>,
         to_server: SendStream<Chunk>,
+        pushes: Pushes,
         slot: StreamSlot,
         permit: BufferPermit,
     ) -> Self {
@@ -55,7 +59,8 @@ impl Http2Response {
             head: http::Response::from_parts(head, ()),
             download: BodyPipe::new(body, permit, false),
             to_server,
-            _slot: slot,
+            pushes,
+            slot,
         }
     }
 
@@ -71,23 +76,12 @@ impl Http2Response {
         }
     }
 
-    /// Carries both directions to their ends. If `awaits_trailers`, it also records the outcome.
-    pub(crate) async fn stream_to(
-        self,
-        client: &mut Client,
-        balancer: &ServiceBalancer,
-        mut in_flight: InFlight,
-        mut awaits_trailers: bool,
-    ) {
-        let Self { head, mut download, mut to_server, _slot } = self;
+    /// Carries both directions to their ends, and records what the head left open of the outcome.
+    pub(crate) async fn stream_to(self, client: &mut Client, mut in_flight: InFlight) {
+        let Self { head, mut download, mut to_server, mut pushes, slot } = self;
         client.upload.stop_recording();
         let is_grpc = grpc::is_grpc(head.headers());
-        let mut record = |failed| {
-            if awaits_trailers {
-                awaits_trailers = false;
-                in_flight.record_request(balancer, failed);
-            }
-        };
+        let mut is_cancelled = false;
         let Ok(mut to_client) = client.respond.send_response(head, download.is_empty()) else {
             return;
         };
@@ -96,6 +90,7 @@ impl Http2Response {
             let uploaded = match client.upload.poll(cx, &mut to_server, |_| {}) {
                 Poll::Ready(Err(PipeError::Sender(error))) => {
                     to_server.send_reset(client_reason(Err(error)));
+                    is_cancelled = true;
                     return Poll::Ready(Ok(()));
                 }
                 Poll::Ready(Err(PipeError::Full)) => {
@@ -104,9 +99,16 @@ impl Http2Response {
                 // A server may stop the upload, and still respond in full.
                 uploaded => uploaded.map(drop),
             };
-            match ready!(
-                download.poll(cx, &mut to_client, |trailers| record(grpc::has_failed(trailers)))
-            ) {
+            pushes.poll(cx, &mut client.respond);
+            let before = download.frames_read();
+            let downloaded = download.poll(cx, &mut to_client, |trailers| {
+                in_flight.record_request(grpc::has_failed(trailers))
+            });
+            if download.frames_read() != before {
+                slot.heard_response();
+                in_flight.body_began();
+            }
+            match ready!(downloaded) {
                 Ok(()) => uploaded.map(Ok),
                 Err(PipeError::Sender(error)) => Poll::Ready(Err(error)),
                 Err(PipeError::Full) => reset_overloaded(&mut to_client, &mut to_server),
@@ -116,13 +118,19 @@ impl Http2Response {
                         Poll::Pending => Reason::CANCEL,
                     };
                     to_server.send_reset(reason);
+                    is_cancelled = true;
                     Poll::Ready(Ok(()))
                 }
             }
         })
         .await;
-        record(ended.is_err());
+        if is_cancelled && download.frames_read() == 0 {
+            in_flight.abandon_body();
+        }
+        in_flight.record_request(ended.is_err());
+        slot.used_at.set(Some(now()));
         let Err(error) = ended else { return };
+
         match error.reason().filter(|_| error.is_reset()) {
             None if is_grpc => {
                 let _ = to_client.send_trailers(grpc::unavailable());

@@ -2,24 +2,32 @@
 //!
 //! Each task runs [`super::request`], so the streams of one connection are balanced separately.
 
-use std::{future::poll_fn, rc::Rc, task::Poll, time::Duration};
+use std::{future::poll_fn, io, rc::Rc, task::Poll, time::Duration};
 
-use h2::{Reason, server};
-use tokio::sync::Notify;
+use h2::{Reason, RecvStream, server};
+use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use tracing::Instrument;
 
-use super::request::forward;
+use super::{
+    request::forward,
+    session::{NoServer, Session},
+};
 use crate::{
     http2::{
         body::Chunk,
+        io::Http2Io,
+        peer::GoAway,
         settings::{
             CONNECTION_WINDOW, MAX_CLIENT_STREAMS, MAX_HEADER_BYTES, MAX_SEND_BUFFER, STREAM_WINDOW,
         },
     },
-    net::{io::SocketIo, socket::Socket},
+    net::socket::Socket,
     outbound::connection::{Connection, Error, Upstream},
-    quota::Limit,
+    quota::{BufferPermit, Limit},
 };
+
+/// How long a client may take to follow its preface with its SETTINGS, before the defaults are assumed.
+const CLIENT_SETTINGS_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub(crate) async fn serve(
     connection: &Rc<Connection>,
@@ -27,54 +35,113 @@ pub(crate) async fn serve(
     first: Vec<u8>,
     upstream: Option<Upstream>,
 ) -> Result<(), Error> {
-    if let Some(Upstream { in_flight, socket }) = upstream {
-        let slot = connection.pod.http2.reserve(&in_flight.endpoint, socket.peer().cloned());
-        socket.disarm_reset();
-        // The pool keeps it if it has none. If it is no good, the first request will find out.
-        // One poll is enough, unless another stream is connecting, and that is not waited for.
-        let _ = tokio::time::timeout(Duration::ZERO, slot.sender(async || Ok(socket))).await;
-    }
-    let mut server = server::Builder::new()
+    let session = Rc::new(Session::new(connection.clone()));
+    let peer = session.pool.client();
+    let mut io = Http2Io::to_client(client, peer.clone(), &first)?;
+    drop(first);
+    let connect = async {
+        let _ = timeout(CLIENT_SETTINGS_TIMEOUT, peer.greeting.wait()).await;
+        Box::pin(session.connect(upstream)).await
+    };
+    let connected = tokio::select! {
+        biased;
+        connected = connect => connected,
+        ended = io.read_ahead() => return Ok(ended?),
+    };
+    let settings = match connected {
+        Ok(settings) => settings,
+        Err(NoServer::Unreachable(error)) => return Err(error.into()),
+        Err(NoServer::Silent) => {
+            return Err(io::Error::other("no endpoint sent its HTTP/2 settings").into());
+        }
+        Err(NoServer::NotHttp2(bytes)) => {
+            io.socket.send_all(&bytes).await?;
+            io.socket.disarm_reset();
+            return Ok(());
+        }
+    };
+
+    let mut builder = server::Builder::new();
+    builder
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_header_list_size(MAX_HEADER_BYTES)
         .max_concurrent_streams(MAX_CLIENT_STREAMS)
         .max_pending_accept_reset_streams(MAX_CLIENT_STREAMS as usize)
-        .max_send_buffer_size(MAX_SEND_BUFFER)
-        .handshake::<_, Chunk>(SocketIo { socket: client, unread: first })
-        .await?;
-    let no_endpoints = Rc::new(Notify::new());
-    tokio::select! {
-        biased;
-        result = accept(&mut server, connection, &no_endpoints) => return result,
-        () = connection.pod.drain.started() => {}
-        () = no_endpoints.notified() => {}
+        .max_send_buffer_size(MAX_SEND_BUFFER);
+    if settings.allows_extended_connect() {
+        builder.enable_connect_protocol();
     }
-    // GOAWAY makes the client connect again, and it then sees the Service as it is now.
-    server.graceful_shutdown();
-    accept(&mut server, connection, &no_endpoints).await
+    io.pass_on(settings);
+    let mut server = builder.handshake::<_, Chunk>(io).await?;
+    peer.set_ping_pong(server.ping_pong());
+
+    // In a task of its own, so that a stream's frames do not each poll it.
+    let mut upkeep = JoinSet::new();
+    let (tell, goaway) = oneshot::channel();
+    upkeep.spawn_local(look_after(session.clone(), tell));
+    // GOAWAY goes out ahead of a refused stream's reset, or the client would send that again on this connection.
+    let goaway = tokio::select! {
+        biased;
+        () = session.no_endpoints.notified() => None,
+        goaway = goaway => goaway.ok(),
+        result = accept(&mut server, &session) => return result,
+    };
+    match goaway.filter(|goaway| goaway.reason != Reason::NO_ERROR) {
+        Some(GoAway { reason, debug_data }) => {
+            peer.goaway_debug_data.replace(Some(debug_data));
+            server.abrupt_shutdown(reason);
+        }
+        // The client connects again, and then sees the Service as it is now.
+        None => server.graceful_shutdown(),
+    }
+    accept(&mut server, &session).await
+}
+
+/// Passes the client's pings on, and says when the client is to be sent GOAWAY.
+async fn look_after(session: Rc<Session>, goaway: oneshot::Sender<GoAway>) {
+    let watch = async {
+        tokio::select! {
+            frame = session.keep_connected() => drop(goaway.send(frame)),
+            () = session.connection.pod.drain.started() => drop(goaway),
+        }
+    };
+    let pings = session.pool.client().answer_pings(async || session.pool.ping_servers().await);
+    tokio::join!(watch, pings);
 }
 
 /// Drives the client's connection to its end, and gives each stream a task.
 async fn accept(
-    server: &mut server::Connection<SocketIo, Chunk>,
-    connection: &Rc<Connection>,
-    no_endpoints: &Rc<Notify>,
+    server: &mut server::Connection<Http2Io, Chunk>,
+    session: &Rc<Session>,
 ) -> Result<(), Error> {
     poll_fn(|cx| {
         while let Some((request, mut respond)) =
             std::task::ready!(server.poll_accept(cx)).transpose()?
         {
-            let Some(permit) = connection.pod.workload.quota.permit(Limit::Streams) else {
+            let quota = &session.connection.pod.workload.quota;
+            let Some(permit) = quota.permit(Limit::Streams) else {
                 respond.send_reset(Reason::REFUSED_STREAM);
                 continue;
             };
+            let mut head_permit = BufferPermit::new(quota);
+            if !head_permit.add(head_bytes(&request)) {
+                respond.send_reset(Reason::ENHANCE_YOUR_CALM);
+                continue;
+            }
             let span = tracing::debug_span!("request", stream = respond.stream_id().as_u32());
-            let stream =
-                forward(connection.clone(), no_endpoints.clone(), permit, request, respond);
-            tokio::task::spawn_local(stream.instrument(span));
+            tokio::task::spawn_local(
+                forward(session.clone(), (permit, head_permit), request, respond).instrument(span),
+            );
         }
         Poll::Ready(Ok(()))
     })
     .await
+}
+
+/// About how much memory a request's head takes. Compressed, it may have been thousands of times less.
+fn head_bytes(request: &http::Request<RecvStream>) -> usize {
+    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    target + fields.sum::<usize>()
 }

@@ -44,7 +44,7 @@ where
     }
 }
 
-fn pick<M>(request: &Request<'_, M>) -> Option<InFlight> {
+fn pick<M: Message>(request: &Request<'_, M>) -> Option<InFlight> {
     let Connection { pod, balancer, .. } = request.connection;
     let history = request.history.borrow();
     let pick_except = |tried: &[EndpointId]| pod.picker.pick(balancer, tried, now());
@@ -55,5 +55,6 @@ fn pick<M>(request: &Request<'_, M>) -> Option<InFlight> {
             pick_except(&all_tried).or_else(|| pick_except(&history.unreachable))
         }
     };
-    endpoint.map(InFlight::new)
+    let endpoint = endpoint.or_else(|| request.last_resort(&history))?;
+    Some(InFlight::new(balancer.clone(), endpoint))
 }

@@ -11,8 +11,9 @@ use std::{
 use super::policy::Cause;
 use crate::{
     balance::{
+        baseline::TrafficClass,
         endpoint::{Endpoint, EndpointId},
-        in_flight::InFlight,
+        in_flight::{CallKind, InFlight},
         outcome::is_failure_status,
     },
     net::{error::ConnectError, options::FirstSpeaker, socket::Socket},
@@ -36,6 +37,16 @@ pub(crate) trait Message {
 
     /// Whether it can still be sent from its beginning, and the client has seen nothing of a response.
     fn can_replay(&self) -> bool;
+
+    /// What kind of call it is, and which of its pod's other calls it is like.
+    fn class(&self) -> (CallKind, TrafficClass) {
+        (CallKind::Connection, TrafficClass::default())
+    }
+
+    /// An endpoint to which its client has a connection of its own that is still open.
+    fn connected_endpoint(&self) -> Option<Arc<Endpoint>> {
+        None
+    }
 
     /// Who speaks first on a new connection for it.
     fn first_speaker(&self) -> FirstSpeaker {
@@ -93,7 +104,6 @@ pub(crate) struct Connected<'a, M: Message> {
 
 /// A response whose head has come.
 pub(crate) struct Response<M: Message> {
-    pub(crate) class: ResponseClass,
     pub(crate) body: M::Body,
     /// Keep this until the body has ended, so that the request counts as load until then.
     pub(crate) in_flight: InFlight,
@@ -139,13 +149,21 @@ pub(crate) enum Blame {
     Refusal,
     /// It says nothing.
     Nobody,
-    /// It was given up. All that it says is that the endpoint takes at least that long.
+    /// Its client gave up. What that says depends on how long it had waited.
     Abandoned,
 }
 
 impl<'a, M> Request<'a, M> {
     pub(crate) fn new(connection: &'a Connection, message: M) -> Self {
         Self { connection, message, history: RefCell::default(), preselected: Cell::new(None) }
+    }
+}
+
+impl<M: Message> Request<'_, M> {
+    /// Where the request goes when the Service has no endpoint left for it. With no mesh, a client's
+    /// connection stays with its pod for as long as that keeps it open, in the Service or not.
+    pub(crate) fn last_resort(&self, history: &History) -> Option<Arc<Endpoint>> {
+        self.message.connected_endpoint().filter(|own| !history.unreachable.contains(&own.id))
     }
 }
 

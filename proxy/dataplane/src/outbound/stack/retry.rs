@@ -11,9 +11,7 @@ use super::{
     request::{Blame, Failure, Message, Request, Response},
 };
 use crate::{
-    balance::{
-        endpoint::EndpointId, in_flight::InFlight, outcome::Outcome, service::ServiceBalancer,
-    },
+    balance::{endpoint::EndpointId, in_flight::InFlight, outcome::Outcome},
     clock::now,
     net::error::ConnectError,
     outbound::{connection::Connection, picker::endpoints_left},
@@ -38,7 +36,7 @@ impl<'a, M: Message> tower::retry::Policy<&'a Request<'a, M>, Response<M>, Failu
         let (cause, endpoint) = classify(failure)?;
         let retry = plan(request, cause, endpoint);
         if let Failure::Send { error, in_flight } = failure {
-            record(in_flight, &request.connection.balancer, error.blame, retry.is_some());
+            record(in_flight, error.blame, retry.is_some());
         }
         tracing::debug!(
             ?cause,
@@ -78,7 +76,8 @@ fn plan<M: Message>(request: &Request<'_, M>, cause: Cause, endpoint: EndpointId
         is_idempotent: request.message.is_idempotent(),
         can_replay: request.message.can_replay(),
         has_resends_left: history.resends < M::MAX_RESENDS,
-        has_endpoints_left: endpoints_left(balancer, &history.unreachable) > 0,
+        has_endpoints_left: endpoints_left(balancer, &history.unreachable) > 0
+            || request.last_resort(&history).is_some(),
     };
     let retry = policy::decide(cause, facts)?;
     let is_affordable = pod.budgets.withdraw(balancer.address, now());
@@ -98,14 +97,14 @@ fn plan<M: Message>(request: &Request<'_, M>, cause: Cause, endpoint: EndpointId
 }
 
 /// Gives the balancer and the metrics the outcome of an attempt that got no response, if it has one.
-fn record(in_flight: &mut InFlight, balancer: &ServiceBalancer, blame: Blame, is_retried: bool) {
+fn record(in_flight: &mut InFlight, blame: Blame, is_retried: bool) {
     match blame {
         Blame::Nobody => in_flight.cancel_timer(),
         Blame::EndpointUnlessRetried if is_retried => in_flight.cancel_timer(),
-        Blame::Endpoint | Blame::EndpointUnlessRetried => in_flight.record_request(balancer, true),
+        Blame::Endpoint | Blame::EndpointUnlessRetried => in_flight.record_request(true),
         Blame::Refusal => {
             in_flight.cancel_timer();
-            balancer.record(&in_flight.endpoint, Outcome::Refused);
+            in_flight.record(Outcome::Refused);
         }
         // The timer is left running, so that dropping `in_flight` records how long it waited.
         Blame::Abandoned => {}

@@ -23,22 +23,24 @@ impl<'a, M: Message> Service<Connected<'a, M>> for SendRequest {
 
     fn call(&mut self, Connected { attempt, upstream }: Connected<'a, M>) -> Self::Future {
         let Attempt { request, mut in_flight } = attempt;
+        let (kind, class) = request.message.class();
+        in_flight.classify(kind, request.connection.class(class));
         Box::pin(async move {
             let (class, body) = match request.message.send(upstream, &mut in_flight).await {
                 Ok(response) => response,
                 Err(error) => return Err(Failure::Send { error, in_flight }),
             };
-            let balancer = &request.connection.balancer;
+
             match class {
-                ResponseClass::Success => in_flight.record_request(balancer, false),
-                ResponseClass::Failure => in_flight.record_request(balancer, true),
+                ResponseClass::Success => in_flight.record_head(),
+                ResponseClass::Failure => in_flight.record_request(true),
                 // A call's latency is the time to its head, however long it then streams.
                 ResponseClass::AwaitingTrailers => {
                     in_flight.stop_timer();
                 }
                 ResponseClass::Opaque => {}
             }
-            Ok(Response { class, body, in_flight })
+            Ok(Response { body, in_flight })
         })
     }
 }
