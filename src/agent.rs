@@ -97,6 +97,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     };
     let feed = block_on(args.issuer.attach_for_agent(feed, &args.source, &args.policy))?;
     let feed = block_on(args.policy.with_masquerade(feed))?;
+    let cluster = match args.daemon_set {
+        Some(_) => block_on(async { crate::kubeconfig::named().await.map_err(bad_input) })?,
+        None => None,
+    };
     let has_kubelet = files.is_none() && args.pod.is_empty();
     let cpus = || thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
     let options = rhumb_proxy::Options {
@@ -114,7 +118,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         workers: args.workers.unwrap_or_else(|| cpus().min(DEFAULT_MAX_WORKERS)),
         drain: Duration::from_secs(args.drain_seconds.into()),
     };
-    rhumb_proxy::run(options, feed).map_err(|error| match error {
+    rhumb_proxy::run_in_cluster(options, feed, cluster).map_err(|error| match error {
         rhumb_proxy::Error::Configuration(_) => bad_input(error),
         _ => error.into(),
     })

@@ -6,7 +6,7 @@
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use rhumb_destination::{
-    AliasPrefixes, Authority, Feed, IssuerError, IssuerSource, Name, Settings, Trust,
+    AliasPrefixes, Authority, Feed, IssuerError, IssuerSource, Name, Problem, Settings, Trust,
     grpc::DestinationClient, kube::Access, masquerade,
 };
 use rhumb_policy::{Cidr, Domain, MtlsMode};
@@ -146,6 +146,9 @@ impl PolicyFlags {
         let mut alias_prefixes = AliasPrefixes::default();
         alias_prefixes.external.extend(&self.external_alias_prefix);
         alias_prefixes.service.extend(&self.service_alias_prefix);
+        alias_prefixes
+            .validate()
+            .map_err(|error| bad_input(Problem::Aliases(error).to_string()))?;
         Ok(Settings {
             mtls: self.mtls.unwrap_or_default(),
             trust_domain: self.trust_domain.clone().unwrap_or(Settings::default().trust_domain),

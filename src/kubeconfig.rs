@@ -28,8 +28,18 @@ impl KubeconfigFlags {
 
 /// The cluster that the flags name, or else the usual one.
 pub async fn access() -> Result<Access, Error> {
-    match CHOSEN.get().filter(|flags| flags.kubeconfig.is_some() || flags.context.is_some()) {
-        Some(flags) => Access::named(flags.kubeconfig.as_deref(), flags.context.clone()).await,
+    match named().await? {
+        Some(access) => Ok(access),
         None => Access::infer().await,
+    }
+}
+
+/// The cluster that the flags name, if they name one.
+pub async fn named() -> Result<Option<Access>, Error> {
+    match CHOSEN.get().filter(|flags| flags.kubeconfig.is_some() || flags.context.is_some()) {
+        Some(flags) => {
+            Access::named(flags.kubeconfig.as_deref(), flags.context.clone()).await.map(Some)
+        }
+        None => Ok(None),
     }
 }

@@ -14,6 +14,7 @@ use rhumb_capture::cni::CniAddReply;
 use rhumb_dataplane::{ClusterState, FindingLog};
 use rhumb_destination::{
     Change, Collision, Feed, Membership, Name, OutboundPolicy, Reports, Settings, Update,
+    kube::Access,
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -44,6 +45,8 @@ const CNI_POLL: Duration = Duration::from_millis(500);
 
 pub(crate) struct Agent {
     pub(crate) options: Options,
+    /// The cluster that the flags name, if they name one.
+    pub(crate) cluster: Option<Access>,
     pub(crate) feed: Feed,
     pub(crate) progress: Progress,
     pub(crate) cache: ClusterCache,
@@ -110,8 +113,8 @@ impl Agent {
         // The plugin goes by the hold list from here on, and commands look for the next agent.
         drop((inbox, self.unknown_adds, self.enrolling_adds));
         self.reconciler.context.taps.close_all();
-        let Self { options, reconciler, readiness, admin_listener, .. } = self;
-        Shutdown { options, reconciler, readiness, admin_listener }.run(stop()).await
+        let Self { options, cluster, reconciler, readiness, admin_listener, .. } = self;
+        Shutdown { options, cluster, reconciler, readiness, admin_listener }.run(stop()).await
     }
 
     fn handle_update(&mut self, update: Update) -> Result<(), Error> {
@@ -179,6 +182,7 @@ impl Agent {
         );
         desired.held = self.held_pods();
         self.reconciler.pods.keep_known_netns(&mut desired);
+        self.reconciler.pods.leave_out_sandboxed(&mut desired);
         self.reconciled_at = Instant::now();
         self.reconciler.reconcile(&self.cache.planner(), &desired, self.reconciled_at);
 

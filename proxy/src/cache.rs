@@ -4,7 +4,7 @@
 //! [`Planner`] to the reconciler.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
@@ -13,7 +13,7 @@ use rhumb_dataplane::{
     ClusterState, PeerMap, Peers, PortOptions, Publisher, ServiceTable, Subscriber,
 };
 use rhumb_destination::{
-    Change, Config, HandledBy, Name, Object, Pod, Protocol, Service, Settings,
+    Change, Config, EndpointSlice, HandledBy, Name, Object, Pod, Protocol, Service, Settings, Uid,
 };
 
 use crate::{
@@ -33,6 +33,9 @@ pub(crate) struct ClusterCache {
     pub(crate) peers: Arc<Peers>,
     /// The pods that are announced as accepting mTLS.
     announced: PeerMap,
+    /// The endpoints outside the pod network, by EndpointSlice, with its Service. If a Service
+    /// is given the address of one, that one is left to kube-proxy.
+    outside_endpoints: BTreeMap<Name, (Name, Vec<IpAddr>)>,
     /// What has been logged, so that each thing is said once.
     warnings: BTreeSet<String>,
 }
@@ -66,6 +69,7 @@ impl ClusterCache {
             local: BTreeSet::new(),
             services,
             peers: Arc::default(),
+            outside_endpoints: BTreeMap::new(),
             warnings: BTreeSet::new(),
         }
     }
@@ -94,12 +98,18 @@ impl ClusterCache {
         let mut touched = Touched { config, modes: config, ..Touched::default() };
         let old_zone = self.zone();
         let mut old_services = Vec::new();
+        let mut new_slices = BTreeMap::new();
         for change in changes {
             if let Change::Put(new) = &change {
                 self.note(new, &mut touched, &is_local);
             }
             let new =
                 if let Change::Put(Object::Pod(pod)) = &change { Some(pod.clone()) } else { None };
+            let slice = if let Change::Put(Object::Slice(slice)) = &change {
+                Some(slice.clone())
+            } else {
+                None
+            };
             if let Some(old) = self.state.snapshot.apply(change) {
                 self.note(&old, &mut touched, &is_local);
                 match old {
@@ -107,9 +117,14 @@ impl ClusterCache {
                     Object::Pod(pod) => {
                         self.local.remove(&pod.name);
                     }
+                    Object::Slice(slice) => {
+                        self.outside_endpoints.remove(&slice.name);
+                        new_slices.remove(&slice.name);
+                    }
                     _ => {}
                 }
             }
+            new_slices.extend(slice.map(|slice| (slice.name.clone(), slice)));
             self.local.extend(new.filter(|pod| pod.node == self.node).map(|pod| pod.name.clone()));
         }
         if touched.config {
@@ -121,6 +136,15 @@ impl ClusterCache {
             touched.services.extend(
                 names.filter(|name| touched.namespaces.contains(name.namespace())).cloned(),
             );
+        }
+        // Only now is the Service range known.
+        for slice in new_slices.values() {
+            self.note_outside_endpoints(slice);
+        }
+        for (service, addresses) in self.outside_endpoints.values() {
+            if addresses.iter().any(|address| touched.cluster_ips.contains(address)) {
+                touched.services.insert(service.clone());
+            }
         }
         // Topology hints depend on the zone, so a new zone can change any Service's endpoints.
         let changed_services: Vec<_> = match self.zone() == old_zone {
@@ -142,6 +166,19 @@ impl ClusterCache {
         }
         self.published.publish(self.state.clone());
         touched.rules || touched.config
+    }
+
+    fn note_outside_endpoints(&mut self, slice: &EndpointSlice) {
+        // A pod on its node's network may have an address in the Service range too.
+        let ranges = &self.state.config.service_ranges;
+        let outside = slice.endpoints.iter().filter(|endpoint| {
+            endpoint.uid == Uid::from("")
+                || ranges.iter().any(|range| range.contains(&endpoint.address))
+        });
+        let addresses: Vec<_> = outside.map(|endpoint| endpoint.address).collect();
+        if !addresses.is_empty() {
+            self.outside_endpoints.insert(slice.name.clone(), (slice.service.clone(), addresses));
+        }
     }
 
     fn refresh_peers(&mut self, touched: &mut Touched) {
@@ -166,6 +203,7 @@ impl ClusterCache {
         let ClusterState { snapshot, config } = &self.state;
         let mut warnings: BTreeSet<_> =
             config.problems.iter().map(ToString::to_string).chain(more).collect();
+        warnings.extend(snapshot.missing_slices().map(String::from));
         let mut shadowed = BTreeSet::new();
         for policy in &config.policies {
             for (address, service) in snapshot.shadowed_by(policy) {
@@ -267,7 +305,10 @@ impl ClusterCache {
             return;
         };
         for port in service.ports.iter().filter(|port| port.protocol == Protocol::Tcp) {
-            let backends = self.state.snapshot.backends(service, address, port, Some(&self.node));
+            let mut backends =
+                self.state.snapshot.backends(service, address, port, Some(&self.node));
+            // Connections that are open already must not dial these either.
+            backends.retain(|backend| !self.state.snapshot.is_contested(backend));
             self.services.put(
                 SocketAddr::new(address, port.number),
                 &service.name,

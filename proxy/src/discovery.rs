@@ -59,8 +59,19 @@ impl PodDiscovery {
         }
     }
 
-    /// What labels make of the pod.
+    /// What labels make of the pod, unless it is of a kind that cannot be enrolled.
     pub(crate) fn membership(&self, snapshot: &Snapshot, pod: &Pod) -> Membership {
+        if pod.skip_reason().is_some() { Membership::Out } else { self.labelled(snapshot, pod) }
+    }
+
+    /// Why a pod that its labels or the command line ask for is left alone, if it is.
+    pub(crate) fn skip_reason(&self, snapshot: &Snapshot, pod: &Pod) -> Option<String> {
+        let is_asked_for = self.labelled(snapshot, pod) != Membership::Out
+            || (self.named.contains_key(&pod.name) && !pod.host_network);
+        pod.skip_reason().filter(|_| is_asked_for)
+    }
+
+    fn labelled(&self, snapshot: &Snapshot, pod: &Pod) -> Membership {
         let counts =
             self.folder.is_some() && self.own_namespace.as_deref() != Some(pod.name.namespace());
         if counts { snapshot.membership(&self.settings, pod) } else { Membership::Out }
@@ -99,8 +110,12 @@ impl PodDiscovery {
             observed,
             held: BTreeSet::new(),
         };
+        let is_skipped = |name: &Name| {
+            snapshot.pod(name).is_some_and(|pod| !pod.host_network && pod.skip_reason().is_some())
+        };
+        desired.located.retain(|name, _| !is_skipped(name));
         let mut scanned = false;
-        for pod in local.filter(|pod| !pod.finished && !pod.host_network) {
+        for pod in local.filter(|pod| !pod.finished) {
             match self.membership(snapshot, pod) {
                 _ if self.named.contains_key(&pod.name) => continue,
                 Membership::Out => continue,

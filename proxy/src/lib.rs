@@ -34,7 +34,7 @@ mod status;
 pub use admin::{check::check_agents, server::serve_admin};
 pub use options::{Error, Options};
 pub use rhumb_dataplane::CONNECTION_LOG;
-pub use startup::run;
+pub use startup::{run, run_in_cluster};
 
 /// What an agent tells `rhumb status`, `tap`, `top` and `explain`, one line of JSON at a time.
 pub mod report {

@@ -26,6 +26,8 @@ const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// What is left of the agent once its control loop has ended.
 pub(crate) struct Shutdown {
     pub(crate) options: Options,
+    /// The cluster that the flags name, if they name one.
+    pub(crate) cluster: Option<Access>,
     pub(crate) reconciler: Reconciler,
     pub(crate) readiness: watch::Sender<Readiness>,
     /// The task that holds the admin address.
@@ -56,7 +58,13 @@ impl Shutdown {
     /// In doubt, the rules stay: they are what keeps flows from the wrong host.
     async fn is_uninstalling(&self) -> bool {
         let Some(daemon_set) = &self.options.daemon_set else { return false };
-        let request = async { Access::infer().await?.api()?.is_uninstalling(daemon_set).await };
+        let request = async {
+            let access = match &self.cluster {
+                Some(named) => named.clone(),
+                None => Access::infer().await?,
+            };
+            access.api()?.is_uninstalling(daemon_set).await
+        };
         request
             .await
             .inspect_err(|error| tracing::warn!(%error, "cannot tell whether this is an uninstall, so rhumb's rules stay on this node"))

@@ -6,7 +6,7 @@ use rhumb_capture::{LeaderLock, Netns};
 use rhumb_dataplane::{
     DnsReporting, FindingLog, NodeQuota, ServiceTable, Taps, WorkerContext, Workers,
 };
-use rhumb_destination::Feed;
+use rhumb_destination::{Feed, kube::Access};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{mpsc, watch};
 
@@ -26,6 +26,11 @@ use crate::{
 
 /// Runs the agent in the calling thread's network namespace, until SIGTERM or SIGINT.
 pub fn run(options: Options, feed: Feed) -> Result<(), Error> {
+    run_in_cluster(options, feed, None)
+}
+
+/// Like [`run`]. At SIGTERM it asks this cluster about its DaemonSet, and not the default one.
+pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> Result<(), Error> {
     let descriptors = raise_descriptor_limit();
     let quota = NodeQuota::new(descriptors, options.connections_per_pod);
     // This comes first because it also tests the kernel and the agent's capabilities.
@@ -91,6 +96,7 @@ pub fn run(options: Options, feed: Feed) -> Result<(), Error> {
         ),
         cni: options.cni.clone().map(|installation| CniServer::new(installation, add_tx)),
         options,
+        cluster,
         feed,
         progress: Progress::new(Instant::now()),
         cache,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rhumb_dataplane::{ClusterState, Finding};
-use rhumb_destination::{EnrolmentStatus, Membership, Name, PodReport};
+use rhumb_destination::{EnrolmentStatus, Name, PodReport};
 
 use crate::{
     admin::{
@@ -117,8 +117,11 @@ impl StatusView<'_> {
         let cluster @ ClusterState { snapshot, config } = &self.cache.state;
         let pods = &self.reconciler.pods;
         let local = self.cache.local_pods().map(|pod| &pod.name);
-        let names: BTreeSet<_> =
-            local.chain(pods.current.keys()).chain(pods.failures.keys()).collect();
+        let names: BTreeSet<_> = local
+            .chain(pods.current.keys())
+            .chain(pods.failures.keys())
+            .chain(self.discovery.named.keys())
+            .collect();
         let problems = config.problems.iter().map(ToString::to_string);
         let rejected =
             self.progress.rejected.iter().map(|why| format!("keeping the last good state: {why}"));
@@ -166,10 +169,13 @@ impl StatusView<'_> {
         let snapshot = &self.cache.state.snapshot;
         let pods = &self.reconciler.pods;
         let (listed, managed) = (snapshot.pod(name), pods.current.get(name));
-        let labelled =
-            listed.filter(|pod| self.discovery.membership(snapshot, pod) != Membership::Out);
-        if labelled.is_some_and(|pod| pod.host_network) {
-            return Some(EnrolmentStatus::Skipped("it uses the node's network".into()));
+        if let Some(why) = listed.and_then(|pod| self.discovery.skip_reason(snapshot, pod)) {
+            return Some(EnrolmentStatus::Skipped(why));
+        }
+        if pods.sandboxed.contains_key(name) {
+            return Some(EnrolmentStatus::Skipped(
+                "its runtime has its own network stack, which rhumb's rules do not see".into(),
+            ));
         }
         let failure = pods.failures.get(name);
         if failure.is_none() && (managed.is_none() || pods.is_enrolling(name)) {
@@ -186,9 +192,18 @@ impl StatusView<'_> {
             return Some(EnrolmentStatus::Failed(error));
         }
         let unsupported = self.reconciler.node.platform.unsupported.map(|plane| plane.to_string());
-        Some(match unsupported.or_else(|| managed?.certificate_error()) {
+        let aliases: Vec<_> = self
+            .cache
+            .state
+            .config
+            .aliases
+            .iter()
+            .map(|range| range.external.to_string())
+            .collect();
+        let own_rules = || managed?.own_network.warning(&aliases);
+        Some(match unsupported.or_else(|| managed?.certificate_error()).or_else(own_rules) {
             Some(why) => EnrolmentStatus::Degraded(why),
-            None if listed.is_some_and(|pod| pod.sidecar) => EnrolmentStatus::BesideSidecar,
+            None if snapshot.has_other_mesh(name) => EnrolmentStatus::BesideSidecar,
             None => EnrolmentStatus::Enrolled,
         })
     }

@@ -100,6 +100,7 @@ fn ask(args: &Args) -> anyhow::Result<Explanation> {
     };
     if let Some(path) = &args.policy.masquerade_config {
         config.settings.masquerade = Some(Masquerade::read(path));
+        Masquerade::warnings(path).iter().for_each(|warning| eprintln!("warning: {warning}"));
         config = Config::resolve(&config.settings, &snapshot);
     }
     let once = |resolved| match &link {
@@ -171,13 +172,14 @@ fn text(
     let protocol = if e.protocol == "tcp" { String::new() } else { format!("/{}", e.protocol) };
     let alias = e.service_alias.as_deref().map(at).transpose()?;
     let is = if source.is_none_or(|source| source.in_force) { "is" } else { "would be" };
+    let are_endpoints_known = !e.notes.iter().any(|note| note.contains("no EndpointSlice"));
     let rows = [
         ("reason", Some(e.reason.clone())),
         ("rule", e.rule.clone()),
         ("lookup", resolution.map(lookup)),
         ("dns", e.dns.as_ref().map(|address| format!("the pod {is} told {address}"))),
         ("service", e.service.as_ref().map(|name| format!("{name}:{port}"))),
-        ("to", e.service.as_ref().map(|_| endpoints(&e.endpoints))),
+        ("to", e.service.as_ref().filter(|_| are_endpoints_known).map(|_| endpoints(&e.endpoints))),
         ("pod", e.pod.clone()),
         (
             "shadows",

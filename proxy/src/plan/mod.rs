@@ -41,6 +41,8 @@ pub(crate) struct PodPlan {
     keep_address: IpSet,
     pub(crate) cloak: IpSet,
     refused: Ports,
+    /// The ports that `bypass` does not apply to, if those are not just the cluster's own.
+    pinned: Option<Ports>,
     /// Whether an answer that the agent has not seen could lead to the wrong host.
     pub(crate) has_overlap_rule: bool,
     pub(crate) captures_dns: bool,
@@ -154,27 +156,53 @@ impl Planner<'_> {
         let refused = refused
             .chain(self.ports.taken.iter().copied().filter(|port| !aliased.contains(port.address)));
         let is_dns = self.is_dns(name);
-        let sidecar = snapshot.pod(name).is_some_and(|pod| pod.sidecar);
-        PodPlan {
+        let plan = PodPlan {
             has_overlap_rule: has_overlap_rule && !is_dns,
             captures_dns: (has_overlap_rule || config.settings.locality_domain.is_some())
                 && !is_dns,
-            sidecar,
+            sidecar: false,
+            pinned: None,
             observed: false,
             skipped: snapshot
                 .skipped_ports(name)
                 .ranges()
                 .map(RangeInclusive::into_inner)
                 .collect(),
-            bypass: if sidecar { IpSet::default() } else { excluded.intersection(&aliased) },
+            bypass: excluded.intersection(&aliased),
             keep_address,
             cloak,
-            refused: Arc::new(refused.filter(|_| !sidecar).collect()),
+            refused: Arc::new(refused.collect()),
+        };
+        if snapshot.has_other_mesh(name) { self.beside_other_mesh(plan) } else { plan }
+    }
+
+    /// Narrows a plan for a pod whose other mesh sends each Service port to its Service, and carries the rest.
+    /// Only the other ports of an excluded ClusterIP go past it, since it would fail those.
+    fn beside_other_mesh(&self, plan: PodPlan) -> PodPlan {
+        let shadowed = plan.bypass.ranges().flat_map(|range| self.snapshot.services_in(range));
+        let shadowed: Vec<_> =
+            shadowed.filter(|(address, _)| self.snapshot.pod_at(*address).is_none()).collect();
+        let ports = shadowed.iter().flat_map(|(address, service)| {
+            service.ports.iter().map(|port| kernel_port(*address, port))
+        });
+        let alias = |port: Port| {
+            Some(Port {
+                address: self.config.aliases_of(port.address)?.service_alias(port.address),
+                ..port
+            })
+        };
+        PodPlan {
+            sidecar: true,
+            bypass: shadowed.iter().map(|(address, _)| IpNet::from(*address)).collect(),
+            // A call by Service alias would go round the other mesh.
+            refused: Arc::new(ports.clone().filter_map(alias).collect()),
+            pinned: Some(Arc::new(ports.collect())),
+            ..plan
         }
     }
 
     pub(crate) fn observed_pod(&self, name: &Name) -> PodPlan {
-        let sidecar = self.snapshot.pod(name).is_some_and(|pod| pod.sidecar);
+        let sidecar = self.snapshot.has_other_mesh(name);
         PodPlan { observed: true, sidecar, ..PodPlan::default() }
     }
 
@@ -190,7 +218,7 @@ impl Planner<'_> {
         BaseRules {
             node,
             aliases: self.aliases(),
-            pinned: self.ports.pinned.clone(),
+            pinned: plan.pinned.as_ref().unwrap_or(&self.ports.pinned).clone(),
             bypass: plan.bypass.ranges().collect(),
             refused: plan.refused.clone(),
             refuse_lookups: false,

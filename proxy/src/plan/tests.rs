@@ -213,7 +213,7 @@ proptest! {
                 (Disposition::PastKubeProxy, _) if !cloaked && model.kube_proxy_refuses(to, target) => Fate::Refused,
                 (Disposition::PastKubeProxy, _) => Fate::Network { to, masqueraded: !model.plan.keep_address.contains(to) },
                 // A flow for a Service that no proxy took must not reach the address's other owner.
-                (Disposition::KubeProxy, Fate::Network { .. }) if model.plan.bypass.contains(to) => Fate::Refused,
+                (Disposition::KubeProxy | Disposition::Sidecar, Fate::Network { .. }) if model.plan.bypass.contains(to) => Fate::Refused,
                 (Disposition::KubeProxy | Disposition::AsDialled | Disposition::Sidecar, unmeshed) => unmeshed,
             };
             prop_assert_eq!(&model.fate(POD, &[&model.base, &model.live], target), &wanted, "{:?} {:?}", target, verdict);

@@ -4,7 +4,7 @@
 
 use std::error::Error;
 
-use rhumb_capture::{LogRules, nft::Nftables};
+use rhumb_capture::{LogRules, PodNetwork, nft::Nftables};
 use rhumb_dataplane::FlowLogHandle;
 use rhumb_destination::Name;
 
@@ -25,6 +25,7 @@ impl FlowLogState {
         &mut self,
         pod: &Name,
         rules: LogRules,
+        network: PodNetwork,
         nftables: &mut Nftables,
         start_reader: impl FnOnce() -> Result<FlowLogHandle, Box<dyn Error>>,
     ) {
@@ -38,7 +39,7 @@ impl FlowLogState {
             }
         };
         let running = reader.and_then(|_reader| {
-            nftables.apply(rules.table())?;
+            nftables.apply_ruleset(network.log(rules))?;
             Ok(Self::Running { _reader, logs_outbound })
         });
         *self = running.unwrap_or_else(|error| {

@@ -3,14 +3,11 @@
 //! The same rules are enforced in two places. Workers check mTLS callers. Plaintext never meets the agent,
 //! so for that the rules are compiled to nftables.
 
-use std::{
-    io,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use rhumb_capture::{
-    DELIVERY_TABLE, INBOUND_TABLE, InboundRules, PlaintextFilter, accepting_table, close_accepted,
-    delivery_table, netlink, nft::Nftables, route_to_loopback,
+    DELIVERY_TABLE, INBOUND_TABLE, InboundRules, PlaintextFilter, PodNetwork, accepting_table,
+    close_accepted, close_masqueraded, delivery_table, nft::Nftables,
 };
 use rhumb_dataplane::{InboundConfig, InboundHandle, InboundPhase, Publisher, Workload};
 use rhumb_destination::{Decision, Inbound};
@@ -20,6 +17,7 @@ use super::{context::NodeContext, error::Error};
 
 pub(crate) struct InboundState {
     workload: Arc<Workload>,
+    pub(crate) network: PodNetwork,
     pub(crate) config: Publisher<InboundConfig>,
     /// None until the pod first accepts mTLS.
     listeners: Option<InboundHandle>,
@@ -30,11 +28,21 @@ pub(crate) struct InboundState {
 
 impl InboundState {
     /// Takes over whatever tables an earlier agent left in the pod.
-    pub(crate) fn new(workload: Arc<Workload>, nftables: &Nftables) -> Result<Self, Error> {
+    pub(crate) fn new(
+        workload: Arc<Workload>,
+        network: PodNetwork,
+        nftables: &Nftables,
+    ) -> Result<Self, Error> {
         let tables = nftables.tables()?;
         workload.has_delivery_table.store(tables.contains_key(DELIVERY_TABLE), Relaxed);
         let has_filter_table = tables.contains_key(INBOUND_TABLE);
-        Ok(Self { workload, config: Publisher::default(), listeners: None, has_filter_table })
+        Ok(Self {
+            workload,
+            network,
+            config: Publisher::default(),
+            listeners: None,
+            has_filter_table,
+        })
     }
 
     /// The rules that the workers go by.
@@ -83,7 +91,7 @@ impl InboundState {
         let filters = plaintext_filters(rules);
         self.has_filter_table |= rules.mode != MtlsMode::Off || !filters.is_empty();
         if self.has_filter_table {
-            nftables.apply(InboundRules { gates: filters }.table())?;
+            nftables.apply_ruleset(self.network.inbound(InboundRules { gates: filters }))?;
         }
         if self.workload.has_delivery_table.load(Relaxed) {
             nftables.apply(delivery_table())?;
@@ -105,15 +113,12 @@ impl InboundState {
         let handle = match &self.listeners {
             Some(handle) => handle,
             None => {
-                let listen = || -> io::Result<_> {
-                    route_to_loopback(&netlink::Socket::route()?, true)?;
-                    node.workers.serve_inbound(&self.workload, &self.config)
-                };
+                let listen = || node.workers.serve_inbound(&self.workload, &self.config);
                 let handle = self.workload.netns.run_in(&node.host_netns, listen)?;
                 self.listeners.insert(handle.map_err(Error::Listen)?)
             }
         };
-        Ok(nftables.apply(accepting_table(&handle.listeners))?)
+        Ok(nftables.apply_ruleset(self.network.accepting(&handle.listeners))?)
     }
 
     /// Removes the redirect, so that marked SYNs are refused. Open connections go on.
@@ -143,7 +148,18 @@ impl InboundState {
         let pod = &self.workload.name;
         let forbids =
             |source, port| matches!(rules.authorize(None, source, port), Decision::Refused(_));
-        match self.workload.netns.run_in(&node.host_netns, || close_accepted(forbids))? {
+        let direct = self.workload.netns.run_in(&node.host_netns, || close_accepted(forbids))?;
+        // The node is let in for its own calls, and not for those that it forwards under its address.
+        let strictly = Inbound { node_addresses: Vec::new(), ..rules.clone() };
+        let forbids =
+            |source, port| matches!(strictly.authorize(None, source, port), Decision::Refused(_));
+        let masqueraded = close_masqueraded(
+            &self.workload.netns,
+            &node.host_netns,
+            &rules.node_addresses,
+            forbids,
+        )?;
+        match direct.and_then(|count| Ok(count + masqueraded?)) {
             Ok(0) => {}
             Ok(count) => {
                 tracing::warn!(%pod, count, "closed plaintext connections that are now forbidden")

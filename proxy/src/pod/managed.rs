@@ -4,14 +4,15 @@
 //! I/O, and the lifecycle makes the decisions.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Instant,
 };
 
 use rhumb_capture::{
-    BASE_TABLE, BaseRules, DnsRules, LiveRules, LogRules, Netns, forget_closed, netlink,
+    BASE_TABLE, BaseRules, DnsRules, LiveRules, LogRules, Netns, OwnNetwork, PodNetwork,
+    forget_closed, netlink,
     nft::{Nftables, Ports},
     route_to_loopback,
 };
@@ -51,6 +52,10 @@ pub(crate) struct ManagedPod {
     pub(crate) bypassed: IpSet,
     pub(crate) inbound: InboundState,
     pub(crate) flow_log: FlowLogState,
+    pub(crate) own_network: OwnNetwork,
+    network: PodNetwork,
+    /// Numbers this agent's tables in the pod, and its flow log. No other agent there has the same number.
+    live_id: u16,
     nftables: Nftables,
     outbound: OutboundHandle,
     dns: Option<DnsHandle>,
@@ -75,15 +80,19 @@ impl ManagedPod {
         }
         let addresses = netns.addresses(host_netns)?;
         let mut nftables = netns.run_in(host_netns, Nftables::open)??;
+        let network = netns.run_in(host_netns, PodNetwork::current)?;
         let workload =
-            Arc::new(Workload::new(name.clone(), netns, &node.quota, node.peers.clone()));
+            Workload::new(name.clone(), netns, host_netns, &node.quota, node.peers.clone());
+        let workload = Arc::new(workload.map_err(Error::Listen)?);
         workload.addresses.store(addresses.into());
-        let outbound = workload
-            .netns
-            .run_in(host_netns, || node.workers.serve_outbound(&workload))?
-            .map_err(Error::Listen)?;
+        let listen = || {
+            route_to_loopback(&netlink::Socket::route()?, true)?;
+            node.workers.serve_outbound(&workload)
+        };
+        let outbound = workload.netns.run_in(host_netns, listen)?.map_err(Error::Listen)?;
         // A base table left by an earlier agent stays in force until it is replaced.
-        let is_adopted = nftables.tables()?.contains_key(BASE_TABLE);
+        let tables = nftables.tables()?;
+        let is_adopted = tables.contains_key(BASE_TABLE);
         if !is_adopted {
             nftables.apply(conntrack_only(node).table())?;
         }
@@ -94,8 +103,14 @@ impl ManagedPod {
         }
         let observer =
             FlowObserver::new(name.clone(), is_observed, node.taps.clone(), node.findings.clone());
-        Ok(Self {
-            inbound: InboundState::new(workload.clone(), &nftables)?,
+        let is_free = |id: &u16| !tables.keys().any(|name| name.ends_with(&format!("_{id}")));
+        let live_id =
+            std::iter::repeat_with(|| fastrand::u16(1024..)).find(is_free).unwrap_or_default();
+        let mut pod = Self {
+            inbound: InboundState::new(workload.clone(), network, &nftables)?,
+            own_network: OwnNetwork::default(),
+            network,
+            live_id,
             workload,
             mode,
             lifecycle,
@@ -109,7 +124,33 @@ impl ManagedPod {
             dns: None,
             observer: observer.into(),
             renewal: None,
-        })
+        };
+        pod.inspect_own_network(node);
+        Ok(pod)
+    }
+
+    /// Looks at what the pod has done to its own network. If that cannot be read, the last findings stand.
+    pub(crate) fn inspect_own_network(&mut self, node: &NodeContext) {
+        let has_addresses = !self.addresses().is_empty();
+        if let Err(error) = self.own_network.refresh(
+            &self.workload.netns,
+            &node.host_netns,
+            &self.nftables,
+            has_addresses,
+        ) {
+            tracing::debug!(pod = %self.name(), %error, "cannot read the pod's own rules");
+        }
+    }
+
+    /// Finds the pod's link to its node again, and returns whether its tables have to follow.
+    pub(crate) fn refresh_uplink(&mut self, node: &NodeContext) -> bool {
+        let found = self.workload.netns.run_in(&node.host_netns, PodNetwork::current);
+        let Some(network) = found.ok().filter(|network| *network != self.network) else {
+            return false;
+        };
+        self.network = network;
+        self.inbound.network = network;
+        true
     }
 
     pub(crate) fn name(&self) -> &Name {
@@ -217,9 +258,8 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         self.plan = plan.clone();
         let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
-        self.nftables.apply(
-            planner.live(plan, self.live_id(), &self.outbound.listeners, neighbours).table(),
-        )?;
+        let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
+        self.nftables.apply_ruleset(self.network.live(live))?;
         // A tap needs the names too. Where there is no overlap rule, capture changes no answer.
         let captures_dns =
             plan.captures_dns || (self.observer.is_active() && !planner.is_dns(self.name()));
@@ -229,9 +269,8 @@ impl ManagedPod {
             self.capture_dns(node)?;
         }
         let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
-        self.nftables.apply(
-            BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) }.table(),
-        )?;
+        let base = BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) };
+        self.nftables.apply_ruleset(self.network.base(base, plan.sidecar))?;
         self.set_bypass(plan.bypass.clone(), node)?;
         if captures_dns { Ok(()) } else { self.release_dns() }
     }
@@ -269,7 +308,7 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         self.lifecycle.advance(now, self.facts(planner));
         if self.lifecycle.holds_aliases() {
-            self.nftables.apply(planner.live(&self.plan, self.live_id(), &[], None).table())?;
+            self.nftables.apply(planner.live(&self.plan, self.live_id, &[], None).table())?;
         } else {
             self.remove_live_table()?;
         }
@@ -342,7 +381,7 @@ impl ManagedPod {
     }
 
     fn apply_flow_log(&mut self, rules: &Inbound, outbound: bool, node: &NodeContext) {
-        let id = self.live_id();
+        let id = self.live_id;
         let start_reader = || {
             let (workload, observer) = (self.workload.clone(), self.observer.clone());
             let serve = || {
@@ -351,23 +390,26 @@ impl ManagedPod {
             Ok(self.workload.netns.run_in(&node.host_netns, serve)??)
         };
         let log = LogRules { id, gates: plaintext_filters(rules), outbound };
-        self.flow_log.apply(&self.workload.name, log, &mut self.nftables, start_reader);
+        self.flow_log.apply(
+            &self.workload.name,
+            log,
+            self.network,
+            &mut self.nftables,
+            start_reader,
+        );
     }
 
     fn capture_dns(&mut self, node: &NodeContext) -> Result<(), Error> {
         let dns = match &self.dns {
             Some(dns) => dns,
             None => {
-                let serve = || {
-                    route_to_loopback(&netlink::Socket::route()?, true)?;
-                    node.workers.serve_dns(self.workload.clone(), self.observer.clone())
-                };
+                let serve = || node.workers.serve_dns(self.workload.clone(), self.observer.clone());
                 let dns = self.workload.netns.run_in(&node.host_netns, serve)?;
                 self.dns.insert(dns.map_err(Error::Dns)?)
             }
         };
         let rules = DnsRules { sidecar: self.plan.sidecar, ..dns.rules.clone() };
-        Ok(self.nftables.apply(rules.table())?)
+        Ok(self.nftables.apply_ruleset(self.network.dns(rules))?)
     }
 
     /// Records what a new base table bypasses, and forgets the closed connections to addresses that
@@ -386,14 +428,8 @@ impl ManagedPod {
     }
 
     fn remove_live_table(&mut self) -> Result<(), Error> {
-        self.nftables.remove(&LiveRules { id: self.live_id(), ..LiveRules::default() }.name())?;
+        self.nftables.remove(&LiveRules { id: self.live_id, ..LiveRules::default() }.name())?;
         Ok(())
-    }
-
-    /// Numbers this agent's tables in the pod. It is a port that the agent holds there, so no other
-    /// agent can have the same number.
-    fn live_id(&self) -> u16 {
-        self.outbound.listeners.first().map_or(0, SocketAddr::port)
     }
 }
 

@@ -162,7 +162,7 @@ fn install(tls: &TlsState, key: &Arc<CertifiedKey>, bundle: &TrustBundle) -> Res
 
 /// A new key with its certificate, and how long that has left.
 async fn sign(signer: &Signer, pod: &Name) -> Result<(Arc<CertifiedKey>, Duration), BoxError> {
-    let key = KeyPair::generate()?;
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let request = CertificateParams::default().serialize_request(&key)?;
     let chain = signer.sign(pod, request.der()).await?;
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());

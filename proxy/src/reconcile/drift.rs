@@ -44,6 +44,9 @@ pub(crate) fn check(reconciler: &mut Reconciler) -> Drift {
             pod.workload.addresses.store(addresses.into());
             drift.needs_reconcile = true;
         }
+        drift.needs_reconcile |= pod.refresh_uplink(context);
+        pod.inspect_own_network(context);
+        drift.needs_reconcile |= pod.own_network.is_sandboxed;
     }
     drift
 }

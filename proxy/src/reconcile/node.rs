@@ -107,10 +107,12 @@ impl NodeFirewall {
         self.nftables.apply(masquerade_table(destinations.ranges().collect()))
     }
 
+    /// `are_filters_current` says that no pod still has an earlier agent's plaintext filters.
     pub(crate) fn apply(
         &mut self,
         planner: &Planner<'_>,
         pods: &[NodePod<'_>],
+        are_filters_current: bool,
     ) -> Result<(), Error> {
         // Under IPVS an alias would lead to the Service. With no pods, the node refuses every alias.
         let aliased = if self.platform.unsupported == Some(Unsupported::Ipvs) { &[] } else { pods };
@@ -120,7 +122,11 @@ impl NodeFirewall {
             sets_window: self.can_set_window,
             ..planner.node(aliased, self.platform.kube_proxy_uses_iptables)
         };
-        self.nftables.apply(rules.table())
+        self.nftables.apply(if are_filters_current {
+            rules.table_with_refusals()
+        } else {
+            rules.table()
+        })
     }
 
     /// Why kube-proxy will refuse some of what these plans exclude, if it will.

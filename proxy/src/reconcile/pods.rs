@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
     time::Instant,
 };
 
@@ -23,6 +24,8 @@ pub(crate) struct PodSet {
     pub(crate) terminating: Vec<ManagedPod>,
     /// The pods that should be enrolled or observed and are not, with the reason.
     pub(crate) failures: BTreeMap<Name, String>,
+    /// The pods that turned out to have a network stack of their own, and their namespaces' paths.
+    pub(crate) sandboxed: BTreeMap<Name, PathBuf>,
     /// The pods, current or failed, that are only to be observed.
     pub(crate) observed: BTreeSet<Name>,
     /// The mode that each working pod has reached. A pod that is changing mode keeps its old one here
@@ -90,6 +93,18 @@ impl PodSet {
             Some(deadline) => unfinished_passes.contains(&deadline),
         };
         self.current.values().filter(must_wait).map(|pod| pod.name().clone()).collect()
+    }
+
+    /// Takes the pods that have turned out to have a network stack of their own out of those desired.
+    pub(crate) fn leave_out_sandboxed(&mut self, desired: &mut DesiredPods) {
+        let found = self.current.values().filter(|pod| pod.own_network.is_sandboxed);
+        self.sandboxed.extend(found.map(|pod| (pod.name().clone(), pod.path.clone())));
+        // A later pod of the same name has another path. gVisor's cannot be located by its address.
+        self.sandboxed.retain(|name, path| {
+            desired.located.get(name) == Some(path) || desired.unlocated.contains(name)
+        });
+        desired.located.retain(|name, _| !self.sandboxed.contains_key(name));
+        desired.unlocated.retain(|name| !self.sandboxed.contains_key(name));
     }
 
     /// Locates the desired pods whose addresses no longer tell where they are, by where they were.

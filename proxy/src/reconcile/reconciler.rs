@@ -349,6 +349,8 @@ impl Reconciler {
             bypassed: &pod.bypassed,
             inbound: None,
         });
-        self.node.apply(planner, &current.chain(former).collect::<Vec<_>>())
+        let has_old_filters =
+            self.pods.current.values().any(|pod| pod.is_adopted && pod.lifecycle.is_enrolling());
+        self.node.apply(planner, &current.chain(former).collect::<Vec<_>>(), !has_old_filters)
     }
 }

@@ -67,7 +67,7 @@ spec:
             runAsUser: 0
             privileged: false
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, SYS_ADMIN, DAC_OVERRIDE]}
+            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_BIND_SERVICE, NET_RAW, SYS_ADMIN, DAC_OVERRIDE]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: link, mountPath: /rhumb.d, readOnly: true}
