@@ -78,4 +78,5 @@ lint:
 	cargo fmt --all --check
 	cargo check --locked --workspace
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	pyflakes3 tests/cluster/*.py tests/e2e/fidelity/apps
 	shellcheck .ci/* tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh

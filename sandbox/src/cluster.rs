@@ -263,6 +263,17 @@ impl Cluster {
     }
 }
 
+impl Host {
+    /// Makes a container or virtual machine inside this pod, which routes for it.
+    pub fn guest(&self, name: &str, addresses: [IpAddr; 2]) -> Result<Self> {
+        let guest = Self::new(name, addresses)?;
+        self.sysctl("ipv4/ip_forward", "1")?;
+        self.sysctl("ipv6/conf/all/forwarding", "1")?;
+        plug(&guest, self, name)?;
+        Ok(guest)
+    }
+}
+
 /// Joins `host` to its gateway.
 fn plug(host: &Host, gateway: &Host, link: &str) -> Result<()> {
     host.join("eth0", gateway, link)?;

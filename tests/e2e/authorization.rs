@@ -16,6 +16,9 @@ use crate::{
 
 const PORTS: [u16; 2] = [APP.1, APP.1 + 1];
 
+pub const STRICT: &str =
+    "{kind: Namespace, metadata: {name: default, labels: {rhumb.dev/mtls: strict}}}";
+
 /// Whether a host is answered on each of the application's ports, in both families.
 fn reach(pair: &Pair, from: &Host) -> [bool; 2] {
     PORTS.map(|port| {
@@ -26,7 +29,7 @@ fn reach(pair: &Pair, from: &Host) -> [bool; 2] {
     })
 }
 
-fn policy(spec: &str) -> String {
+pub fn policy(spec: &str) -> String {
     format!(
         "{{apiVersion: rhumb.dev/v1alpha1, kind: AuthorizationPolicy, metadata: {{name: p, namespace: default}}, spec: {{{spec}}}}}"
     )
@@ -59,8 +62,20 @@ fn a_client_that_the_node_masquerades_is_not_taken_for_a_probe() {
     );
     run(&pair.cluster.node, "nft", &[&rules]);
     assert_eq!(pair.cluster.onprem.ask(Tcp, node_port), Answer::From("app".into(), node_port.ip()));
-    let _agent = pair.enrol(&["--mtls=strict"]);
-    assert_eq!(pair.cluster.onprem.ask(Tcp, node_port), Answer::Dropped);
+    let agent = pair.enrol(&[]);
+    let open = |from: &Host, to| {
+        let mut client = from.http(to).unwrap();
+        client.get("/").map(|_| client).unwrap()
+    };
+    let (mut outsider, mut probe) =
+        (open(&pair.cluster.onprem, node_port), open(&pair.cluster.node, pair.at(APP.1)));
+    pair.write(&agent, STRICT);
+    assert_eq!(outsider.get("/").unwrap_err().kind(), ConnectionReset);
+    assert_eq!(probe.get("/").unwrap().0, 200);
+
+    assert_eq!(pair.cluster.onprem.ask(Tcp, node_port), Answer::Refused);
+    eventually("it is counted", || pair.refusals(&agent, "plaintext") == 1);
+    assert!(agent.log().contains("plaintext on port 7000"));
     assert_eq!(pair.client.ask(Tcp, APP).to_string(), "app");
 }
 
@@ -188,9 +203,9 @@ fn strict_mode_holds_in_a_pod_that_the_next_agent_cannot_enrol() {
     let pair = Pair::new();
     drop(pair.enrol(&["--mtls=strict"]));
     assert_eq!(pair.plain.ask(Tcp, pair.at(APP.1)), Answer::Refused);
-    // The pod has no ephemeral port left for the agent's listener.
-    pair.app.ephemeral_ports(1).unwrap();
-    let _taken = pair.app.run(|| TcpListener::bind("0.0.0.0:20000")).unwrap();
+    // The pod has no loopback address for the agent's listener.
+    run(&pair.app, "ip", &["address", "delete", "127.0.0.1/8", "dev", "lo"]);
+
     let log = pair.cluster.scratch.path().join("next.log");
     let mut next = rhumb();
     next.args(["agent", "--node-name=node1", "--admin=127.0.0.1:0", "--mtls=strict"]);
@@ -200,4 +215,20 @@ fn strict_mode_holds_in_a_pod_that_the_next_agent_cannot_enrol() {
     let read = || fs::read_to_string(&log).unwrap();
     eventually("it has synced", || read().contains("synced"));
     assert_eq!(pair.plain.ask(Tcp, pair.at(APP.1)), Answer::Refused, "{}", read());
+}
+
+#[test]
+fn a_forbidden_connection_is_closed_though_its_listener_has_gone() {
+    let pair = Pair::new();
+    let open = |port: u16| {
+        let listener = pair.app.run(|| TcpListener::bind(("::", port))).unwrap();
+        (pair.plain.connect(pair.at(port)).unwrap(), accept(&listener))
+    };
+    let from_before_enrolment = open(9000);
+    let agent = pair.enrol(&[]);
+    let connections = [from_before_enrolment, open(9001), open(50_051)];
+    pair.write(&agent, STRICT);
+    for (client, _server) in &connections {
+        assert_eq!(ending(client), Some(ConnectionReset));
+    }
 }

@@ -106,6 +106,8 @@ fn an_open_connection_follows_the_endpoints_and_a_service_with_none_refuses() {
     rig.cluster.services[0].endpoints.clear();
     rig.publish();
     assert_eq!(rig.client.ask(Tcp, APP), Answer::Refused);
+    // The client keeps its own connection for as long as it likes, as it would with no mesh.
+    drop(client);
     eventually("pooled connections to removed endpoints close", || {
         run(&rig.backends[0], "ss", &["-Htn"]).is_empty()
     });

@@ -170,6 +170,13 @@ fn the_demo_runs_with_no_root_and_no_other_program_and_opens_a_shell() {
         row("  bar.onprem").ends_with("on-prem") && row("  foo.default").ends_with("foo"),
         "{text}"
     );
+    let is_cloaked = !text.contains("takes the cloak");
+    let readme = include_str!("../../README.md");
+    for shown in readme.lines().filter(|line| line.starts_with("  10.0.121.")).take(4) {
+        // Older kernels let the cloak work with no root, as the README says.
+        let cloaked = shown.replace("refused        refused", "refused        on-prem");
+        assert!(text.contains(if is_cloaked { &cloaked } else { shown }), "{shown}\n{text}");
+    }
     assert!(text.ends_with("foo 10.224.81.2\n"), "{text}");
     assert!(
         text.lines().all(|line| line.chars().count() <= 80 || line.contains("$RHUMB")),

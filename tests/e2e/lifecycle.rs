@@ -193,3 +193,42 @@ fn json_logs_have_a_line_with_each_connections_reason() {
     );
     assert_eq!(agent.get(&network.cluster, "/live").unwrap().0, 200);
 }
+
+#[test]
+fn a_stopping_agent_asks_the_cluster_that_it_was_given_about_its_daemon_set() {
+    use std::io::Write;
+
+    let network = overlap(KubeProxy::Iptables);
+    // Each API server gives one answer. In the default cluster the DaemonSet is gone.
+    let kubeconfig = |name: &str, status: u16, body: &'static str| {
+        let listener =
+            network.cluster.node.run(|| std::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let (path, address) =
+            (network.cluster.scratch.path().join(name), listener.local_addr().unwrap());
+        let text = format!(
+            "{{current-context: c, clusters: [{{name: c, cluster: {{server: 'http://{address}'}}}}], \
+             contexts: [{{name: c, context: {{cluster: c}}}}]}}"
+        );
+        std::fs::write(&path, text).unwrap();
+        thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                read_head(&stream);
+                write!(
+                    stream,
+                    "HTTP/1.1 {status} \r\nContent-Length: {}\r\n\r\n{body}",
+                    body.len()
+                )
+                .unwrap();
+            }
+        });
+        path
+    };
+    let mut command = rhumb();
+    command.env("KUBECONFIG", kubeconfig("default", 404, r#"{"kind": "Status", "code": 404}"#));
+    let given = kubeconfig("given", 200, r#"{"metadata": {"name": "agent"}}"#);
+    let flags = ["--daemon-set=rhumb-system/agent", "--kubeconfig", given.to_str().unwrap()];
+    let mut agent = Agent::start(command, &network.cluster, &[&network.client], &flags).unwrap();
+    agent.process.terminate().and_then(|()| agent.process.0.wait()).unwrap();
+    assert!(!agent.log().contains("cannot tell"), "{}", agent.log());
+    assert!(run(&network.cluster.node, "nft", &["list tables"]).contains("rhumb_node"));
+}

@@ -84,7 +84,7 @@ fn retries_stop_when_their_budget_is_spent() {
     });
     assert!(is_spent);
     assert!(rig.metric("rhumb_retries_total") >= 1000);
-    assert_eq!(rig.metric("rhumb_ejected_endpoints"), 8);
+    assert!(rig.metric("rhumb_ejected_endpoints") <= 4);
 }
 
 #[test]

@@ -285,3 +285,31 @@ fn silent_marked_connections_from_a_stranger_do_not_keep_mtls_callers_out() {
     let _held: Vec<_> = (0..25).map(|_| pair.forge(APP.1)).collect();
     assert_eq!(pair.client.ask(Tcp, pair.at(APP.1)).to_string(), "app");
 }
+
+#[test]
+fn agents_agree_on_x25519_and_sign_with_p256_and_a_p384_root_still_works() {
+    let mut pair = Pair::new();
+    pair.issuer = Issuer::on_curve(&pair.cluster, "older", "P-384");
+    let agent = pair.enrol(&[]);
+    assert_eq!(pair.client.ask(Tcp, APP).to_string(), "app");
+    assert_eq!(pair.handshakes(&agent), 1);
+    let told = openssl_client(&pair, &pair.issuer.presenting("other", 1));
+    assert!(
+        told.contains("Temp Key: X25519") && told.contains("Peer signing digest: SHA256"),
+        "{told}"
+    );
+
+    // With the receiver's redirect out of the way, the ClientHello reaches a listener.
+    let listener = pair.plain.run(|| TcpListener::bind("0.0.0.0:9")).unwrap();
+    let rules = format!(
+        "table ip tee {{ chain d {{ type nat hook prerouting priority -100; tcp dport 9 dnat to {}; }}; }}",
+        pair.plain.addresses[0]
+    );
+    run(&pair.cluster.node, "nft", &[&rules]);
+    let _client = pair.client.connect(pair.at(9)).unwrap();
+    let mut hello = [0; 2000];
+    let length = io::Read::read(&mut accept(&listener), &mut hello).unwrap();
+    // The key_share extension, with one share: 32 bytes of the group 0x001d.
+    let key_share = [0, 0x33, 0, 0x26, 0, 0x24, 0, 0x1d, 0, 0x20];
+    assert!(hello[..length].windows(key_share.len()).any(|part| part == key_share));
+}

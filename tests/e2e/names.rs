@@ -2,8 +2,7 @@
 
 use std::{
     fs,
-    io::copy,
-    net::{Shutdown, TcpListener, UdpSocket},
+    net::UdpSocket,
     process::{Command, Stdio},
     thread,
     time::Duration,
@@ -16,10 +15,10 @@ use rhumb_sandbox::{
 
 use crate::support::{applied, enrol, eventually, metric, overlap, rhumb, run};
 
-const FOO: &str = "foo.default.svc.cluster.local";
-const NAMESERVER: &str = "10.1.0.2";
-const DOMAIN: [&str; 2] = ["--external-domain", "onprem"];
-const EXCLUSION: [&str; 2] = ["--exclude-cidr", EXCLUDED];
+pub const FOO: &str = "foo.default.svc.cluster.local";
+pub const NAMESERVER: &str = "10.1.0.2";
+pub const DOMAIN: [&str; 2] = ["--external-domain", "onprem"];
+pub const EXCLUSION: [&str; 2] = ["--exclude-cidr", EXCLUDED];
 
 const RECORDS: &str = "\
 host-record=bar.onprem,10.0.121.215,fd00::121:215
@@ -28,6 +27,7 @@ host-record=web.default.svc.cluster.local,10.0.1.1
 host-record=headless.default.svc.cluster.local,10.0.121.215
 host-record=late.default.svc.cluster.local,10.0.121.216
 host-record=db.corp.example,10.0.121.215
+host-record=db.onprem,10.0.121.216
 host-record=far.onprem,10.1.0.2
 cname=by-name.default.svc.cluster.local,bar.onprem
 srv-host=_http._tcp.web.default.svc.cluster.local,web.default.svc.cluster.local,80
@@ -68,7 +68,7 @@ fn dig(pod: &Host, question: &str) -> String {
         .unwrap()
 }
 
-fn short(pod: &Host, question: &str) -> String {
+pub fn short(pod: &Host, question: &str) -> String {
     let text = dig(pod, &format!("+short {question}"));
     let mut lines: Vec<_> = text.lines().collect();
     lines.sort_unstable();
@@ -76,7 +76,7 @@ fn short(pod: &Host, question: &str) -> String {
 }
 
 /// Runs a program in a pod that has this resolv.conf.
-fn resolving(network: &Overlap, pod: &Host, resolv_conf: &str, program: &[&str]) -> String {
+pub fn resolving(network: &Overlap, pod: &Host, resolv_conf: &str, program: &[&str]) -> String {
     let file = network.cluster.scratch.path().join("resolv.conf");
     fs::write(&file, resolv_conf).unwrap();
     let script = [
@@ -345,60 +345,6 @@ fn an_alias_works_for_a_grace_period_after_its_pod_leaves() {
     assert_eq!(who(241, 80), "refused");
 }
 
-/// Redirects a pod's TCP as Linkerd and Istio do. It sends foo's ClusterIP straight to foo's pod,
-/// and passes on every address that it does not know.
-fn start_sidecar(pod: &Host, backend: std::net::IpAddr) {
-    let listener = pod.run(|| TcpListener::bind("127.0.0.1:4140")).unwrap();
-    let rules = "table ip sidecar { chain out { type nat hook output priority -100; meta mark 7 return; oif lo return; meta l4proto tcp redirect to :4140; }; }";
-    run(pod, "nft", &[rules]);
-    let relay = |(mut from, mut to): (std::net::TcpStream, std::net::TcpStream)| {
-        thread::spawn(move || (copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
-    };
-    pod.run(|| {
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let mut target =
-                    socket2::SockRef::from(&client).original_dst_v4().unwrap().as_socket().unwrap();
-                if target.ip() == std::net::IpAddr::from([10, 0, 121, 215]) {
-                    target.set_ip(backend);
-                }
-                let server =
-                    socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None)
-                        .unwrap();
-                server.set_mark(7).and_then(|()| server.connect(&target.into())).unwrap();
-                relay((client.try_clone().unwrap(), server.try_clone().unwrap().into()));
-                relay((server.into(), client));
-            }
-        })
-    });
-}
-
-#[test]
-fn a_pod_with_a_sidecar_gets_names_mended_and_nothing_else() {
-    let (mut network, _server) = company();
-    let pod = network.cluster.pod("shop/meshed").unwrap();
-    let manifest = "{kind: Pod, metadata: {name: meshed, namespace: shop}, spec: {initContainers: [{name: linkerd-proxy}]}}";
-    network.cluster.write_manifest("meshed.yaml", manifest).unwrap();
-    start_sidecar(&pod, [10, 224, 81, 4].into());
-    let both = || {
-        let conf = format!("nameserver {NAMESERVER}");
-        let answers = resolving(
-            &network,
-            &pod,
-            &conf,
-            &["curl", "-4sS", "bar.onprem", FOO, "web.default.svc.cluster.local"],
-        );
-        answers.lines().map(|line| line[..3].to_owned()).collect::<Vec<_>>()
-    };
-    assert_eq!(both(), ["foo", "foo", "web"]);
-    for rule in [DOMAIN, EXCLUSION] {
-        let agent = Agent::start(rhumb(), &network.cluster, &[&pod], &rule).unwrap();
-        assert_eq!(both(), ["on-", "foo", "web"]);
-        assert_eq!(short(&pod, "+tcp bar.onprem"), "241.0.121.215");
-        assert_eq!(metric(&agent, &network.cluster, "connections_total"), 0);
-    }
-}
-
 #[test]
 fn locality_names_are_answered_with_no_nameserver() {
     let network = overlap(KubeProxy::Iptables);
@@ -462,7 +408,12 @@ fn a_silent_nameserver_blocks_no_other_and_an_ipv6_link_local_one_still_answers(
     let Overlap { cluster, client, web, .. } = &network;
     let _silent = web[0].0.run(|| UdpSocket::bind("0.0.0.0:53")).unwrap();
     cluster.node.add_address("pod2", "fe80::1".parse().unwrap()).unwrap();
-    let _local = nameserver(&network, &cluster.node, "host-record=far.onprem,10.1.0.2\n");
+    let _local = nameserver(
+        &network,
+        &cluster.node,
+        "host-record=db.onprem,10.0.121.216
+host-record=far.onprem,10.1.0.2\n",
+    );
     let agent = enrol(&network, &DOMAIN);
     let socket = client.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     for sent in (100..=1200).step_by(100) {

@@ -252,7 +252,7 @@ impl Wire {
     }
 }
 
-fn encode(kind: u8, flags: u8, id: u32, payload: &[u8]) -> Vec<u8> {
+pub fn encode(kind: u8, flags: u8, id: u32, payload: &[u8]) -> Vec<u8> {
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &id.to_be_bytes(), payload]
         .concat()
 }

@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    MESHED, Stage,
-    frames::{Event, Heard, Wire, answer},
+    MESHED, Setup, Stage,
+    frames::{Event, Heard, Wire, answer, encode},
     http1::{GET, OK},
     http2::{CANCEL, reply, request},
     in_setups,
@@ -132,12 +132,12 @@ fn a_head_past_the_limit_gets_a_431_that_names_it() {
     });
 }
 
-fn http2(stream: TcpStream, end: End) -> (Wire, mpsc::Receiver<Heard>) {
+pub fn http2(stream: TcpStream, end: End) -> (Wire, mpsc::Receiver<Heard>) {
     let (sender, heard) = mpsc::channel();
     (Wire::open(stream, end, sender), heard)
 }
 
-fn next(heard: &mpsc::Receiver<Heard>) -> Event {
+pub fn next(heard: &mpsc::Receiver<Heard>) -> Event {
     heard.recv_timeout(PATIENCE).unwrap().2
 }
 
@@ -194,5 +194,44 @@ fn when_a_connection_is_lost_its_streams_are_reset_at_the_other_end() {
             lost.0.close();
             assert!(matches!(next(&other.1), Event::Reset(1..)));
         }
+    });
+}
+
+#[test]
+fn small_header_blocks_that_stand_for_large_ones_count_against_the_pods_limit() {
+    const ENHANCE_YOUR_CALM: u32 = 0xb;
+    in_setups([Setup::Client], 1, &["grpc"], |stage| {
+        let listener = stage.listen(0, 0);
+        let mut client = stage.connect(0);
+        client.set_read_timeout(Some(12 * PATIENCE)).unwrap();
+        let (_wire, heard) = http2(client.try_clone().unwrap(), End::Client);
+        let mut stalled_server = accept(&listener);
+        stalled_server.write_all(&encode(4, 0, 0, &[])).unwrap();
+        let peak = || {
+            let status =
+                std::fs::read_to_string(format!("/proc/{}/status", stage.agent().process.0.id()))
+                    .unwrap();
+            status
+                .split_once("VmHWM:")
+                .unwrap()
+                .1
+                .split_whitespace()
+                .next()
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
+        };
+        let before = peak();
+        // GET, http, `/`, and an authority that must be escaped. Then a 4,000-byte field that enters the table.
+        let target = b"\x82\x86\x84\x01\x03x/y";
+        let first = [&target[..], b"\x40\x01x\x7f\xa1\x1e", &[b'a'; 4000]].concat();
+        let later = [&target[..], &[0xbe; 60]].concat();
+        let blocks = std::iter::once(&first).chain(std::iter::repeat_n(&later, 4000));
+        let frames = blocks.zip((1..).step_by(2)).flat_map(|(block, id)| encode(1, 5, id, block));
+        client.write_all(&frames.collect::<Vec<_>>()).unwrap();
+        // They stand for 960 MB.
+        assert!(heard.iter().any(|(_, _, event)| event == Event::Reset(ENHANCE_YOUR_CALM)));
+        let grown = peak() - before;
+        assert!(grown < 700 << 10, "{grown} KiB");
     });
 }

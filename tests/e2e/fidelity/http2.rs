@@ -86,6 +86,26 @@ fn fields_and_bodies_pass_as_with_no_mesh() {
             "an odd path",
             ":method m-Search\n:scheme http\n:authority App:80\n:path //a/../%7e{|}?",
         ),
+        asks("a list as the authority", ":method GET\n:scheme http\n:authority a:1,b:2\n:path /"),
+        asks("an escape in the authority", ":method GET\n:scheme http\n:authority a%3A1\n:path /"),
+        asks("a path as the authority", ":method GET\n:scheme http\n:authority x/y\n:path /"),
+        asks(
+            "a query that is no URI",
+            ":method GET\n:scheme http\n:authority app\n:path /a b<`?q=\"<>#f",
+        ),
+        asks("https and no authority", ":method GET\n:scheme https\n:path /\nhost app"),
+        asks(
+            "control characters",
+            ":method GET\n:scheme http\n:authority a,b:1:2\n:path /\nx a\x01\x7f\nuser-agent \x02",
+        ),
+        asks(
+            "the field that carries those",
+            ":method GET\n:scheme http\n:authority app\n:path /\nrhumb-escaped 0401",
+        ),
+        asks(
+            "a long path that is no URI",
+            &format!(":method GET\n:scheme http\n:authority app\n:path /{}", "<".repeat(40_000)),
+        ),
         asks("a path in UTF-8", ":method GET\n:scheme http\n:authority app\n:path /é?é"),
         asks("the scheme https", ":method GET\n:scheme https\n:authority [fd00::1]:1\n:path /"),
         asks("a host and no authority", ":method GET\n:scheme http\n:path /\nhost app"),

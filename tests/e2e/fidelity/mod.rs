@@ -1,12 +1,18 @@
 //! The same exchange with and without the mesh, and a comparison of what both ends saw.
 
+mod applications;
 mod balancing;
+mod connections;
+mod conversations;
+mod evidence;
 mod frames;
 mod guards;
 mod http1;
 mod http2;
+mod known;
 mod load;
 mod network;
+mod options;
 mod programs;
 mod script;
 mod tcp;
@@ -108,9 +114,10 @@ impl Stage {
         listener
     }
 
-    /// Publishes the cluster, and waits until the agent has followed.
+    /// Publishes the cluster, and waits until the agent, if there is one, has followed.
     fn publish(&self) {
-        applied(self.agent(), &self.cluster, || self.cluster.publish().unwrap());
+        let publish = || self.cluster.publish().unwrap();
+        self.agent.as_ref().map_or_else(publish, |agent| applied(agent, &self.cluster, publish));
     }
 
     fn agent(&self) -> &Agent {

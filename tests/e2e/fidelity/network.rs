@@ -10,14 +10,13 @@ use std::{
 use socket2::{Domain, Socket, Type};
 
 use super::{MESHED, SETUPS, in_setups};
-use crate::support::{APP, Rig, accept, applied, carries, ending, eventually, run};
+use crate::support::{APP, Rig, accept, carries, ending, eventually, run};
 
 #[test]
 fn a_connect_that_fails_does_so_as_with_no_mesh() {
     let seen = in_setups(SETUPS, 1, &["main"], |stage| {
         stage.cluster.services[0].endpoints.clear();
-        let publish = || stage.cluster.publish().unwrap();
-        stage.agent.as_ref().map_or_else(publish, |agent| applied(agent, &stage.cluster, publish));
+        stage.publish();
         let silent =
             "table inet t { chain c { type filter hook input priority 0; tcp dport 2 drop; }; }";
         run(&stage.cluster.onprem, "nft", &[silent]);
@@ -27,16 +26,6 @@ fn a_connect_that_fails_does_so_as_with_no_mesh() {
     });
     let (refused, silent) = (ErrorKind::ConnectionRefused, ErrorKind::TimedOut);
     assert_eq!(seen, [[refused, silent, refused]; 3]);
-}
-
-#[test]
-fn a_pods_closed_port_refuses_or_under_mtls_resets() {
-    let seen = in_setups(SETUPS, 1, &["main"], |stage| {
-        let connected = stage.client.connect((stage.backends[0].addresses[0], 1));
-        connected.and_then(std::io::read_to_string).unwrap_err().kind()
-    });
-    let refused = ErrorKind::ConnectionRefused;
-    assert_eq!(seen, [refused, refused, ErrorKind::ConnectionReset]);
 }
 
 /// One test, since each part waits for the agent's first keepalive probe, up to 30 s after the last byte.

@@ -23,7 +23,7 @@ fn tool(name: &str) -> String {
 }
 
 /// Starts a server in the backend, and waits until it listens on port 7000.
-fn start(stage: &Stage, server: &mut Command) -> Process {
+pub fn start(stage: &Stage, server: &mut Command) -> Process {
     let backend = &stage.backends[0];
     let process = backend.spawn(server.stderr(Stdio::null())).unwrap();
     eventually("the server listens", || !run(backend, "ss", &["-Hltn", "sport = 7000"]).is_empty());
@@ -32,7 +32,7 @@ fn start(stage: &Stage, server: &mut Command) -> Process {
 
 /// Checks that the agent, if there is one, took connections and carried them as this protocol.
 #[track_caller]
-fn carried_as(stage: &Stage, protocol: &str) {
+pub fn carried_as(stage: &Stage, protocol: &str) {
     if stage.setup != Setup::NoMesh {
         assert!(metric(stage.agent(), &stage.cluster, &format!("protocol=\"{protocol}\"")) > 0);
         let handshakes = metric(stage.agent(), &stage.cluster, "handshakes_total");

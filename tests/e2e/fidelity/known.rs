@@ -1,0 +1,143 @@
+//! The differences from no mesh that docs/testing.md lists, other than those that `guards` and the
+//! conformance suite show. Each test is here so that the list stays true.
+
+use std::{
+    fs,
+    io::{ErrorKind, Read, Write},
+    net::SocketAddr,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use rhumb_sandbox::{CELLS, EXCLUDED, KubeProxy};
+use socket2::SockRef;
+
+use super::{
+    SETUPS,
+    applications::python,
+    frames::Event,
+    guards::{http2, next},
+    http1::{GET, OK},
+    http2::{reply, request},
+    in_setups,
+    script::End,
+};
+use crate::support::{accept, carries, enrol, eventually, expect, overlap, read_head, run};
+
+#[test]
+fn a_connect_succeeds_and_is_then_reset_where_nobody_listens() {
+    let seen = in_setups(SETUPS, 1, &["main"], |stage| {
+        let end = |to: SocketAddr| {
+            stage.client.connect(to).and_then(std::io::read_to_string).unwrap_err().kind()
+        };
+        [stage.service(0), (stage.backends[0].addresses[0], 1).into()].map(end)
+    });
+    let (refused, reset) = (ErrorKind::ConnectionRefused, ErrorKind::ConnectionReset);
+    assert_eq!(seen, [[refused, refused], [reset, refused], [reset, reset]]);
+}
+
+#[test]
+fn a_server_keeps_an_http1_connection_after_its_client_has_closed_and_sees_another_port() {
+    let seen = in_setups(SETUPS, 1, &["http"], |stage| {
+        let listener = stage.listen(0, 0);
+        let mut client = stage.connect(0);
+        client.write_all(GET.as_bytes()).unwrap();
+        let mut server = accept(&listener);
+        read_head(&server);
+        server.write_all(OK.as_bytes()).unwrap();
+        expect(&client, OK);
+        let has_same_port =
+            server.peer_addr().unwrap().port() == client.local_addr().unwrap().port();
+        drop(client);
+        server.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+        (has_same_port, server.read(&mut [0]).is_ok())
+    });
+    assert_eq!(seen, [(true, true), (false, false), (false, false)]);
+}
+
+#[test]
+fn a_clients_user_timeout_does_not_see_past_the_agent() {
+    let seen = in_setups(SETUPS, 1, &["tcp"], |stage| {
+        let listener = stage.listen(0, 0);
+        let (mut client, server) = (stage.connect(0), accept(&listener));
+        carries(&client, &server, "hello");
+        SockRef::from(&client).set_tcp_user_timeout(Some(Duration::from_millis(500))).unwrap();
+        run(
+            &stage.backends[0],
+            "nft",
+            &["table inet t { chain c { type filter hook input priority 0; drop; }; }"],
+        );
+        client.write_all(b"anyone?").unwrap();
+        client.set_read_timeout(Some(Duration::from_secs(4))).unwrap();
+        client.read(&mut [0]).unwrap_err().kind()
+    });
+    assert_eq!(seen, [ErrorKind::TimedOut, ErrorKind::WouldBlock, ErrorKind::WouldBlock]);
+}
+
+#[test]
+fn active_ftp_and_tftp_fail_under_an_overlap_rule_and_passive_ftp_works() {
+    let network = overlap(KubeProxy::Iptables);
+    let (onprem, folder) =
+        (&network.cluster.onprem, network.cluster.scratch.path().to_str().unwrap());
+    let host = std::net::Ipv4Addr::from(CELLS[2].address);
+    fs::write(format!("{folder}/file"), "content").unwrap();
+    let _ftp = onprem
+        .spawn(python(&format!("-m pyftpdlib -p 21 -d {folder}")).stderr(Stdio::null()))
+        .unwrap();
+    let mut tftp = Command::new("dnsmasq");
+    tftp.args(["--no-daemon", "-C/dev/null", "--port=0", "--enable-tftp", "--tftp-root", folder]);
+    let _tftp = onprem.spawn(tftp.stderr(Stdio::null())).unwrap();
+    eventually("both listen", || {
+        run(onprem, "ss", &["-Hltun", "sport = 21 or sport = 69"]).contains(":21 ")
+    });
+    let fetched = || {
+        [("ftp", "--ftp-pasv"), ("ftp", "-P-"), ("tftp", "-s")].map(|(scheme, mode)| {
+            let mut curl = Command::new("curl");
+            curl.args(["-sm5", "--noproxy", "*", mode, &format!("{scheme}://{host}/file")]);
+            network.client.output(&mut curl).unwrap().stdout == b"content"
+        })
+    };
+    assert_eq!(fetched(), [true; 3]);
+    let _agent = enrol(&network, &["--exclude-cidr", EXCLUDED]);
+    assert_eq!(fetched(), [true, false, false]);
+}
+
+#[test]
+fn a_socket_with_one_of_rhumbs_own_marks_does_not_get_through() {
+    let seen = in_setups(SETUPS, 1, &["tcp"], |stage| {
+        let socket = stage
+            .client
+            .run(|| socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None))
+            .unwrap();
+        socket.set_mark(0x3000).unwrap();
+        let to = SocketAddr::new(stage.backends[0].addresses[0], 9);
+        let _listener = stage.backends[0].run(|| std::net::TcpListener::bind(to)).unwrap();
+        socket.connect_timeout(&to.into(), Duration::from_secs(2)).is_ok()
+    });
+    assert_eq!(seen[..2], [true, false]);
+}
+
+#[test]
+fn a_pods_own_rule_against_a_services_address_does_not_see_the_call() {
+    let seen = in_setups(SETUPS, 1, &["tcp"], |stage| {
+        let (_listener, to) = (stage.listen(0, 0), stage.service(0));
+        let chain = format!("type filter hook output priority 0; ip daddr {} reject;", to.ip());
+        run(&stage.client, "nft", &[&format!("table inet t {{ chain c {{ {chain} }}; }}")]);
+        stage.client.connect(to).is_ok()
+    });
+    assert_eq!(seen, [false, true, true]);
+}
+
+#[test]
+fn a_control_character_in_an_http2_response_resets_its_stream() {
+    let seen = in_setups(SETUPS, 1, &["grpc"], |stage| {
+        let listener = stage.listen(0, 0);
+        let (client, heard) = http2(stage.connect(0), End::Client);
+        let (server, asked) = http2(accept(&listener), End::Server);
+        client.send(1, &request("POST", "", true));
+        next(&asked);
+        server.send(1, &reply(200, "x a\x01", true));
+        matches!(next(&heard), Event::Reset(_))
+    });
+    assert_eq!(seen, [false, true, true]);
+}
