@@ -2,6 +2,7 @@
 
 mod balancing;
 mod baselines;
+mod bystander;
 mod chart;
 mod client;
 mod cpus;
@@ -68,6 +69,7 @@ enum Work {
     IdleConnections(Mode),
     Resident { pods: usize },
     BadBackend { delay_millis: u64, status: u16 },
+    Bystander,
     Lookups,
 }
 
@@ -79,6 +81,7 @@ fn cases() -> Vec<(String, Work)> {
         ("resident-100", Work::Resident { pods: 100 }),
         ("backend-slow", Work::BadBackend { delay_millis: 50, status: 200 }),
         ("backend-503", Work::BadBackend { delay_millis: 0, status: 503 }),
+        ("backend-busy", Work::Bystander),
         ("lookups", Work::Lookups),
     ];
     let traffic = Traffic::all().into_iter().map(|(name, traffic)| (name, Work::Traffic(traffic)));
@@ -117,6 +120,7 @@ fn run(args: &Args) -> Result<()> {
             Work::BadBackend { delay_millis, status } => {
                 balancing::measure(&plan, Duration::from_millis(delay_millis), status)
             }
+            Work::Bystander => bystander::measure(&plan),
             Work::Lookups => lookups::measure(&plan),
         };
         results

@@ -3,8 +3,8 @@
 use Figure::{Absolute, AddedP99, Against};
 
 use crate::results::{
-    Case, DIRECT, HAPROXY,
-    Metric::{self, Cpu, KibEach, Mib, P50, Rate, Share},
+    Case, DIRECT, DNAT, HAPROXY,
+    Metric::{self, Cpu, KibEach, Mib, P50, P90, Rate, Share},
     RHUMB, Spread,
 };
 
@@ -37,7 +37,7 @@ const fn target(
 const CPU: Figure = Against(HAPROXY, Cpu);
 
 #[rustfmt::skip]
-pub const TARGETS: [Target; 18] = [
+pub const TARGETS: [Target; 19] = [
     target("External, inside the Service range: round trip against direct", "external", Against(DIRECT, P50), 1.25, 1.1),
     // An idle agent still checks its tables, so "no CPU" is a hundredth of what any proxy takes.
     target("The same: agent's CPU against HAProxy's", "external", CPU, 0.01, 0.01),
@@ -57,6 +57,7 @@ pub const TARGETS: [Target; 18] = [
     target("Resident memory, idle, 100 pods", "resident-100", Absolute(Mib, " MiB"), 30.0, 20.0),
     target("Requests to one backend of five that is 50 ms slower", "backend-slow", Absolute(Share, "%"), 0.5, 0.1),
     target("Requests to one that answers 503 at once", "backend-503", Absolute(Share, "%"), 0.1, 0.01),
+    target("Beside another pod's failing route: p90 against DNAT", "backend-busy", Against(DNAT, P90), 1.5, 1.0),
 ];
 
 impl Target {
