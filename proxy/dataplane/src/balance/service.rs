@@ -82,17 +82,7 @@ impl ServiceBalancer {
         let backends = [Backend { address, uid: Uid::default() }].into();
         let endpoint_set =
             ArcSwap::from_pointee(EndpointSet { options, backends, endpoints: OnceLock::new() });
-        let (carried_http, servers_greet, stats, baseline) = Default::default();
-        Self {
-            service: Name::default(),
-            address,
-            carried_http,
-            servers_greet,
-            endpoint_set,
-            stats,
-            baseline,
-            series: None,
-        }
+        Self { endpoint_set, ..Self::new(Name::default(), address, None) }
     }
 
     /// The endpoints that it has now.
