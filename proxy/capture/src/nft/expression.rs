@@ -201,9 +201,7 @@ impl Compiler<'_> {
                 code.load_meta(MetaKeys::Priority, REGISTER).equals(&priority.to_ne_bytes())
             }
             Extension::TcpOption(kind) => code.load_has_tcp_option(*kind).equals(&[1]),
-            Extension::Untracked => {
-                ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).differs(&[0; 4])
-            }
+            Extension::Tracked => ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).equals(&[0; 4]),
             Extension::Translated => ct_bits(code, CtKeys::Status, CT_STATUS_DNAT).differs(&[0; 4]),
             Extension::OriginalPorts(ports) => code
                 .load_original_ct(CtKeys::ProtoDst)

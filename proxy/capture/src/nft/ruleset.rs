@@ -41,8 +41,8 @@ pub(crate) enum Extension {
     Priority(u32),
     /// It has this TCP option.
     TcpOption(u8),
-    /// A rule has hidden it from conntrack.
-    Untracked,
+    /// No rule has hidden it from conntrack.
+    Tracked,
     /// Its flow's destination has been translated.
     Translated,
     /// Its flow was for one of these ports before any translation.

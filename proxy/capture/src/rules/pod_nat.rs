@@ -117,6 +117,8 @@ impl PodNetwork {
             [Match::ReplyInZone(DELIVERY_ZONE), Match::NotLocal],
         ];
         let divert = divert.map(|when| Rule(when.into(), Action::Mark(LOOPBACK_MARK)));
+        // What the pod sends to itself is routed already, and need not pay for a look at the routes.
+        ruleset.lead("divert_translated", &[Match::FromLoopback], &[], Action::Accept);
         ruleset.table.chains.push(Chain::new(
             "divert_translated",
             Hook::FilterPrerouting,

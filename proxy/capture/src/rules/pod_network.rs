@@ -148,6 +148,7 @@ impl PodNetwork {
             BEFORE_RAW,
             divert,
         ));
+        ruleset.lead("deliver", &[Match::NotMark(LOOPBACK_MARK)], &[], Action::Accept);
         for to in listeners {
             let when = [&[Match::Mark(LOOPBACK_MARK)], &lookup(TCP)[..]].concat();
             ruleset.lead("deliver", &when, &[], Action::Deliver(to));
@@ -190,19 +191,17 @@ impl PodNetwork {
         let mut ranges: Vec<_> = ranges.collect();
         ranges.sort_by_key(|range| *range.start());
         ruleset.table.ranges.push(("aliases".into(), ranges));
-        let untracked = [Extension::Untracked];
-        ruleset.lead("track", &[Match::Mark(LOOPBACK_MARK)], &[], Action::Accept);
-        ruleset.lead("track", &[Match::ToSet("bypass".into())], &untracked, Action::Zone(0));
-        ruleset.lead(
-            "track_replies",
-            &[Match::FromSet("aliases".into())],
-            &untracked,
-            Action::Zone(0),
-        );
-        for (name, hook) in
-            [("track", Hook::FilterOutput), ("track_replies", Hook::FilterPrerouting)]
-        {
-            ruleset.table.chains.push(Chain::new(name, hook, BEFORE_CONNTRACK, Vec::new()));
+        let calls = vec![
+            Rule(vec![Match::Mark(LOOPBACK_MARK)], Action::Accept),
+            Rule(vec![Match::ToSet("bypass".into())], Action::Zone(0)),
+        ];
+        let replies = vec![Rule(vec![Match::FromSet("aliases".into())], Action::Zone(0))];
+        for (name, hook, rules) in [
+            ("track", Hook::FilterOutput, calls),
+            ("track_replies", Hook::FilterPrerouting, replies),
+        ] {
+            ruleset.lead(name, &[], &[Extension::Tracked], Action::Accept);
+            ruleset.table.chains.push(Chain::new(name, hook, BEFORE_CONNTRACK, rules));
         }
     }
 }
