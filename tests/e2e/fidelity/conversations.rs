@@ -91,6 +91,8 @@ fn reply(path: &str, manner: &str) -> String {
 
 fn serve(mut stream: TcpStream, served: &Mutex<BTreeMap<String, usize>>) -> Option<()> {
     let pause = |millis| thread::sleep(Duration::from_millis(millis));
+    // Otherwise an abort discards a reply that is waiting for an ACK, with no mesh too, and only sometimes.
+    stream.set_nodelay(true).ok()?;
     loop {
         let head = read_head(&stream)?;
         let path = head.split(' ').nth(1)?;
