@@ -1,19 +1,20 @@
-//! The differences from no mesh that docs/testing.md lists, other than those that `guards` and the
-//! conformance suite show. Each test is here so that the list stays true.
+//! The differences from no mesh that docs/testing.md lists, other than those that `guards`, `connections`
+//! and the conformance suite show. Each test is here so that the list stays true.
 
 use std::{
     fs,
     io::{ErrorKind, Read, Write},
     net::SocketAddr,
     process::{Command, Stdio},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use rhumb_sandbox::{CELLS, EXCLUDED, KubeProxy};
 use socket2::SockRef;
 
 use super::{
-    SETUPS,
+    MESHED, SETUPS,
     applications::python,
     frames::Event,
     guards::{http2, next},
@@ -22,7 +23,7 @@ use super::{
     in_setups,
     script::End,
 };
-use crate::support::{accept, carries, enrol, eventually, expect, overlap, read_head, run};
+use crate::support::{accept, carries, ending, enrol, eventually, expect, overlap, read_head, run};
 
 #[test]
 fn a_connect_succeeds_and_is_then_reset_where_nobody_listens() {
@@ -140,4 +141,42 @@ fn a_control_character_in_an_http2_response_resets_its_stream() {
         matches!(next(&heard), Event::Reset(_))
     });
     assert_eq!(seen, [false, true, true]);
+}
+
+#[test]
+fn a_servers_close_of_an_idle_http1_connection_comes_late() {
+    in_setups(MESHED, 1, &["http"], |stage| {
+        let (listener, mut client) = (stage.listen(0, 0), stage.connect(0));
+        client.write_all(GET.as_bytes()).unwrap();
+        let server = accept(&listener);
+        read_head(&server);
+        carries(&server, &client, OK);
+        thread::sleep(Duration::from_secs(1));
+        let closed_at = Instant::now();
+        drop(server);
+        assert_eq!(ending(&client), None);
+        assert!(closed_at.elapsed() >= Duration::from_millis(400));
+    });
+}
+
+#[test]
+fn http2_fields_of_one_name_are_brought_together() {
+    const HEADERS: u8 = 1;
+    let seen = in_setups(SETUPS, 1, &["grpc"], |stage| {
+        let listener = stage.listen(0, 0);
+        let (client, _heard) = http2(stage.connect(0), End::Client);
+        client.send(1, &request("GET", "x-a 1\nx-b 2\nx-a 3", true));
+        let mut server = accept(&listener);
+        server.read_exact(&mut [0; 24]).unwrap();
+        let (mut head, mut payload) = ([0; 9], Vec::new());
+        while head[3] != HEADERS {
+            server.read_exact(&mut head).unwrap();
+            payload.resize(head[2].into(), 0);
+            server.read_exact(&mut payload).unwrap();
+        }
+        let fields = loona_hpack::Decoder::new().decode(&payload).unwrap();
+        let values = fields.into_iter().filter(|(name, _)| name.starts_with(b"x-"));
+        String::from_utf8(values.flat_map(|(_, value)| value).collect()).unwrap()
+    });
+    assert_eq!(seen, ["123", "132", "132"]);
 }
