@@ -201,3 +201,28 @@ fn the_agent_holds_no_port_that_an_application_may_listen_on() {
         }
     });
 }
+
+#[test]
+fn options_hold_for_a_client_whose_port_is_in_use_towards_another_service() {
+    in_setups(SETUPS, 1, &["tcp", "tcp"], |stage| {
+        (0..2).for_each(|n| serve_callers_address(stage, n));
+        for (family, field) in ["ip", "ip6"].into_iter().enumerate() {
+            // Both flows are redirected to one listener, so the kernel gives the second another source port.
+            let local = SocketAddr::new(stage.client.addresses[family], 20_000).into();
+            let _open = [0, 1].map(|n| {
+                let dscp = 45 + n as u32;
+                let set = |socket: &Socket| {
+                    socket.set_reuse_address(true)?;
+                    [Socket::set_tos_v4, Socket::set_tclass_v6][family](socket, dscp << 2)?;
+                    socket.bind(&local)
+                };
+                let to =
+                    (twin(stage.cluster.services[n].cluster_ip)[family], stage.service(n).port());
+                let mut client = None;
+                let call = || _ = ask(client.insert(connect(stage, to.into(), set).unwrap()));
+                assert!(sends(&stage.client, &format!("{field} dscp {dscp}"), call), "{to:?}");
+                client
+            });
+        }
+    });
+}

@@ -19,6 +19,8 @@ use netlink_bindings::{
 
 use super::{request::Request, socket::Socket};
 
+/// `IPCTNL_MSG_CT_GET`.
+const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 /// netlink-bindings has no operation for `IPCTNL_MSG_CT_DELETE`.
 const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
 /// That state, as `/proc/net/tcp` prints it.
@@ -83,6 +85,30 @@ pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
         })
     };
     Ok(entries.iter().filter_map(tracked).collect())
+}
+
+/// A connection as its client sees it, given how its server does. `socket` is one for netfilter.
+pub(crate) fn dialled(socket: &Socket, Ends { client, server }: Ends) -> io::Result<Ends> {
+    let family = if client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
+    let mut payload = Nfgenmsg { nfgen_family: family, ..Nfgenmsg::new() }.as_slice().to_vec();
+    let addresses = PushConntrackAttrs::new(&mut payload).nested_tuple_reply().nested_tuple_ip();
+    let addresses = match (server.ip(), client.ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => addresses.push_ip_v4_src(from).push_ip_v4_dst(to),
+        (IpAddr::V6(from), IpAddr::V6(to)) => addresses.push_ip_v6_src(from).push_ip_v6_dst(to),
+        _ => return Err(io::ErrorKind::InvalidInput.into()),
+    };
+    addresses
+        .end_nested()
+        .nested_tuple_proto()
+        .push_proto_num(libc::IPPROTO_TCP as u8)
+        .push_proto_src_port(server.port())
+        .push_proto_dst_port(client.port())
+        .end_nested()
+        .end_nested();
+    let mut request = Request::default();
+    request.message(GET, 0, &payload, |m| m);
+    let ends = |entry: &Vec<u8>| tcp_flow(OpGetDump::decode_reply(entry).1.get_tuple_orig().ok()?);
+    socket.call(&request)?.first().and_then(ends).ok_or(io::ErrorKind::NotFound.into())
 }
 
 fn deletion(family: u8, tuple: IterableTupleAttrs<'_>) -> Request {

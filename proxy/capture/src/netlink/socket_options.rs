@@ -15,6 +15,7 @@ use netlink_bindings::{
 };
 
 use super::{
+    conntrack::{Ends, dialled},
     request::{Request, octets},
     socket::Socket,
 };
@@ -36,6 +37,7 @@ const DSCP_BITS: u8 = 0xfc;
 #[derive(Debug)]
 pub struct SocketInspector {
     socket: Mutex<Socket>,
+    conntrack: Mutex<Socket>,
     network: PodNetwork,
 }
 
@@ -60,7 +62,23 @@ pub struct SocketOptions {
 impl SocketInspector {
     /// For the calling thread's namespace.
     pub fn open() -> io::Result<Self> {
-        Ok(Self { socket: Socket::diagnostics()?.into(), network: PodNetwork::current() })
+        Ok(Self {
+            socket: Socket::diagnostics()?.into(),
+            conntrack: Socket::netfilter()?.into(),
+            network: PodNetwork::current(),
+        })
+    }
+
+    /// The own address of the socket that was redirected to `listener`, which sees it as `peer`.
+    ///
+    /// Their ports differ if a connection to somewhere else was redirected from the same port.
+    pub fn redirected_client(
+        &self,
+        peer: SocketAddr,
+        listener: SocketAddr,
+    ) -> io::Result<SocketAddr> {
+        let socket = self.conntrack.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(dialled(&socket, Ends { client: peer, server: listener })?.client)
     }
 
     /// The options of the socket that is connected from `local` to `remote`.

@@ -85,8 +85,12 @@ impl AppSockets {
         };
         let is_only_address =
             addresses.iter().filter(|own| own.is_ipv4() == source.is_ipv4()).eq([&source.ip()]);
+        // Conntrack is asked only when it must be, since it seldom changes a port.
+        let options = self
+            .options(source, dialled)
+            .or_else(|| self.options(self.own_address(client)?, dialled));
         let profile = SocketProfile {
-            options: self.options(source, dialled),
+            options: options.unwrap_or_default(),
             source: (!is_only_address).then_some(source.ip()),
             has_privileged_port: source.port() < PRIVILEGED_PORTS.end,
             hop_limit: hop_limit
@@ -99,19 +103,27 @@ impl AppSockets {
 
     /// Gives `wire` what can still be changed of the options of the socket from `local` to `remote`.
     pub(crate) fn copy_current(&self, local: SocketAddr, remote: SocketAddr, wire: &Socket) {
+        let Some(options) = self.options(local, remote) else { return };
         // The connection works without them.
-        let _ = set_changeable(&self.options(local, remote), wire.tcp.get_ref(), remote);
+        let _ = set_changeable(&options, wire.tcp.get_ref(), remote);
     }
 
-    /// Only what is not the default. A socket that has closed already has none.
-    fn options(&self, local: SocketAddr, remote: SocketAddr) -> SocketOptions {
-        let mut options = self.inspector.options(local, remote).unwrap_or_default();
+    /// The address that the application's end of `client` has, before the redirect's translation.
+    pub(crate) fn own_address(&self, client: &Socket) -> Option<SocketAddr> {
+        self.inspector
+            .redirected_client(client.tcp.peer_address()?, client.tcp.local_address()?)
+            .ok()
+    }
+
+    /// Only what is not the default. None if there is no such socket.
+    fn options(&self, local: SocketAddr, remote: SocketAddr) -> Option<SocketOptions> {
+        let mut options = self.inspector.options(local, remote).ok()?;
         if options.congestion == self.default_congestion {
             options.congestion = Vec::new();
         }
         let eager = options.next_keepalive.filter(|time| *time < EAGER_KEEPALIVE);
         options.next_keepalive = eager.map(|time| Duration::from_secs(time.as_secs() + 1));
-        options
+        Some(options)
     }
 }
 

@@ -150,7 +150,7 @@ pub(crate) fn following_options<T>(
     server: &Socket,
     relay: impl Future<Output = T>,
 ) -> impl Future<Output = T> {
-    let ends = || Some((client.tcp.peer_address()?, connection.dialled));
+    let ends = || Some((connection.pod.workload.sockets.own_address(client)?, connection.dialled));
     alongside(relay, move || follow_options(&connection.pod.workload.sockets, ends, server))
 }
 
