@@ -115,7 +115,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 /// Every source of findings is read here. Whatever else is asked adds to `Report::findings`.
 fn gather(args: &Args) -> anyhow::Result<Report> {
     let (mut settings, mut hosts) =
-        (args.policy.settings()?, args.inventory.hosts(Host::read_with_leftovers)?);
+        (args.policy.settings()?, args.inventory.hosts(Host::read_with_unparsed)?);
     settings.masquerade = args.policy.masquerade_config.as_deref().map(Masquerade::read);
     let progress = Progress::new();
     let inventory = args.inventory.inventory(

@@ -58,7 +58,7 @@ pub fn check(
         mode: mode.or_else(|| data_plane::mode(inventory)),
     };
     let matters = |host: &&Host| {
-        !host.is_leftover
+        !host.is_unparsed
             || host.range.is_some_and(|range| {
                 context.service_ranges.contains(range.addr()) && !context.is_too_wide(range)
             })

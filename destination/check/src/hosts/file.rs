@@ -9,21 +9,21 @@ use rhumb_destination_core::{input, input::Error};
 
 use super::{
     host::{Found, Host, LineError},
-    json, leftovers,
-    leftovers::Comments,
-    list, table, zone,
+    json, list, table, unparsed,
+    unparsed::Comments,
+    zone,
 };
 
 impl Host {
     /// Reads a file in any of the formats. `-` is standard input.
     pub fn read(path: &Path) -> Result<Vec<Self>, Error> {
-        let mut hosts = Self::read_with_leftovers(path)?;
-        hosts.retain(|host| !host.is_leftover);
+        let mut hosts = Self::read_with_unparsed(path)?;
+        hosts.retain(|host| !host.is_unparsed);
         Ok(hosts)
     }
 
     /// Like [`Self::read`], and adds the addresses that the file has outside the fields that are understood.
-    pub fn read_with_leftovers(path: &Path) -> Result<Vec<Self>, Error> {
+    pub fn read_with_unparsed(path: &Path) -> Result<Vec<Self>, Error> {
         let fail = |line, cause: String| Error::in_file(path, line, cause);
         let bytes = if path == Path::new("-") { read_input() } else { input::read(path) };
         let bytes = bytes.map_err(|error| fail(None, error.to_string()))?;
@@ -42,10 +42,10 @@ impl Host {
             };
             return Err(fail(None, cause.into()));
         }
-        found.extend(leftovers::find(&text, comments, &found));
+        found.extend(unparsed::find(&text, comments, &found));
         let located = |(line, host): Found| {
             let remark =
-                if host.is_leftover { " (outside the fields that were understood)" } else { "" };
+                if host.is_unparsed { " (outside the fields that were understood)" } else { "" };
             Self { source: format!("{}:{line}{remark}", path.display()), ..host }
         };
         Ok(found.into_iter().map(located).collect())

@@ -28,7 +28,7 @@ pub struct Host {
     /// Whether it is only a range that a NetworkPolicy allows, and may have no host in it.
     pub(crate) is_presumed: bool,
     /// Whether it stands in a file outside the fields that were understood, and may be only a remark.
-    pub(crate) is_leftover: bool,
+    pub(crate) is_unparsed: bool,
 }
 
 /// A line, from 1, and what is wrong with it.
@@ -56,7 +56,7 @@ impl Host {
             source: String::new(),
             is_mentioned: false,
             is_presumed: false,
-            is_leftover: false,
+            is_unparsed: false,
         }
     }
 

@@ -8,10 +8,10 @@ pub(crate) mod file;
 pub(crate) mod host;
 pub(crate) mod item;
 pub(crate) mod json;
-pub(crate) mod leftovers;
 pub(crate) mod list;
 pub(crate) mod span;
 pub(crate) mod table;
+pub(crate) mod unparsed;
 pub(crate) mod zone;
 
 #[cfg(test)]

@@ -45,7 +45,7 @@ pub(crate) fn find(text: &str, comments: Comments, found: &[Found]) -> Vec<Found
     let read: IpSet = found.iter().filter_map(|(_, host)| Some(*host.range?)).collect();
     let lines_read: BTreeSet<_> =
         found.iter().filter(|(_, host)| host.range.is_some()).map(|(line, _)| *line).collect();
-    let mut leftovers = Vec::new();
+    let mut unparsed = Vec::new();
     for (line, row) in (1..).zip(text.lines()) {
         let words =
             comments.strip(row).split(|c: char| !c.is_ascii_alphanumeric() && !".:/".contains(c));
@@ -59,11 +59,11 @@ pub(crate) fn find(text: &str, comments: Comments, found: &[Found]) -> Vec<Found
             };
             // Beside a host's own address, a network only says where the host is.
             if range.prefix_len() == range.max_prefix_len() || !lines_read.contains(&line) {
-                leftovers.push((line, Host { is_leftover: true, ..host }));
+                unparsed.push((line, Host { is_unparsed: true, ..host }));
             }
         }
     }
-    leftovers
+    unparsed
 }
 
 /// What a word names, or else the addresses inside it, as in `VIP:10.0.0.1` or `10.0.0.1/10.0.0.2`.
