@@ -192,15 +192,8 @@ impl StatusView<'_> {
             return Some(EnrolmentStatus::Failed(error));
         }
         let unsupported = self.reconciler.node.platform.unsupported.map(|plane| plane.to_string());
-        let aliases: Vec<_> = self
-            .cache
-            .state
-            .config
-            .aliases
-            .iter()
-            .map(|range| range.external.to_string())
-            .collect();
-        let own_rules = || managed?.own_network.warning(&aliases);
+        let aliases = self.cache.state.config.aliases.iter().map(|range| range.external);
+        let own_rules = || managed?.own_network.warning(aliases);
         Some(match unsupported.or_else(|| managed?.certificate_error()).or_else(own_rules) {
             Some(why) => EnrolmentStatus::Degraded(why),
             None if snapshot.has_other_mesh(name) => EnrolmentStatus::BesideSidecar,

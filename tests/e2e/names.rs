@@ -408,12 +408,7 @@ fn a_silent_nameserver_blocks_no_other_and_an_ipv6_link_local_one_still_answers(
     let Overlap { cluster, client, web, .. } = &network;
     let _silent = web[0].0.run(|| UdpSocket::bind("0.0.0.0:53")).unwrap();
     cluster.node.add_address("pod2", "fe80::1".parse().unwrap()).unwrap();
-    let _local = nameserver(
-        &network,
-        &cluster.node,
-        "host-record=db.onprem,10.0.121.216
-host-record=far.onprem,10.1.0.2\n",
-    );
+    let _local = nameserver(&network, &cluster.node, "host-record=far.onprem,10.1.0.2\n");
     let agent = enrol(&network, &DOMAIN);
     let socket = client.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     for sent in (100..=1200).step_by(100) {

@@ -60,6 +60,11 @@ pub struct PlaintextRule {
 }
 
 impl Inbound {
+    /// The rules for callers that the node forwards under its own address. It is let in only for its own calls.
+    pub fn for_masqueraded(&self) -> Self {
+        Self { node_addresses: Vec::new(), ..self.clone() }
+    }
+
     /// Checks a caller. One that is plaintext has no identity.
     pub fn authorize(&self, caller: Option<&Identity>, source: IpAddr, port: u16) -> Decision {
         let source = source.to_canonical();

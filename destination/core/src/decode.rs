@@ -148,7 +148,7 @@ lenient! {
         node_name: SmolStr,
         host_network: bool,
         runtime_class_name: SmolStr,
-service_account_name:  String,
+        service_account_name: String,
         service_account: String,
         containers: Vec<Container>,
         init_containers: Vec<Container>,

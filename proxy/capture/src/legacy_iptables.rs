@@ -3,9 +3,12 @@
 //! It answers one question for [`crate::own_network`]. The layouts are those of
 //! `linux/netfilter_ipv4/ip_tables.h`.
 
-use std::{fs, io, net::UdpSocket, os::fd::AsRawFd};
+use std::{
+    fs, io,
+    os::fd::{AsRawFd, OwnedFd},
+};
 
-use crate::nft::pod_firewall::ALLOWANCE_COMMENT;
+use crate::nft::pod_firewall::has_allowance_comment;
 
 const IPT_SO_GET_INFO: i32 = 64;
 const IPT_SO_GET_ENTRIES: i32 = 65;
@@ -43,11 +46,7 @@ pub(crate) fn default_drops() -> Vec<String> {
 fn drops(info: &[u8], entries: &[u8], hook: usize) -> Option<bool> {
     let offset = |list: usize| Some(u32::from_ne_bytes(field(info, list + 4 * hook)?) as usize);
     let (mut at, policy) = (offset(FIRST_RULES)?, offset(POLICIES)?);
-    if entries
-        .get(at..policy)?
-        .windows(ALLOWANCE_COMMENT.len())
-        .any(|word| word == ALLOWANCE_COMMENT)
-    {
+    if has_allowance_comment(entries.get(at..policy)?) {
         return Some(false);
     }
     while at <= policy {
@@ -75,7 +74,6 @@ fn read_table() -> io::Result<(Vec<u8>, Vec<u8>)> {
         rustix::net::SocketType::DGRAM,
         None,
     )?;
-    let socket = UdpSocket::from(socket);
     let mut info = b"filter".to_vec();
     info.resize(INFO_BYTES, 0);
     get_option(&socket, IPT_SO_GET_INFO, &mut info)?;
@@ -86,7 +84,7 @@ fn read_table() -> io::Result<(Vec<u8>, Vec<u8>)> {
     Ok((info, table.split_off(ENTRIES)))
 }
 
-fn get_option(socket: &UdpSocket, option: i32, value: &mut [u8]) -> io::Result<()> {
+fn get_option(socket: &OwnedFd, option: i32, value: &mut [u8]) -> io::Result<()> {
     let mut length = value.len() as libc::socklen_t;
     let (fd, pointer) = (socket.as_raw_fd(), value.as_mut_ptr().cast());
     #[allow(unsafe_code, reason = "no crate in use has these options")]

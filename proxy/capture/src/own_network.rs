@@ -5,6 +5,8 @@
 
 use std::fs;
 
+use ipnet::IpNet;
+
 use crate::{
     error::Error,
     legacy_iptables,
@@ -54,7 +56,7 @@ impl OwnNetwork {
     }
 
     /// What the pod's owner has to change, if anything. `aliases` are the ranges that stand for outside hosts.
-    pub fn warning(&self, aliases: &[String]) -> Option<String> {
+    pub fn warning(&self, aliases: impl Iterator<Item = IpNet>) -> Option<String> {
         let Obstacles { default_drops, untracking } = &self.obstacles;
         if let Some(chain) = untracking.first() {
             return Some(format!(
@@ -74,7 +76,7 @@ impl OwnNetwork {
                  (iptables: `--ctstate DNAT`, with the comment rhumb), the interface lo, the marks 0x1000 to 0x4000, and \
                  traffic to 127.0.0.1{}",
                 chains.join(" and "),
-                aliases.iter().map(|range| format!(", {range}")).collect::<String>(),
+                aliases.map(|range| format!(", {range}")).collect::<String>(),
             )
         })
     }

@@ -28,7 +28,6 @@ mod identity;
 mod inbound;
 mod net;
 mod outbound;
-
 mod quota;
 mod span;
 mod sync;

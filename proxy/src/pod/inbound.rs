@@ -149,8 +149,7 @@ impl InboundState {
         let forbids =
             |source, port| matches!(rules.authorize(None, source, port), Decision::Refused(_));
         let direct = self.workload.netns.run_in(&node.host_netns, || close_accepted(forbids))?;
-        // The node is let in for its own calls, and not for those that it forwards under its address.
-        let strictly = Inbound { node_addresses: Vec::new(), ..rules.clone() };
+        let strictly = rules.for_masqueraded();
         let forbids =
             |source, port| matches!(strictly.authorize(None, source, port), Decision::Refused(_));
         let masqueraded = close_masqueraded(

@@ -62,19 +62,31 @@ pub fn explain(
     }));
     notes.extend(match (verdict.path, &backends, service) {
         (Disposition::PastKubeProxy, ..) if cloaked => None,
-        (Disposition::PastKubeProxy, Some(backends), _) if backends.is_empty() && snapshot.missing_slices().is_none() => Some(
-            "kube-proxy refuses this unless `cloak` is set, and NetworkPolicy then cannot \
+        (Disposition::PastKubeProxy, Some(backends), _)
+            if backends.is_empty() && snapshot.missing_slices().is_none() =>
+        {
+            Some(
+                "kube-proxy refuses this unless `cloak` is set, and NetworkPolicy then cannot \
                   match the call by the host's real address"
-                .into(),
-        ),
+                    .into(),
+            )
+        }
         (Disposition::PastKubeProxy, ..) => Some(
             "kube-proxy in nftables mode refuses this unless `cloak` is set, and \
                   NetworkPolicy then cannot match the call by the host's real address"
                 .into(),
         ),
-        (Disposition::Refused, _, Some(_)) if has_other_mesh => Some(format!("a pod of another mesh has no Service aliases; it reaches the Service at {address}")),
-(Disposition::KubeProxy, Some(backends), _) if backends.iter().any(|backend| snapshot.is_contested(backend)) => Some("one of its endpoints has the address of a Service, so only kube-proxy can reach that endpoint".into()),
-(Disposition::Refused, Some(_), _) if config.problems.is_empty() => {
+        (Disposition::Refused, _, Some(_)) if has_other_mesh => Some(format!(
+            "a pod of another mesh has no Service aliases; it reaches the Service at {address}"
+        )),
+        (Disposition::KubeProxy, Some(backends), _)
+            if backends.iter().any(|backend| snapshot.is_contested(backend)) =>
+        {
+            let note = "one of its endpoints has the address of a Service, so only kube-proxy can \
+                        reach that endpoint";
+            Some(note.into())
+        }
+        (Disposition::Refused, Some(_), _) if config.problems.is_empty() => {
             Some("the address is in no Service range; correct --service-cidr".into())
         }
         (Disposition::KubeProxy, _, Some(service)) if service.steward == HandledBy::OtherProxy => {

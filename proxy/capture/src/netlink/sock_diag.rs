@@ -46,9 +46,7 @@ struct TcpSocket {
 /// Resets each accepted TCP connection of the calling thread's namespace for whose source address
 /// and local port `forbids` holds, and counts them. What an agent delivered is left alone.
 pub fn close_accepted(forbids: impl Fn(IpAddr, u16) -> bool) -> io::Result<usize> {
-    close(|dialled, port| {
-        [dialled.server.port(), port].iter().any(|&port| forbids(dialled.client.ip(), port))
-    })
+    close(forbids, |_| true)
 }
 
 /// Like [`close_accepted`], in `pod`, for the connections that its node has masqueraded for another host.
@@ -66,16 +64,16 @@ pub fn close_masqueraded(
             all.into_iter().filter(|flow| !node_addresses.contains(&flow.dialled.client.ip()));
         forwarded.map(|flow| flow.translated).collect::<BTreeSet<_>>()
     });
-    let is_forbidden = |dialled: Ends, port: u16| {
-        node_addresses.contains(&dialled.client.ip())
-            && [dialled.server.port(), port].iter().any(|&port| forbids(dialled.client.ip(), port))
-            && masqueraded.contains(&dialled)
-    };
-    pod.run_in(node, || close(is_forbidden))
+    let forbids_node = |source, port| node_addresses.contains(&source) && forbids(source, port);
+    pod.run_in(node, || close(forbids_node, |dialled| masqueraded.contains(&dialled)))
 }
 
-/// `is_forbidden` gets a connection's ends before any NAT of the pod's own, and the port that accepted it.
-fn close(is_forbidden: impl Fn(Ends, u16) -> bool) -> io::Result<usize> {
+/// `forbids` is asked about both the port that was dialled and the one that accepted. `applies_to` is asked
+/// only about the forbidden connections, and gets their ends before any NAT of the pod's own.
+fn close(
+    forbids: impl Fn(IpAddr, u16) -> bool,
+    applies_to: impl Fn(Ends) -> bool,
+) -> io::Result<usize> {
     let socket = Socket::diagnostics()?;
     // A list is not taken at one instant, and may have only the later end of a new connection.
     let (all, again) = (list(&socket)?, list(&socket)?);
@@ -99,9 +97,11 @@ fn close(is_forbidden: impl Fn(Ends, u16) -> bool) -> io::Result<usize> {
             || (!dialled_here.contains(&Ends { client: local, server: remote })
                 && (listening.contains(&local.port()) || looks_accepted))
     };
-    let dialled = |&TcpSocket { local, remote, .. }: &TcpSocket| {
+    let is_forbidden = |&TcpSocket { local, remote, .. }: &TcpSocket| {
         let accepted = Ends { client: remote, server: local };
-        opened.get(&accepted).copied().unwrap_or(accepted)
+        let dialled = opened.get(&accepted).copied().unwrap_or(accepted);
+        let ports = [dialled.server.port(), local.port()];
+        ports.iter().any(|&port| forbids(dialled.client.ip(), port)) && applies_to(dialled)
     };
     let mut count = 0;
     for found in all.iter().filter(|found| {
@@ -113,7 +113,7 @@ fn close(is_forbidden: impl Fn(Ends, u16) -> bool) -> io::Result<usize> {
             && !found.remote.ip().is_loopback()
             && found.remote.ip() != found.local.ip()
             && !ends.contains(&(found.remote, found.local))
-            && is_forbidden(dialled(found), found.local.port())
+            && is_forbidden(found)
     }) {
         let mut request = Request::default();
         request.message(SOCK_DESTROY, 0, header(found.family, found.id.clone()).as_slice(), |m| m);

@@ -14,7 +14,7 @@ use netlink_bindings::{
 use super::{foreign::text, message::header, nftables::Nftables};
 
 /// A rule whose comment has this word shows that the firewall's owner has allowed for rhumb.
-pub(crate) const ALLOWANCE_COMMENT: &[u8] = b"rhumb";
+const ALLOWANCE_COMMENT: &[u8] = b"rhumb";
 
 /// What is in the way, each as `FAMILY TABLE CHAIN`.
 #[derive(Default)]
@@ -72,9 +72,8 @@ impl Nftables {
         let mut rules = nftables::Request::new().op_getrule_dump(&header(family));
         rules.encode().push_table_bytes(table.as_bytes()).push_chain_bytes(chain.as_bytes());
         let effect = |reply: &Vec<u8>| {
-            let has_comment =
-                reply.windows(ALLOWANCE_COMMENT.len()).any(|word| word == ALLOWANCE_COMMENT);
-            let mut effect = Effect { allows_for_rhumb: has_comment, ..Effect::default() };
+            let mut effect =
+                Effect { allows_for_rhumb: has_allowance_comment(reply), ..Effect::default() };
             if let Ok(list) = OpGetruleDump::decode_reply(reply).1.get_expressions() {
                 list.get_elem().for_each(|expression| effect.add(&expression));
             }
@@ -108,4 +107,9 @@ impl Effect {
             }
         }
     }
+}
+
+/// Whether some rules, in the form that the kernel gives them, have the [`ALLOWANCE_COMMENT`].
+pub(crate) fn has_allowance_comment(rules: &[u8]) -> bool {
+    rules.windows(ALLOWANCE_COMMENT.len()).any(|word| word == ALLOWANCE_COMMENT)
 }

@@ -35,7 +35,7 @@ pub struct BaseRules {
 /// What a running agent takes from a pod.
 #[derive(Clone, Debug, Default)]
 pub struct LiveRules {
-    /// A port that this agent holds in the pod, so that no other has the same table name.
+    /// A number that no other agent in the pod has, so that none has the same table name.
     pub id: u16,
     /// The alias ranges.
     pub aliases: Vec<Aliases>,

@@ -103,8 +103,10 @@ impl ServiceBalancer {
 
     /// Judges a call of an endpoint's against the other endpoints' calls of the same class.
     pub(crate) fn judge(&self, endpoint: &Endpoint, class: TrafficClass, failed: bool) {
-        let lone_failure = self.baseline().lone_failure(class);
-        self.baseline().observe_outcome(class, endpoint.id, failed);
+        let mut baseline = self.baseline();
+        let lone_failure = baseline.lone_failure(class);
+        baseline.observe_outcome(class, endpoint.id, failed);
+        drop(baseline);
         if failed {
             return self.judge_failure(endpoint, class);
         }

@@ -19,7 +19,6 @@ pub(crate) const MAX_CLIENT_STREAMS: u32 = 4096;
 pub(crate) const MAX_SEND_BUFFER: usize = 64 << 10;
 
 const ENABLE_PUSH: u16 = 0x2;
-
 const MAX_HEADER_LIST_SIZE: u16 = 0x6;
 const ENABLE_CONNECT_PROTOCOL: u16 = 0x8;
 const NO_RFC7540_PRIORITIES: u16 = 0x9;

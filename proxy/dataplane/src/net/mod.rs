@@ -8,7 +8,6 @@
 pub(crate) mod app_socket;
 pub(crate) mod error;
 pub(crate) mod frame;
-
 pub(crate) mod listener;
 pub(crate) mod options;
 pub(crate) mod relay;

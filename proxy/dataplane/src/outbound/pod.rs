@@ -23,7 +23,6 @@ pub(crate) struct WorkerPod {
     pub(crate) picker: Arc<EndpointPicker>,
     pub(crate) budgets: Arc<RetryBudgets>,
     pub(crate) http1: Pool,
-
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) drain: Drain,
@@ -49,7 +48,6 @@ impl WorkerPod {
     /// Lets go of whatever has expired.
     pub(crate) fn sweep(&self, now: Time) {
         self.http1.sweep(now);
-
         self.picker.sweep(now);
         self.budgets.sweep(now);
     }

@@ -63,7 +63,7 @@ pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAdd
     let _open = connection.balancer.stats().open();
     let result = proxy(&connection, client).await;
     let Connection { pod, balancer, protocol, endpoint, .. } = &*connection;
-    // A direct balancer is this connection's own, so nobody else can use what it left in the pools.
+    // A direct balancer is this connection's own, so nobody else can use what it left in the pool.
     if reason == Reason::PodAddress {
         balancer.endpoint_set().endpoints().iter().for_each(|endpoint| pod.forget(endpoint));
     }

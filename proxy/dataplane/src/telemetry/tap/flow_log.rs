@@ -6,7 +6,6 @@
 use std::sync::Arc;
 
 use rhumb_capture::{FlowLog, LoggedFlow};
-use rhumb_destination_core::Inbound;
 use tokio::{io::Interest, sync::oneshot};
 
 use super::observer::FlowObserver;
@@ -44,8 +43,7 @@ impl FlowLogTask {
                 return observer.on_flow(flow, &cluster.load());
             }
             // The node's own calls are never logged. So one from its address is another host's, masqueraded.
-            let rules =
-                Inbound { node_addresses: Vec::new(), ..Inbound::clone(&inbound.load().rules) };
+            let rules = inbound.load().rules.for_masqueraded();
             let decision = rules.authorize(None, source.ip(), destination.port());
             workload.tls.record_decision(&decision, "plaintext", source, destination.port());
         };
