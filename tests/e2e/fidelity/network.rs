@@ -133,3 +133,27 @@ fn running_out_of_ports_is_named_and_not_held_against_the_endpoint() {
     rig.client.ephemeral_ports(100).unwrap();
     echoes(2024);
 }
+
+/// The kernel gives one source port to several connections, if their destinations differ. Redirected to one
+/// listener of the agent's, they would all have the same addresses.
+#[test]
+fn connections_that_share_a_source_port_all_arrive() {
+    const PORTS: u16 = 8;
+    const SERVICES: usize = 6;
+    in_setups(SETUPS, 1, &["main"; SERVICES], |stage| {
+        stage.client.ephemeral_ports(PORTS).unwrap();
+        let mut open = Vec::new();
+        for (n, family) in (0..SERVICES).flat_map(|n| [(n, 0), (n, 1)]) {
+            let line = stage.line(n, family);
+            for _ in 0..PORTS / 2 {
+                let (client, server) = (line.connect(), accept(&line.listener));
+                carries(&client, &server, "\0");
+                open.push((client, server));
+            }
+        }
+        for (n, (client, server)) in open.iter().enumerate() {
+            carries(client, server, n.to_string());
+            carries(server, client, n.to_string());
+        }
+    });
+}

@@ -80,9 +80,22 @@ pub(crate) fn bind(socket: &socket2::Socket, address: SocketAddr) -> io::Result<
 
 /// Makes a listener take connections that nftables hands it untranslated, whatever their address.
 pub(crate) fn set_transparent(listener: &socket2::Socket) -> io::Result<()> {
-    match listener.local_addr()?.is_ipv4() {
-        true => listener.set_ip_transparent_v4(true),
-        false => listener.set_ip_transparent_v6(true),
+    set_ip_transparent(listener, listener.local_addr()?.is_ipv4(), true)
+}
+
+/// Undoes what a redirected connection has inherited from a transparent listener. `local` is its address.
+///
+/// A second connection from the same source port has the same addresses once it is redirected, until NAT
+/// gives it another port. By then the kernel has picked this socket for it, and for a transparent one it
+/// does not look again.
+pub(crate) fn clear_transparent(accepted: &socket2::Socket, local: SocketAddr) -> io::Result<()> {
+    set_ip_transparent(accepted, local.is_ipv4(), false)
+}
+
+fn set_ip_transparent(socket: &socket2::Socket, is_ipv4: bool, is_on: bool) -> io::Result<()> {
+    match is_ipv4 {
+        true => socket.set_ip_transparent_v4(is_on),
+        false => socket.set_ip_transparent_v6(is_on),
     }
 }
 
