@@ -138,11 +138,8 @@ impl Workers {
             });
         }
         for queue in &self.queues {
-            let listeners: Vec<_> =
-                handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
-            // What they accept inherits the mark, which tells it from the application's own.
-            listeners.iter().try_for_each(|listener| listener.set_mark(UPSTREAM_MARK))?;
-            listeners.iter().try_for_each(set_transparent)?;
+            let listeners = listen_for_mtls(&mut handle.listeners)?;
+
             let (workload, config) = (workload.clone(), config.subscribe());
             let table_writer = self.context.table_writer.clone();
             spawn(queue, &handle.accept_loops, move || {
@@ -209,6 +206,26 @@ impl InboundHandle {
     pub fn is_drained(&self) -> bool {
         self.accept_loops.is_empty()
     }
+}
+
+/// Makes one worker's mTLS listeners on these wildcard addresses, and fills in their ports.
+///
+/// Each has a transparent twin on loopback, for the flows that nftables hands over untranslated. Redirected
+/// flows must not reach a transparent socket. Two from one source port have the same addresses until NAT gives
+/// the second another port. By then the kernel has picked the first one's socket for it, and if that is
+/// transparent it does not look again.
+fn listen_for_mtls(addresses: &mut [SocketAddr]) -> io::Result<Vec<socket2::Socket>> {
+    let mut listeners = Vec::new();
+    for (address, mut loopback) in addresses.iter_mut().zip(loopbacks()?) {
+        listeners.push(listen(address)?);
+        loopback.set_port(address.port());
+        let transparent = listen(&mut loopback)?;
+        set_transparent(&transparent)?;
+        listeners.push(transparent);
+    }
+    // What they accept inherits the mark, which tells it from the application's own.
+    listeners.iter().try_for_each(|listener| listener.set_mark(UPSTREAM_MARK))?;
+    Ok(listeners)
 }
 
 /// Runs a task on a worker. `tracker` counts it from now until it ends.

@@ -1,15 +1,18 @@
 //! What the network does to a connection: refusal, silence, forgetting, and running out of ports.
 
 use std::{
-    io::{ErrorKind, Read},
+    io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream},
+    process::Command,
     thread,
     time::{Duration, Instant},
 };
 
+use rhumb_sandbox::{Service, twin};
+use rustix::process::{Pid, Signal, kill_process};
 use socket2::{Domain, Socket, Type};
 
-use super::{MESHED, SETUPS, in_setups};
+use super::{MESHED, SETUPS, Setup, in_setups};
 use crate::support::{APP, Rig, accept, carries, ending, eventually, run};
 
 #[test]
@@ -154,6 +157,42 @@ fn connections_that_share_a_source_port_all_arrive() {
         for (n, (client, server)) in open.iter().enumerate() {
             carries(client, server, n.to_string());
             carries(server, client, n.to_string());
+        }
+    });
+}
+
+/// A connection that the receiving agent has not accepted yet is at risk from the next one's SYN too.
+#[test]
+fn connections_that_share_a_source_port_all_arrive_at_an_agent_that_is_slow_to_accept() {
+    const PORTS: u16 = 8;
+    const SERVICES: usize = 6;
+    in_setups([Setup::Both], 1, &["main"; SERVICES], |stage| {
+        stage.client.ephemeral_ports(PORTS).unwrap();
+        let agent = Pid::from_child(&stage.agent().process.0);
+        // The agent then makes all of its connects before it accepts the first.
+        kill_process(agent, Signal::STOP).unwrap();
+        let mut clients = Vec::new();
+        for (n, family) in (0..SERVICES).flat_map(|n| [(n, 0), (n, 1)]) {
+            let Service { cluster_ip, port, .. } = stage.cluster.services[n];
+            for _ in 0..PORTS / 2 {
+                let mut client = stage.client.connect((twin(cluster_ip)[family], port)).unwrap();
+                client.write_all(b"\0").unwrap();
+                clients.push(client);
+            }
+        }
+        let _listeners: Vec<_> = (0..SERVICES)
+            .map(|n| stage.serve((0, n), |stream| drop(io::copy(&mut &stream, &mut &stream))))
+            .collect();
+        kill_process(agent, Signal::CONT).unwrap();
+        for mut client in &clients {
+            client.read_exact(&mut [0]).unwrap();
+        }
+        // Each of these is a SYN that went to another connection's socket.
+        let counters = stage.backends[0].output(Command::new("nstat").arg("-as")).unwrap();
+        let counters = String::from_utf8(counters.stdout).unwrap();
+        assert!(counters.contains("TcpPassiveOpens"), "{counters}");
+        for name in ["EmbryonicRsts", "SYNChallenge"] {
+            assert!(!counters.contains(name), "{counters}");
         }
     });
 }

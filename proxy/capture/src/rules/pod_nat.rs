@@ -2,7 +2,7 @@
 //!
 //! Each method takes a plain table of [`super::inbound`] or [`super::log`], and adds the rules for such callers.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::{
     inbound::{
@@ -91,7 +91,7 @@ impl PodNetwork {
         ruleset
     }
 
-    /// The table that gives mTLS to the agent's listeners, which must be transparent.
+    /// The table that gives mTLS to the agent's listeners. Each must have a transparent twin on loopback.
     ///
     /// A flow can be translated only once. So one that the pod's own NAT has taken is handed to the agent
     /// as it is, and the agent delivers it to wherever that NAT meant it to go.
@@ -102,7 +102,11 @@ impl PodNetwork {
         let take = [self.translated_from_outside(), vec![Extension::SetFlowMark(TRANSLATED_MARK)]]
             .concat();
         let taken_before = [Match::Opening, Match::FlowMark(TRANSLATED_MARK)];
-        for &to in listeners {
+        for listener in listeners {
+            let to = match listener {
+                SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
+                SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST, listener.port()).into(),
+            };
             for mark in MARKED {
                 ruleset.lead(chain, &[Match::Opening, mark], &take, Action::Deliver(to));
             }

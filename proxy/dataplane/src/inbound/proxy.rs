@@ -34,7 +34,7 @@ use crate::{
     net::{
         app_socket::{alongside, follow_options},
         frame::ControlFrame,
-        listener::{DRAIN_GRACE, accept, clear_transparent, register_all},
+        listener::{DRAIN_GRACE, accept, register_all},
         relay::{HalfDuplex, relay},
         socket::Socket,
     },
@@ -158,9 +158,6 @@ impl InboundProxy {
         // If the pod's own NAT has translated the flow, its socket has the address that it was sent on to.
         let local = client.tcp.local_address()?;
         let translated = (!self.ports.contains(&local.port())).then_some(local);
-        if translated.is_none() {
-            clear_transparent(client.tcp.get_ref(), local).ok()?;
-        }
         let client = Rc::new(self.authenticate(client, source).await?);
         let refuse = |status: ConnectStatus| {
             client.send_control(ControlFrame::Status, status as u8);

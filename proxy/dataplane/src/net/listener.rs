@@ -40,6 +40,12 @@ const WARNING_INTERVAL: Time = 10.0;
 /// How long a draining pod's listeners stay open, for connections already on their way.
 pub(crate) const DRAIN_GRACE: Duration = Duration::from_millis(200);
 
+/// A listening socket, registered with the calling worker's runtime.
+pub(crate) struct Listener {
+    socket: AsyncFd<socket2::Socket>,
+    is_ipv4: bool,
+}
+
 /// The loopback address of each family that the calling thread's namespace has, IPv4's first.
 pub(crate) fn loopbacks() -> io::Result<Vec<SocketAddr>> {
     let [v4, v6]: [SocketAddr; 2] =
@@ -80,22 +86,9 @@ pub(crate) fn bind(socket: &socket2::Socket, address: SocketAddr) -> io::Result<
 
 /// Makes a listener take connections that nftables hands it untranslated, whatever their address.
 pub(crate) fn set_transparent(listener: &socket2::Socket) -> io::Result<()> {
-    set_ip_transparent(listener, listener.local_addr()?.is_ipv4(), true)
-}
-
-/// Undoes what a redirected connection has inherited from a transparent listener. `local` is its address.
-///
-/// A second connection from the same source port has the same addresses once it is redirected, until NAT
-/// gives it another port. By then the kernel has picked this socket for it, and for a transparent one it
-/// does not look again.
-pub(crate) fn clear_transparent(accepted: &socket2::Socket, local: SocketAddr) -> io::Result<()> {
-    set_ip_transparent(accepted, local.is_ipv4(), false)
-}
-
-fn set_ip_transparent(socket: &socket2::Socket, is_ipv4: bool, is_on: bool) -> io::Result<()> {
-    match is_ipv4 {
-        true => socket.set_ip_transparent_v4(is_on),
-        false => socket.set_ip_transparent_v6(is_on),
+    match listener.local_addr()?.is_ipv4() {
+        true => listener.set_ip_transparent_v4(true),
+        false => listener.set_ip_transparent_v6(true),
     }
 }
 
@@ -115,14 +108,12 @@ pub(crate) fn listen(address: &mut SocketAddr) -> io::Result<socket2::Socket> {
 }
 
 /// The next connection, and the address that it was dialled to before the redirect.
-pub(crate) async fn accept(listeners: &[AsyncFd<socket2::Socket>]) -> (Socket, SocketAddr) {
+pub(crate) async fn accept(listeners: &[Listener]) -> (Socket, SocketAddr) {
     thread_local!(static LAST_WARNING: Cell<Time> = const { Cell::new(Time::MIN) });
     loop {
         let (is_v4, mut readiness) = std::future::poll_fn(|cx| {
-            let mut polls = listeners
-                .iter()
-                .enumerate()
-                .map(|(i, l)| l.poll_read_ready(cx).map(|r| (i == 0, r)));
+            let mut polls =
+                listeners.iter().map(|l| l.socket.poll_read_ready(cx).map(|r| (l.is_ipv4, r)));
             polls.find(|poll| poll.is_ready()).unwrap_or(std::task::Poll::Pending)
         })
         .await;
@@ -159,8 +150,10 @@ pub(crate) async fn accept(listeners: &[AsyncFd<socket2::Socket>]) -> (Socket, S
 }
 
 /// Hands listeners over to the calling worker's runtime.
-pub(crate) fn register_all(
-    listeners: Vec<socket2::Socket>,
-) -> io::Result<Vec<AsyncFd<socket2::Socket>>> {
-    listeners.into_iter().map(|listener| register(listener, Interest::READABLE)).collect()
+pub(crate) fn register_all(listeners: Vec<socket2::Socket>) -> io::Result<Vec<Listener>> {
+    let registered = listeners.into_iter().map(|listener| {
+        let is_ipv4 = listener.local_addr()?.is_ipv4();
+        Ok(Listener { socket: register(listener, Interest::READABLE)?, is_ipv4 })
+    });
+    registered.collect()
 }
