@@ -55,7 +55,7 @@ impl Rig {
     }
 
     pub fn listen(&self, backend: usize) -> TcpListener {
-        self.backends[backend].run(|| TcpListener::bind(("::", APP.1))).unwrap()
+        listen(&self.backends[backend], APP.1)
     }
 
     /// Gives each connection to every backend a thread that runs `serve`.
@@ -92,6 +92,18 @@ impl Drop for Stop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Relaxed);
     }
+}
+
+/// Listens in both families. A listener that was just dropped may still hold the port: a program that another
+/// test is starting has a copy of every descriptor until its `exec`.
+#[track_caller]
+pub fn listen(host: &Host, port: u16) -> TcpListener {
+    let mut listener = None;
+    eventually("the port is free", || {
+        listener = host.run(|| TcpListener::bind(("::", port))).ok();
+        listener.is_some()
+    });
+    listener.unwrap()
 }
 
 pub fn accept(listener: &TcpListener) -> TcpStream {

@@ -27,7 +27,7 @@ use std::{
 
 use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Service, raise_descriptor_limit, seal, twin};
 
-use crate::support::{applied, rhumb};
+use crate::support::{applied, listen, rhumb};
 
 /// The cases that run at once in each set-up.
 const AT_ONCE: usize = 6;
@@ -90,7 +90,7 @@ impl Stage {
     }
 
     fn listen(&self, backend: usize, n: usize) -> TcpListener {
-        self.backends[backend].run(|| TcpListener::bind(("::", self.service(n).port()))).unwrap()
+        listen(&self.backends[backend], self.service(n).port())
     }
 
     fn connect(&self, n: usize) -> TcpStream {
