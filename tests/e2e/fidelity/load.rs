@@ -9,10 +9,10 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use super::{MESHED, in_setups};
+use super::{MESHED, SETUPS, in_setups};
 use crate::support::{Stop, eventually, read_head};
 
 const DONE: &str = "HTTP/1.1 204 Done\r\n\r\n";
@@ -58,12 +58,15 @@ fn a_backend_that_stops_listening_before_its_endpoint_goes_fails_no_request() {
     });
 }
 
+/// With no mesh about half of these requests meet a close. With the mesh, one does only if the machine stalls for
+/// as long as the server waits: a close that seems to follow a response at once is not held back.
 #[test]
-fn a_server_that_idles_connections_out_fails_no_get_and_runs_no_post_twice() {
+fn a_server_that_idles_connections_out_fails_next_to_no_get_and_runs_no_post_twice() {
     // A Service for each client, or they would keep one another's connections busy.
     const CLIENTS: usize = 40;
-    in_setups(MESHED, 1, &["http"; CLIENTS], |stage| {
+    let [direct, meshed @ ..] = in_setups(SETUPS, 1, &["http"; CLIENTS], |stage| {
         let (stage, twice) = (&*stage, Arc::new(AtomicUsize::new(0)));
+        let failed_gets = AtomicUsize::new(0);
         let client = |n: usize| {
             let (run, twice) = (Arc::new(Mutex::new(BTreeSet::new())), twice.clone());
             stage.serve((0, n), move |mut stream| {
@@ -82,10 +85,9 @@ fn a_server_that_idles_connections_out_fails_no_get_and_runs_no_post_twice() {
             for id in 0..50 {
                 let method = if gaps.bool() { "GET" } else { "POST" };
                 let request = format!("{method} /{id} HTTP/1.1\r\nContent-Length: 0\r\n\r\n");
-                let start = Instant::now();
                 let _ = client.write_all(request.as_bytes());
                 if read_head(&client).as_deref() != Some(DONE) {
-                    assert_eq!(method, "POST", "a GET failed after {:?}", start.elapsed());
+                    failed_gets.fetch_add(usize::from(method == "GET"), Relaxed);
                     client = stage.connect(n);
                 }
                 thread::sleep(Duration::from_micros(gaps.u64(95_000..105_000)));
@@ -93,5 +95,8 @@ fn a_server_that_idles_connections_out_fails_no_get_and_runs_no_post_twice() {
         };
         thread::scope(|scope| (0..CLIENTS).for_each(|n| drop(scope.spawn(move || client(n)))));
         assert_eq!(twice.load(Relaxed), 0);
+        failed_gets.into_inner()
     });
+    println!("failed GETs: {direct} with no mesh, {meshed:?} with it");
+    assert!(meshed.iter().all(|failed| failed * 4 < direct));
 }
