@@ -161,11 +161,26 @@ fn a_server_that_serves_one_connection_at_a_time_is_not_blocked_by_its_callers_l
                 while read_head(&stream).is_some() && stream.write_all(OK.as_bytes()).is_ok() {}
             }
         });
-        for request in [GET, POST, POST, GET, "GET / HTTP/1.0\r\n\r\n", POST] {
+        let ask = |request: &str| {
             let mut client = stage.connect(0);
-            client.set_read_timeout(Some(Duration::from_secs(3))).unwrap();
+            // Less than the time for which a pool keeps an idle connection.
+            client.set_read_timeout(Some(Duration::from_millis(3500))).unwrap();
             client.write_all(request.as_bytes()).unwrap();
-            expect(&client, OK);
+            client
+        };
+        let requests = [GET, POST, POST, GET, "GET / HTTP/1.0\r\n\r\n", POST];
+        for request in requests {
+            expect(&ask(request), OK);
+        }
+        // Each client now leaves only once the next one is waiting.
+        let mut last = ask(GET);
+        expect(&last, OK);
+        for request in &requests[2..] {
+            let next = ask(request);
+            thread::sleep(Duration::from_millis(100));
+            drop(last);
+            expect(&next, OK);
+            last = next;
         }
     });
 }

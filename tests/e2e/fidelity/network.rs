@@ -113,7 +113,7 @@ fn idle_streams_outlast_a_firewalls_memory_and_abandoned_ones_are_freed() {
 #[test]
 fn running_out_of_ports_is_named_and_not_held_against_the_endpoint() {
     let rig = Rig::new(1, "tcp");
-    rig.serve(|_, stream| drop(std::io::copy(&mut &stream, &mut &stream)));
+    rig.serve(|_, stream| drop(io::copy(&mut &stream, &mut &stream)));
     // The client names its own ports, so that only the agent runs out.
     rig.client.ephemeral_ports(4).unwrap();
     let connect = |port: u16| {

@@ -78,6 +78,11 @@ impl Endpoint {
         lock(&self.state).estimate.is_ejected(now())
     }
 
+    /// Whether a call is waiting for it, and it has answered none since `time`.
+    pub(crate) fn is_stalled_since(&self, time: Time) -> bool {
+        lock(&self.state).estimate.is_stalled_since(time)
+    }
+
     /// Its counters and its estimate, as they are now.
     pub fn snapshot(&self) -> EndpointSnapshot {
         let (EndpointState { estimate, counters }, now) = (&*lock(&self.state), now());

@@ -143,6 +143,11 @@ impl PeakEwma {
         self.streak >= FAILURES_TO_EJECT && !self.is_spared && now < self.last_outcome_at + period
     }
 
+    /// Whether a call is waiting for it, and it has answered none since `time`.
+    pub(crate) fn is_stalled_since(&self, time: Time) -> bool {
+        self.pending > 0 && self.last_latency_at <= time
+    }
+
     /// The latency at which an idle, healthy endpoint would have the same odds, while the estimate
     /// is fresh. It is only for show.
     pub(crate) fn cost(&self, now: Time) -> Option<f32> {

@@ -26,6 +26,9 @@ use crate::{
 
 /// How long an idle connection is kept: less than the 5 s after which Node and Apache close it.
 const IDLE_TIMEOUT: Seconds = 4.0;
+/// How long it is kept if its server has answered nobody since, though a call is waiting. The server may serve
+/// one connection at a time, and be waiting for this one to end.
+const STALLED_IDLE_TIMEOUT: Seconds = 0.25;
 
 /// One pod's idle connections on one worker, oldest first for each endpoint.
 ///
@@ -116,7 +119,9 @@ impl IdleConn {
     }
 
     fn is_worth_keeping(&self, now: Time) -> bool {
-        !self.endpoint.is_retired() && now - self.since <= IDLE_TIMEOUT && self.is_open(now)
+        let is_stalled = self.endpoint.is_stalled_since(self.since);
+        let timeout = if is_stalled { STALLED_IDLE_TIMEOUT } else { IDLE_TIMEOUT };
+        !self.endpoint.is_retired() && now - self.since <= timeout && self.is_open(now)
     }
 
     /// Closes it in good order.
