@@ -78,8 +78,10 @@ fn retries_stop_when_their_budget_is_spent() {
     };
     // Each call could be sent twice more, and the budget is 1,000 and a fifth of the calls.
     let limited = || rig.metric(r#"workload="shop/test",limit="retries""#);
+    // The budget fills again with time, and one caller on a busy machine might not outrun that.
+    let caller = || (0..20).for_each(|_| rig.client.connect(APP).iter().for_each(call));
     let is_spent = (0..50).any(|_| {
-        (0..100).for_each(|_| rig.client.connect(APP).iter().for_each(call));
+        thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(caller))));
         limited() > 0
     });
     assert!(is_spent);

@@ -36,6 +36,8 @@ fn under_load(stage: &Stage, clients: usize, pause: Duration, test: impl FnOnce(
                     thread::sleep(pause);
                 }
             });
+            // On a busy machine, all of their handshakes at once would outlast the clients' timeout.
+            thread::sleep(Duration::from_millis(30));
         }
         test();
     });

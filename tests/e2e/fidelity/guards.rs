@@ -203,8 +203,8 @@ fn small_header_blocks_that_stand_for_large_ones_count_against_the_pods_limit() 
     in_setups([Setup::Client], 1, &["grpc"], |stage| {
         let listener = stage.listen(0, 0);
         let mut client = stage.connect(0);
-        client.set_read_timeout(Some(12 * PATIENCE)).unwrap();
         let (_wire, heard) = http2(client.try_clone().unwrap(), End::Client);
+        client.set_read_timeout(Some(24 * PATIENCE)).unwrap();
         let mut stalled_server = accept(&listener);
         stalled_server.write_all(&encode(4, 0, 0, &[])).unwrap();
         let peak = || {

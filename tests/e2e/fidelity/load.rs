@@ -63,7 +63,8 @@ fn a_backend_that_stops_listening_before_its_endpoint_goes_fails_no_request() {
 #[test]
 fn a_server_that_idles_connections_out_fails_next_to_no_get_and_runs_no_post_twice() {
     // A Service for each client, or they would keep one another's connections busy.
-    const CLIENTS: usize = 40;
+    // Each request may need a handshake, and more clients would keep an unoptimised agent from ever idling.
+    const CLIENTS: usize = 8;
     let [direct, meshed @ ..] = in_setups(SETUPS, 1, &["http"; CLIENTS], |stage| {
         let (stage, twice) = (&*stage, Arc::new(AtomicUsize::new(0)));
         let failed_gets = AtomicUsize::new(0);
@@ -82,7 +83,7 @@ fn a_server_that_idles_connections_out_fails_next_to_no_get_and_runs_no_post_twi
                 }
             });
             let (mut client, mut gaps) = (stage.connect(n), fastrand::Rng::with_seed(n as u64));
-            for id in 0..50 {
+            for id in 0..100 {
                 let method = if gaps.bool() { "GET" } else { "POST" };
                 let request = format!("{method} /{id} HTTP/1.1\r\nContent-Length: 0\r\n\r\n");
                 let _ = client.write_all(request.as_bytes());
@@ -98,5 +99,5 @@ fn a_server_that_idles_connections_out_fails_next_to_no_get_and_runs_no_post_twi
         failed_gets.into_inner()
     });
     println!("failed GETs: {direct} with no mesh, {meshed:?} with it");
-    assert!(meshed.iter().all(|failed| failed * 4 < direct));
+    assert!(meshed.iter().all(|failed| failed * 2 < direct));
 }

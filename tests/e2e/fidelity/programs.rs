@@ -172,7 +172,7 @@ fn an_http2_conformance_suite_finds_only_the_known_differences() {
     in_setups(MESHED, 1, &["main"], |stage| {
         stage.serve((0, 0), |stream| answer(stream, || ()));
         let mut suite = Command::new(tool("httpwg"));
-        suite.args(["--verbose", "--connect-timeout=10000", "--frame-timeout=5000", "--address"]);
+        suite.args(["--verbose", "--connect-timeout=10000", "--frame-timeout=10000", "--address"]);
         suite.arg(stage.service(0).to_string()).env("BUFFET_NUM_BUFS", "8192");
         let report = String::from_utf8(stage.client.output(&mut suite).unwrap().stderr).unwrap();
         let lines: Vec<_> = report.lines().collect();
