@@ -170,9 +170,16 @@ const KNOWN: [&str; 7] = [
 #[test]
 fn an_http2_conformance_suite_finds_only_the_known_differences() {
     in_setups(MESHED, 1, &["main"], |stage| {
-        stage.serve((0, 0), |stream| answer(stream, || ()));
+        // The suite opens all its connections before it speaks on one. If the server spoke first
+        // and the suite were slow to follow, the agent would relay, and the server would be judged.
+        stage.serve((0, 0), |stream| {
+            if stream.peek(&mut [0]).is_ok_and(|count| count > 0) {
+                answer(stream, || ());
+            }
+        });
         let mut suite = Command::new(tool("httpwg"));
-        suite.args(["--verbose", "--connect-timeout=10000", "--frame-timeout=10000", "--address"]);
+        // The cases run at once, so each may wait behind the one that opens too many streams.
+        suite.args(["--verbose", "--connect-timeout=30000", "--frame-timeout=30000", "--address"]);
         suite.arg(stage.service(0).to_string()).env("BUFFET_NUM_BUFS", "8192");
         let report = String::from_utf8(stage.client.output(&mut suite).unwrap().stderr).unwrap();
         let lines: Vec<_> = report.lines().collect();
