@@ -128,8 +128,9 @@ impl Workers {
         workload: &Arc<Workload>,
         config: &Publisher<InboundConfig>,
     ) -> io::Result<InboundHandle> {
+        let loopbacks = loopbacks()?;
         let mut handle =
-            InboundHandle { listeners: loopbacks()?, accept_loops: TaskTracker::new() };
+            InboundHandle { listeners: loopbacks.clone(), accept_loops: TaskTracker::new() };
         for address in &mut handle.listeners {
             address.set_ip(if address.is_ipv4() {
                 Ipv4Addr::UNSPECIFIED.into()
@@ -138,8 +139,7 @@ impl Workers {
             });
         }
         for queue in &self.queues {
-            let listeners = listen_for_mtls(&mut handle.listeners)?;
-
+            let listeners = listen_for_mtls(&mut handle.listeners, &loopbacks)?;
             let (workload, config) = (workload.clone(), config.subscribe());
             let table_writer = self.context.table_writer.clone();
             spawn(queue, &handle.accept_loops, move || {
@@ -214,12 +214,14 @@ impl InboundHandle {
 /// flows must not reach a transparent socket. Two from one source port have the same addresses until NAT gives
 /// the second another port. By then the kernel has picked the first one's socket for it, and if that is
 /// transparent it does not look again.
-fn listen_for_mtls(addresses: &mut [SocketAddr]) -> io::Result<Vec<socket2::Socket>> {
+fn listen_for_mtls(
+    addresses: &mut [SocketAddr],
+    loopbacks: &[SocketAddr],
+) -> io::Result<Vec<socket2::Socket>> {
     let mut listeners = Vec::new();
-    for (address, mut loopback) in addresses.iter_mut().zip(loopbacks()?) {
+    for (address, loopback) in addresses.iter_mut().zip(loopbacks) {
         listeners.push(listen(address)?);
-        loopback.set_port(address.port());
-        let transparent = listen(&mut loopback)?;
+        let transparent = listen(&mut SocketAddr::new(loopback.ip(), address.port()))?;
         set_transparent(&transparent)?;
         listeners.push(transparent);
     }
