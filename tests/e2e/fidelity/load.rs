@@ -61,7 +61,7 @@ fn a_backend_that_stops_listening_before_its_endpoint_goes_fails_no_request() {
 /// With no mesh about half of these requests meet a close. With the mesh, one does only if the machine stalls for
 /// as long as the server waits: a close that seems to follow a response at once is not held back.
 #[test]
-fn a_server_that_idles_connections_out_fails_next_to_no_get_and_runs_no_post_twice() {
+fn a_server_that_idles_connections_out_fails_fewer_gets_than_with_no_mesh_and_runs_no_post_twice() {
     // A Service for each client, or they would keep one another's connections busy.
     // Each request may need a handshake, and more clients would keep an unoptimised agent from ever idling.
     const CLIENTS: usize = 8;
