@@ -11,7 +11,7 @@ use rhumb_sandbox::{Answer, Host, Transport::Tcp, raise_descriptor_limit};
 
 use crate::{
     pki::Pair,
-    support::{APP, accept, carries, ending, eventually, rhumb, run},
+    support::{APP, accept, carries, ending, eventually, listen, rhumb, run},
 };
 
 const PORTS: [u16; 2] = [APP.1, APP.1 + 1];
@@ -152,7 +152,7 @@ fn a_rule_change_spares_the_mtls_connections_that_are_delivered_during_it() {
     let pair = Pair::new();
     let agent = pair.enrol(&["--mtls=strict"]);
     // The two ends of an IPv4 delivery to this listener are listed at different times.
-    let listener = pair.app.run(|| TcpListener::bind("[::]:7100")).unwrap();
+    let listener = listen(&pair.app, 7100);
     thread::scope(|scope| {
         let changing = scope.spawn(|| {
             for port in 8000..8040 {
@@ -221,7 +221,7 @@ fn strict_mode_holds_in_a_pod_that_the_next_agent_cannot_enrol() {
 fn a_forbidden_connection_is_closed_though_its_listener_has_gone() {
     let pair = Pair::new();
     let open = |port: u16| {
-        let listener = pair.app.run(|| TcpListener::bind(("::", port))).unwrap();
+        let listener = listen(&pair.app, port);
         (pair.plain.connect(pair.at(port)).unwrap(), accept(&listener))
     };
     let from_before_enrolment = open(9000);

@@ -3,7 +3,7 @@
 use std::{
     convert::Infallible,
     io::Write,
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     path::Path,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread,
@@ -22,8 +22,8 @@ use serde_json::json;
 use crate::{
     pki::{Issuer, Pair, edit_app},
     support::{
-        APP, Rig, accept, carries, ending, enrol, eventually, metric, overlap, read_head, rhumb,
-        run,
+        APP, Rig, accept, carries, ending, enrol, eventually, listen, metric, overlap, read_head,
+        rhumb, run,
     },
 };
 
@@ -177,7 +177,7 @@ fn an_idle_http2_connection_takes_no_call_once_its_receiver_is_leaving() {
     let node2 = pair.cluster.second_node(&pair.app).unwrap();
     pair.cluster.publish().unwrap();
     edit_app(&pair, |pod| pod["metadata"]["annotations"] = json!({"rhumb.dev/identity": "x"}));
-    let listener = pair.app.run(|| TcpListener::bind(("::", service.1))).unwrap();
+    let listener = listen(&pair.app, service.1);
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             let reply = service_fn(async |request: Request<Incoming>| {
