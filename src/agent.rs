@@ -3,11 +3,13 @@
 //! It checks the flags, opens the source of the snapshot, and hands both to `rhumb-proxy`.
 
 use std::{
-    collections::BTreeMap, net::SocketAddr, num::NonZero, path::PathBuf, thread, time::Duration,
+    collections::BTreeMap, net::SocketAddr, num::NonZero, path::PathBuf, process::ExitCode, thread,
+    time::Duration,
 };
 
 use rhumb_capture::{Netns, cni::Installation};
 use rhumb_destination::{Name, kube, manifests};
+use rhumb_proxy::{ExtraOptions, Supervised};
 
 use crate::{
     error::bad_input,
@@ -50,6 +52,9 @@ pub struct Args {
     /// Serve those on this Unix socket too, so that probes can tell two agents of a node apart
     #[arg(long, value_name = "PATH")]
     admin_socket: Option<PathBuf>,
+    /// Run the agent in a child process, and start another at once if that dies or is stuck
+    #[arg(long)]
+    supervise: bool,
     /// The most connections that one pod may have open through the agent, in each direction
     #[arg(long, value_name = "N", default_value = "100000")]
     max_connections_per_pod: NonZero<usize>,
@@ -84,8 +89,17 @@ enum WhenDown {
     Forward,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.log.start();
+    match Supervised::find()? {
+        None if args.supervise => Ok(block_on(async { Ok(rhumb_proxy::supervise().await?) })?),
+        supervised => run_agent(args, supervised).map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
+    let mut extra = ExtraOptions::default();
+    extra.is_supervised = supervised.is_some();
     let (files, settings) = (args.source.files.manifests.as_ref(), args.policy.settings()?);
     let feed = match (args.source.link()?, files) {
         (Some(link), _) => link.follow(&args.node_name)?,
@@ -97,7 +111,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     };
     let feed = block_on(args.issuer.attach_for_agent(feed, &args.source, &args.policy))?;
     let feed = block_on(args.policy.with_masquerade(feed))?;
-    let cluster = match args.daemon_set {
+    extra.cluster = match args.daemon_set {
         Some(_) => block_on(async { crate::kubeconfig::named().await.map_err(bad_input) })?,
         None => None,
     };
@@ -118,7 +132,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         workers: args.workers.unwrap_or_else(|| cpus().min(DEFAULT_MAX_WORKERS)),
         drain: Duration::from_secs(args.drain_seconds.into()),
     };
-    rhumb_proxy::run_in_cluster(options, feed, cluster).map_err(|error| match error {
+    rhumb_proxy::run_with(options, feed, extra).map_err(|error| match error {
         rhumb_proxy::Error::Configuration(_) => bad_input(error),
         _ => error.into(),
     })

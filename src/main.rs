@@ -83,7 +83,10 @@ fn main() -> ExitCode {
     cluster.choose();
     let result = match command {
         Command::Demo(args) => demo::run(&args),
-        Command::Agent(args) => agent::run(*args),
+        Command::Agent(args) => match agent::run(*args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Command::Destination(args) => destination::run(&args),
         Command::Crd => {
             write!(io::stdout(), "{}", rhumb_destination::kube::crd()).map_err(Into::into)

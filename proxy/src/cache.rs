@@ -82,6 +82,11 @@ impl ClusterCache {
         self.local.iter().filter_map(|name| self.state.snapshot.pod(name)).map(|pod| &**pod)
     }
 
+    /// How many addresses in the cluster are called with mTLS.
+    pub(crate) fn announced(&self) -> usize {
+        self.announced.len()
+    }
+
     pub(crate) fn planner(&self) -> Planner<'_> {
         Planner { snapshot: &self.state.snapshot, config: &self.state.config, ports: &self.ports }
     }

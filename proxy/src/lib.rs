@@ -6,12 +6,14 @@
 //!
 //! | Module | Its job |
 //! |---|---|
+//! | `supervisor` | the parent process that restarts the agent |
 //! | `startup`, `agent`, `shutdown` | the control loop, from start to exit |
 //! | `status`, `admin`, `metrics` | what the agent says of itself |
 //! | `cni`, `discovery` | which pods to enrol, and where they are |
 //! | `reconcile` | one pass over the node's and the pods' rules |
 //! | `pod` | one pod's lifecycle, listeners and tables |
 //! | `cache`, `plan` | the snapshot, and the rules that it calls for |
+//! | `watchdog` | whether each thread is still running |
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 
@@ -30,11 +32,14 @@ mod reconcile;
 mod shutdown;
 mod startup;
 mod status;
+mod supervisor;
+mod watchdog;
 
 pub use admin::{check::check_agents, server::serve_admin};
-pub use options::{Error, Options};
+pub use options::{Error, ExtraOptions, Options};
 pub use rhumb_dataplane::CONNECTION_LOG;
-pub use startup::{run, run_in_cluster};
+pub use startup::{run, run_in_cluster, run_with};
+pub use supervisor::{Supervised, supervise};
 
 /// What an agent tells `rhumb status`, `tap`, `top` and `explain`, one line of JSON at a time.
 pub mod report {

@@ -10,7 +10,7 @@ use prometheus_client::{
     registry::Registry,
 };
 use rhumb_dataplane::{
-    DnsMetrics, FindingSender, NodeQuota, PodCollector, ServiceCollector, ServiceTable,
+    DnsMetrics, FindingSender, Handover, NodeQuota, PodCollector, ServiceCollector, ServiceTable,
 };
 
 /// The agent's own metrics.
@@ -36,6 +36,7 @@ impl Metrics {
         services: Arc<ServiceTable>,
         quota: Arc<NodeQuota>,
         findings: &FindingSender,
+        handover: &Handover,
     ) -> Registry {
         let mut registry = Registry::with_prefix("rhumb");
         for (name, help, gauge) in [
@@ -68,6 +69,11 @@ impl Metrics {
             ),
             ("rejected_updates", "Bad edits that were ignored", &self.rejected_updates),
             ("rule_repairs", "Tables written again after someone else changed them", &self.repairs),
+            (
+                "adopted_connections",
+                "Connections taken over from an earlier agent",
+                &handover.received,
+            ),
         ] {
             registry.register(name, help, counter.clone());
         }

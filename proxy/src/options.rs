@@ -7,7 +7,7 @@ use std::{
 };
 
 use rhumb_capture::cni::Installation;
-use rhumb_destination::Name;
+use rhumb_destination::{Name, kube::Access};
 
 /// How to run the agent.
 #[derive(Debug)]
@@ -36,6 +36,16 @@ pub struct Options {
     pub refuse_lookups: bool,
     /// How long an alias keeps working after it was given to a pod that has since left the mesh.
     pub alias_grace: Duration,
+}
+
+/// What [`crate::run_with`] takes beyond [`Options`], which is released and so cannot grow.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct ExtraOptions {
+    /// The cluster to ask about the DaemonSet at SIGTERM, if not the default one.
+    pub cluster: Option<Access>,
+    /// Whether a [supervisor](crate::supervise) is to be told that the agent is alive.
+    pub is_supervised: bool,
 }
 
 /// Why the agent cannot run.

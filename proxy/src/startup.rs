@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use rhumb_capture::{LeaderLock, Netns};
 use rhumb_dataplane::{
-    DnsReporting, FindingLog, NodeQuota, ServiceTable, Taps, WorkerContext, Workers,
+    DnsReporting, FindingLog, Handover, NodeQuota, ServiceTable, Taps, WorkerContext, Workers,
 };
 use rhumb_destination::{Feed, kube::Access};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -18,10 +18,11 @@ use crate::{
     collisions::Collisions,
     discovery::PodDiscovery,
     metrics::Metrics,
-    options::{Error, Options},
+    options::{Error, ExtraOptions, Options},
     pod::{context::NodeContext, delivery},
     progress::Progress,
     reconcile::reconciler::Reconciler,
+    watchdog::Watchdog,
 };
 
 /// Runs the agent in the calling thread's network namespace, until SIGTERM or SIGINT.
@@ -31,10 +32,17 @@ pub fn run(options: Options, feed: Feed) -> Result<(), Error> {
 
 /// Like [`run`]. At SIGTERM it asks this cluster about its DaemonSet, and not the default one.
 pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> Result<(), Error> {
+    run_with(options, feed, ExtraOptions { cluster, ..ExtraOptions::default() })
+}
+
+/// Like [`run`], with more options.
+pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(), Error> {
     let descriptors = raise_descriptor_limit();
     let quota = NodeQuota::new(descriptors, options.connections_per_pod);
     // This comes first because it also tests the kernel and the agent's capabilities.
     let leader_lock = LeaderLock::announce(fastrand::u32(..))?;
+    let handover = Arc::new(Handover::new()?);
+    let leader_lock = leader_lock.with_key(&handover.key.to_hex());
     let host_netns = Arc::new(Netns::current()?);
     let services = Arc::<ServiceTable>::default();
     let cache = ClusterCache::new(&options.node, services.clone());
@@ -42,7 +50,8 @@ pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> 
     let (findings, finding_sender) = FindingLog::new();
     let metrics = Metrics::default();
 
-    let mut registry = metrics.registry(services.clone(), quota.clone(), &finding_sender);
+    let mut registry =
+        metrics.registry(services.clone(), quota.clone(), &finding_sender, &handover);
     feed.signer.register(&mut registry);
     let (readiness, ready) = watch::channel(Err("not synced".into()));
     let (admin_tx, admin_rx) = mpsc::channel(16);
@@ -53,7 +62,8 @@ pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> 
         taps: taps.clone(),
         host_netns: host_netns.clone(),
     };
-    let server = AdminServer::start(registry, ready, Some(handlers))?;
+    let watchdog = Arc::<Watchdog>::default();
+    let server = AdminServer::start(registry, ready, watchdog.clone(), Some(handlers))?;
     // During an upgrade the old agent has the address, until it starts to drain.
     let (admin, admin_listener) = server
         .listen(options.admin, leader_lock.has_peer_agent())
@@ -69,10 +79,15 @@ pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> 
         cluster: cache.subscribe(),
         dns: DnsReporting { collisions: collision_tx, metrics: metrics.dns.clone() },
         table_writer: delivery::start_writer(host_netns.clone())?,
+        handover: handover.clone(),
     };
+    let workers = Workers::start(options.workers.get(), worker_context)?;
+    workers.spawn_on_each(|thread| watchdog.watch(thread).keep_beating())?;
     let context = NodeContext {
         host_netns,
-        workers: Workers::start(options.workers.get(), worker_context)?,
+        workers,
+        handover,
+        heartbeat: watchdog.watch("the control loop".into()),
         quota,
         peers: cache.peers.clone(),
         taps,
@@ -84,6 +99,7 @@ pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> 
         alias_grace: options.alias_grace,
     };
     let reconciler = Reconciler::new(options.node.clone(), leader_lock, context)?;
+    server.start_watchdog(extra.is_supervised);
     tracing::info!(node = options.node, %admin, workers = options.workers, descriptors, "started");
 
     let (add_tx, add_rx) = mpsc::channel(64);
@@ -96,7 +112,8 @@ pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> 
         ),
         cni: options.cni.clone().map(|installation| CniServer::new(installation, add_tx)),
         options,
-        cluster,
+        extra,
+        shutdown: None,
         feed,
         progress: Progress::new(Instant::now()),
         cache,

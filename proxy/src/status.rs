@@ -22,7 +22,7 @@ use crate::{
     metrics::Metrics,
     pod::managed::{EnrolmentMode, ManagedPod},
     progress::{Progress, SyncState},
-    reconcile::reconciler::Reconciler,
+    reconcile::reconciler::{Goal, Reconciler},
 };
 
 /// The control loop's state, borrowed for reporting.
@@ -80,6 +80,10 @@ impl StatusView<'_> {
         let outdated =
             self.cache.local_pods().filter(|pod| is_settled(&pod.name)).filter_map(|pod| {
                 let identity = pods.current.get(&pod.name).and_then(ManagedPod::identity);
+                // Once its gates are open, its callers may as well send plaintext.
+                let is_open = self.reconciler.goal == Goal::OpenGates
+                    && self.reconciler.error_of(&pod.name).is_none();
+                let identity = identity.filter(|_| !is_open);
                 let status = self.status_of(&pod.name);
                 let is_outdated =
                     pod.enrolment() != status || pod.accepts_mtls != identity.is_some();

@@ -25,7 +25,7 @@ pub use cleanup::{Removed, abandoned, cleanup, restore};
 pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence};
 pub use data_plane::Unsupported;
 pub use error::Error;
-pub use leader::LeaderLock;
+pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
     conntrack::forget_closed,

@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `worker` | the threads, and what each runs for a pod |
 //! | `outbound`, `inbound`, `dns` | a pod's own calls, the mTLS calls that it accepts, and its lookups |
+//! | `handover` | passing open connections to the next agent, and taking them from the last |
 //! | `telemetry` | metrics, taps and observe mode |
 //! | `http1`, `http2`, `detect` | the protocols on the wire |
 //! | `balance`, `identity`, `quota`, `workload` | what is known of endpoints, certificates and pods |
@@ -22,6 +23,7 @@ mod clock;
 mod cluster;
 mod detect;
 mod dns;
+mod handover;
 mod http1;
 mod http2;
 mod identity;
@@ -45,6 +47,7 @@ pub use dns::{
     lookups::{DnsMetrics, DnsReporting},
     server::DnsHandle,
 };
+pub use handover::{arrival::Handover, key::HandoverKey};
 pub use identity::{
     credentials::{Credentials, TrustBundle},
     peers::{PeerMap, Peers},

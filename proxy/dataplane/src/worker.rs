@@ -15,6 +15,7 @@ use std::{
 
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use rhumb_capture::{FlowLog, Netns, UPSTREAM_MARK};
+use rhumb_destination_core::Name;
 use tokio::{
     runtime::{Builder, LocalOptions},
     sync::{mpsc, oneshot, watch},
@@ -28,14 +29,22 @@ use crate::{
         lookups::{DnsReporting, Lookups},
         server::{DnsHandle, DnsServer},
     },
+    handover::{
+        arrival::{Arrivals, Handover},
+        departure::Departure,
+        key::{Direction, HandoverKey},
+    },
     http1::pool::Pool,
     inbound::{config::InboundConfig, deliver::DeliveryTableRequest, proxy::InboundProxy},
-    net::listener::{listen, loopbacks, set_transparent},
+    net::{
+        listener::{listen, loopbacks, set_transparent},
+        tls::CLOSING,
+    },
     outbound,
     outbound::{
         budget::RetryBudgets,
         picker::EndpointPicker,
-        pod::{Drain, WorkerPod},
+        pod::{Drain, OutboundPhase, WorkerPod},
     },
     sync::{Publisher, Subscriber},
     telemetry::tap::{
@@ -57,6 +66,8 @@ pub struct WorkerContext {
     pub dns: DnsReporting,
     /// Where to ask for a pod's delivery table.
     pub table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
+    /// How connections come from the previous agent, and go to the next.
+    pub handover: Arc<Handover>,
 }
 
 /// The pool of workers.
@@ -73,7 +84,7 @@ type Job = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 pub struct OutboundHandle {
     /// The listening address of each family that the pod has.
     pub listeners: Vec<SocketAddr>,
-    drain: watch::Sender<()>,
+    phase: watch::Sender<OutboundPhase>,
     accept_loops: TaskTracker,
 }
 
@@ -97,17 +108,25 @@ impl Workers {
     pub fn serve_outbound(&self, workload: &Arc<Workload>) -> io::Result<OutboundHandle> {
         let mut handle = OutboundHandle {
             listeners: loopbacks()?,
-            drain: watch::Sender::new(()),
+            phase: watch::Sender::default(),
             accept_loops: TaskTracker::new(),
         };
         let (picker, budgets) = (Arc::new(EndpointPicker::new()), Arc::new(RetryBudgets::new()));
+        let moved = self.context.handover.listen(workload.netns.id(), Direction::Outbound)?;
         for queue in &self.queues {
             let listeners = handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
             let (workload, picker, budgets) = (workload.clone(), picker.clone(), budgets.clone());
             let (services, cluster) = (self.context.services.clone(), self.context.cluster.clone());
-            let drain = handle.drain.subscribe();
-            spawn(queue, &handle.accept_loops, move || {
+            let (phase, moved) = (handle.phase.subscribe(), moved.clone());
+            let handover = self.context.handover.clone();
+            spawn(queue, &handle.accept_loops, async move || {
+                let name = workload.name.clone();
                 let pod = WorkerPod {
+                    departure: Departure::new(
+                        workload.clone(),
+                        Direction::Outbound,
+                        handover.sent.clone(),
+                    ),
                     workload,
                     picker,
                     budgets,
@@ -116,7 +135,11 @@ impl Workers {
                     cluster,
                     drain: Drain::default(),
                 };
-                outbound::listener::run(pod, listeners, drain)
+                let run = async {
+                    let arrivals = Arrivals::new(moved, handover, Direction::Outbound)?;
+                    outbound::listener::run(pod, listeners, arrivals, phase).await
+                };
+                log_failure(&name, run.await);
             })?;
         }
         Ok(handle)
@@ -138,12 +161,21 @@ impl Workers {
                 Ipv6Addr::UNSPECIFIED.into()
             });
         }
+        let moved = self.context.handover.listen(workload.netns.id(), Direction::Inbound)?;
         for queue in &self.queues {
             let listeners = listen_for_mtls(&mut handle.listeners, &loopbacks)?;
             let (workload, config) = (workload.clone(), config.subscribe());
             let table_writer = self.context.table_writer.clone();
-            spawn(queue, &handle.accept_loops, move || {
-                InboundProxy::new(workload, config, table_writer).run(listeners)
+            let (handover, moved) = (self.context.handover.clone(), moved.clone());
+            spawn(queue, &handle.accept_loops, async move || {
+                let name = workload.name.clone();
+                let departure =
+                    Departure::new(workload.clone(), Direction::Inbound, handover.sent.clone());
+                let proxy = InboundProxy::new(workload, config, table_writer, departure);
+                let run = async {
+                    proxy.run(listeners, Arrivals::new(moved, handover, Direction::Inbound)?).await
+                };
+                log_failure(&name, run.await);
             })?;
         }
         Ok(handle)
@@ -179,9 +211,20 @@ impl Workers {
         Ok(FlowLogHandle { _stop })
     }
 
-    /// Whether any pod's DNS is still being served, if only to finish the lookups under way.
-    pub fn is_serving_dns(&self) -> bool {
-        !self.dns_servers.is_empty()
+    /// Runs a task on each worker. `make` is given the name of the worker's thread.
+    pub fn spawn_on_each<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        make: impl Fn(String) -> F,
+    ) -> io::Result<()> {
+        self.queues.iter().enumerate().try_for_each(|(index, queue)| {
+            let task = make(thread_name(index));
+            spawn(queue, &TaskTracker::new(), || task)
+        })
+    }
+
+    /// Whether any lookup is still being answered, or any connection is still closing.
+    pub fn has_unfinished_work(&self) -> bool {
+        !self.dns_servers.is_empty() || !CLOSING.is_empty()
     }
 
     fn any_queue(&self) -> &mpsc::UnboundedSender<Job> {
@@ -192,7 +235,16 @@ impl Workers {
 impl OutboundHandle {
     /// Asks HTTP clients to connect again. Other connections go on until this is dropped.
     pub fn drain(&self) {
-        self.drain.send_replace(());
+        self.enter(OutboundPhase::Draining);
+    }
+
+    /// Moves the connections to the agent that has this key. Those that cannot move are drained.
+    pub fn hand_over(&self, successor: HandoverKey) {
+        self.enter(OutboundPhase::HandingOver(successor));
+    }
+
+    fn enter(&self, phase: OutboundPhase) {
+        self.phase.send_if_modified(|current| std::mem::replace(current, phase) != phase);
     }
 
     /// Whether every worker has closed its listeners, which it does after its last connection.
@@ -205,6 +257,12 @@ impl InboundHandle {
     /// Whether every worker has closed its listeners, which it does after its last connection.
     pub fn is_drained(&self) -> bool {
         self.accept_loops.is_empty()
+    }
+}
+
+fn log_failure(pod: &Name, served: io::Result<()>) {
+    if let Err(error) = served {
+        tracing::error!(%pod, %error, "cannot listen");
     }
 }
 
@@ -247,11 +305,15 @@ fn spawn<F: Future<Output = ()> + 'static>(
     queue.send(Box::new(job)).map_err(|_| io::Error::other("a worker has stopped"))
 }
 
+fn thread_name(index: usize) -> String {
+    format!("worker-{index}")
+}
+
 fn start_worker(index: usize, host_netns: Arc<Netns>) -> io::Result<mpsc::UnboundedSender<Job>> {
     let (queue, jobs) = mpsc::unbounded_channel();
     let (report, started) = std::sync::mpsc::channel();
     // The runtime is built on its own thread, because a local runtime cannot be moved to another.
-    thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+    thread::Builder::new().name(thread_name(index)).spawn(move || {
         match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
             Ok(runtime) => {
                 let _ = report.send(Ok(()));

@@ -3,6 +3,8 @@
 //! [`super::server`] calls it for each request. It answers the probes and `/metrics` itself, and passes
 //! the rest to [`super::handlers`].
 
+use std::sync::Arc;
+
 use hyper::{Method, Response, StatusCode, Uri, header::CONTENT_TYPE};
 use prometheus_client::{encoding::text::encode, registry::Registry};
 use tokio::sync::watch;
@@ -11,6 +13,7 @@ use super::{
     handlers::AdminHandlers,
     http::{Body, HttpError, Query},
 };
+use crate::watchdog::Watchdog;
 
 /// Ready, or the reason why not.
 pub(crate) type Readiness = Result<(), String>;
@@ -18,6 +21,7 @@ pub(crate) type Readiness = Result<(), String>;
 pub(crate) struct AdminRouter {
     pub(crate) registry: Registry,
     pub(crate) readiness: watch::Receiver<Readiness>,
+    pub(crate) watchdog: Arc<Watchdog>,
     pub(crate) handlers: Option<AdminHandlers>,
 }
 
@@ -44,7 +48,12 @@ impl AdminRouter {
                 (handlers.answer(page, Query(uri.query().unwrap_or_default())).await)
                     .map(|body| ("application/x-ndjson", body))
             }
-            ("/live", _) => Ok((TEXT, Body::whole("live\n".into()))),
+            ("/live", _) => match self.watchdog.stuck() {
+                None => Ok((TEXT, Body::whole("live\n".into()))),
+                Some(thread) => {
+                    refuse(StatusCode::SERVICE_UNAVAILABLE, &format!("{thread} is stuck"))
+                }
+            },
             ("/ready", _) => match &*self.readiness.borrow() {
                 Ok(()) => Ok((TEXT, Body::whole("ready\n".into()))),
                 Err(reason) => refuse(StatusCode::SERVICE_UNAVAILABLE, reason),

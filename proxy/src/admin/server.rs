@@ -33,6 +33,7 @@ use super::{
     http::Body,
     router::{AdminRouter, Readiness},
 };
+use crate::watchdog::Watchdog;
 
 const MAX_CONNECTIONS: usize = 256;
 /// How long a connection may last, so that silent ones cannot keep probes out.
@@ -53,22 +54,28 @@ pub fn serve_admin(
     registry: Registry,
     readiness: watch::Receiver<Readiness>,
 ) -> io::Result<SocketAddr> {
-    Ok(AdminServer::start(registry, readiness, None)?.listen(address, false)?.0)
+    Ok(AdminServer::start(registry, readiness, Arc::default(), None)?.listen(address, false)?.0)
 }
 
 impl AdminServer {
     pub(crate) fn start(
         registry: Registry,
         readiness: watch::Receiver<Readiness>,
+        watchdog: Arc<Watchdog>,
         handlers: Option<AdminHandlers>,
     ) -> io::Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let admin = Self {
             runtime: runtime.handle().clone(),
-            router: AdminRouter { registry, readiness, handlers }.into(),
+            router: AdminRouter { registry, readiness, watchdog, handlers }.into(),
         };
         let run = move || runtime.block_on(std::future::pending::<()>());
         thread::Builder::new().name("admin".into()).spawn(run).map(|_| admin)
+    }
+
+    /// Starts the watchdog's checks, on this thread since it is free when the others are stuck.
+    pub(crate) fn start_watchdog(&self, is_supervised: bool) {
+        self.runtime.spawn(self.router.watchdog.clone().run(is_supervised));
     }
 
     /// Listens until aborted. With `wait_if_in_use`, an address that is in use is taken once it is free.

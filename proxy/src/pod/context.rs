@@ -5,13 +5,18 @@
 use std::{sync::Arc, time::Duration};
 
 use rhumb_capture::Netns;
-use rhumb_dataplane::{FindingSender, NodeQuota, Peers, Taps, TrustBundle, Workers};
+use rhumb_dataplane::{FindingSender, Handover, NodeQuota, Peers, Taps, TrustBundle, Workers};
 use rhumb_destination::Signer;
 use tokio::sync::{Notify, watch};
+
+use crate::watchdog::Heartbeat;
 
 pub(crate) struct NodeContext {
     pub(crate) host_netns: Arc<Netns>,
     pub(crate) workers: Workers,
+    pub(crate) handover: Arc<Handover>,
+    /// Shows that the control loop is not stuck. A pass gives it for each pod, since a whole pass can be long.
+    pub(crate) heartbeat: Heartbeat,
     pub(crate) quota: Arc<NodeQuota>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) taps: Arc<Taps>,

@@ -9,7 +9,9 @@ use rhumb_capture::{
     DELIVERY_TABLE, INBOUND_TABLE, InboundRules, PlaintextFilter, PodNetwork, accepting_table,
     close_accepted, close_masqueraded, delivery_table, nft::Nftables,
 };
-use rhumb_dataplane::{InboundConfig, InboundHandle, InboundPhase, Publisher, Workload};
+use rhumb_dataplane::{
+    HandoverKey, InboundConfig, InboundHandle, InboundPhase, Publisher, Workload,
+};
 use rhumb_destination::{Decision, Inbound};
 use rhumb_policy::MtlsMode;
 
@@ -70,15 +72,22 @@ impl InboundState {
     pub(crate) fn authorize_by(&self, rules: &Inbound) {
         let config = self.config.load();
         if *config.rules != *rules {
-            self.config
-                .publish(InboundConfig { rules: Arc::new(rules.clone()), phase: config.phase });
+            self.config.publish(InboundConfig { rules: Arc::new(rules.clone()), ..**config });
         }
     }
 
     pub(crate) fn set_phase(&self, phase: InboundPhase) {
         let config = self.config.load();
         if config.phase != phase {
-            self.config.publish(InboundConfig { rules: config.rules.clone(), phase });
+            self.config.publish(InboundConfig { phase, ..InboundConfig::clone(&config) });
+        }
+    }
+
+    /// Has the workers move the pod's open connections to this agent, or to none.
+    pub(crate) fn set_successor(&self, successor: Option<HandoverKey>) {
+        let config = self.config.load();
+        if config.successor != successor {
+            self.config.publish(InboundConfig { successor, ..InboundConfig::clone(&config) });
         }
     }
 
@@ -175,6 +184,11 @@ impl InboundState {
 /// Rules that let everyone in, and ask for no mTLS.
 pub(crate) fn no_rules() -> Inbound {
     Inbound { mode: MtlsMode::Off, ..Inbound::default() }
+}
+
+/// Rules that let everyone in, and keep whatever mTLS these have.
+pub(crate) fn opened(rules: &Inbound) -> Inbound {
+    Inbound { mode: rules.mode.min(MtlsMode::Permissive), ..Inbound::default() }
 }
 
 /// What `rules` mean for plaintext, in the form that nftables takes.

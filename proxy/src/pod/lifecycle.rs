@@ -25,7 +25,7 @@ const UDP_TRACKING_TIME: Duration = Duration::from_millis(500);
 const CERTIFICATE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a pod goes on accepting mTLS once the snapshot no longer says that it does, for the
 /// agents that are a little behind.
-const WITHDRAWAL_GRACE: Duration = Duration::from_secs(3);
+pub(crate) const WITHDRAWAL_GRACE: Duration = Duration::from_secs(3);
 /// How long a pod that should stop accepting mTLS waits for the snapshot to stop saying that it does.
 const ANNOUNCEMENT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -38,7 +38,7 @@ pub(crate) struct Lifecycle {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
     /// The agent listens in the pod and conntrack runs there, but no outbound flow is redirected yet.
-    Enrolling { not_before: Instant },
+    Enrolling { not_before: Option<Instant> },
     /// Its rules are kept in step with the snapshot.
     Active,
     /// The agent is stopping. New connections go to kube-proxy, and open ones are asked to end.
@@ -80,7 +80,7 @@ pub(crate) struct Facts {
 impl Lifecycle {
     /// `has_udp_flows` says that an exclusion could move a UDP flow that the pod has now.
     pub(crate) fn new(now: Instant, has_udp_flows: bool) -> Self {
-        let not_before = if has_udp_flows { now + UDP_TRACKING_TIME } else { now };
+        let not_before = has_udp_flows.then(|| now + UDP_TRACKING_TIME);
         Self { stage: Stage::Enrolling { not_before }, mtls: Mtls::Unrequested }
     }
 
@@ -95,7 +95,9 @@ impl Lifecycle {
             next => next,
         };
         self.stage = match self.stage {
-            Stage::Enrolling { not_before } if now >= not_before && !self.awaits_certificate() => {
+            Stage::Enrolling { not_before }
+                if Some(now) >= not_before && !self.awaits_certificate() =>
+            {
                 Stage::Active
             }
             Stage::Terminating { aliases_until } => {
@@ -119,9 +121,15 @@ impl Lifecycle {
             Stage::Terminating { aliases_until: aliases_until.filter(|until| now < *until) };
     }
 
-    /// The agent is stopping.
+    /// The agent is stopping. A pod that has left the mesh keeps its aliases to the last.
     pub(crate) fn drain(&mut self) {
-        self.stage = Stage::Draining;
+        if !matches!(self.stage, Stage::Terminating { .. }) {
+            self.stage = Stage::Draining;
+        }
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.stage == Stage::Draining
     }
 
     /// The pod is to take no more mTLS, from now on.
@@ -137,7 +145,7 @@ impl Lifecycle {
     /// When time alone will next change the state.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         let of_stage = match self.stage {
-            Stage::Enrolling { not_before } if !self.awaits_certificate() => Some(not_before),
+            Stage::Enrolling { not_before } if !self.awaits_certificate() => not_before,
             Stage::Terminating { aliases_until } => aliases_until,
             _ => None,
         };

@@ -16,7 +16,7 @@ use rhumb_capture::{
     nft::{Nftables, Ports},
     route_to_loopback,
 };
-use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
+use rhumb_dataplane::{DnsHandle, FlowObserver, HandoverKey, OutboundHandle, Workload};
 use rhumb_destination::{Inbound, Name};
 use rhumb_policy::{Identity, IpSet, MtlsMode};
 
@@ -36,6 +36,15 @@ pub(crate) enum EnrolmentMode {
     Enrolled,
     /// Its flows and lookups are reported, and none is changed.
     Observed,
+}
+
+/// What a stopping agent still does for its pods.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct DrainPlan {
+    /// The agent that open connections move to.
+    pub(crate) successor: Option<HandoverKey>,
+    pub(crate) accepts_mtls: bool,
+    pub(crate) captures_dns: bool,
 }
 
 pub(crate) struct ManagedPod {
@@ -65,13 +74,13 @@ pub(crate) struct ManagedPod {
 }
 
 impl ManagedPod {
-    /// Listens in the pod, and starts conntrack there. No flow is redirected yet.
+    /// Listens in the pod, and starts conntrack there. No connection is redirected yet.
     pub(crate) fn new(
         name: &Name,
         path: &Path,
         netns: Netns,
         mode: EnrolmentMode,
-        lifecycle: Lifecycle,
+        plan: &PodPlan,
         node: &NodeContext,
     ) -> Result<Self, Error> {
         let host_netns = &node.host_netns;
@@ -96,6 +105,10 @@ impl ManagedPod {
         if !is_adopted {
             nftables.apply(conntrack_only(node).table())?;
         }
+        // In an adopted pod conntrack has been running, and knows the UDP flows already.
+        let has_unknown_flows =
+            !is_adopted && !plan.bypass.is_empty() && workload.netns.has_udp_sockets(host_netns)?;
+        let lifecycle = Lifecycle::new(Instant::now(), has_unknown_flows);
         let is_observed = mode == EnrolmentMode::Observed;
         if is_adopted && !is_observed {
             // The earlier agent may have given it an alias a moment ago.
@@ -125,6 +138,11 @@ impl ManagedPod {
             observer: observer.into(),
             renewal: None,
         };
+        // Its lookups have had no agent since the last one went, and need not wait for its certificate.
+        if is_adopted && plan.captures_dns && !is_observed {
+            pod.plan.sidecar = plan.sidecar;
+            pod.capture_dns(node)?;
+        }
         pod.inspect_own_network(node);
         Ok(pod)
     }
@@ -257,15 +275,18 @@ impl ManagedPod {
         node: &NodeContext,
     ) -> Result<(), Error> {
         self.plan = plan.clone();
-        let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
-        let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
-        self.nftables.apply_ruleset(self.network.live(live))?;
+        let is_serving = !self.lifecycle.is_draining();
+        if is_serving {
+            let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
+            let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
+            self.nftables.apply_ruleset(self.network.live(live))?;
+        }
         // A tap needs the names too. Where there is no overlap rule, capture changes no answer.
         let captures_dns =
             plan.captures_dns || (self.observer.is_active() && !planner.is_dns(self.name()));
         // DNS is captured before an exclusion starts, and released only after it has ended. In between,
         // a Service's name would resolve to an address that leads out of the cluster.
-        if captures_dns {
+        if captures_dns && is_serving {
             self.capture_dns(node)?;
         }
         let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
@@ -318,26 +339,33 @@ impl ManagedPod {
         self.follow_mtls_state(written, node)
     }
 
-    /// For a stopping agent: gives new connections back to kube-proxy, and asks the open ones to end.
-    pub(crate) fn drain(&mut self) -> Result<(), Error> {
-        let removed = self.remove_live_table();
+    /// For a stopping agent: gives new connections to its successor or to kube-proxy, and has the open ones
+    /// move or end.
+    pub(crate) fn drain(&mut self, plan: DrainPlan) -> Result<(), Error> {
         self.lifecycle.drain();
-        self.outbound.drain();
+        let mut result = Ok(());
+        // The redirects go first, since idle listeners close soon after they are told.
+        if self.lifecycle.is_draining() {
+            result = self.remove_live_table();
+        }
+        if !plan.accepts_mtls {
+            self.lifecycle.close();
+            result = result.and(self.inbound.stop_accepting(&mut self.nftables));
+        }
+        if !plan.captures_dns {
+            result = result.and(self.release_dns());
+        }
+        match plan.successor {
+            Some(successor) => self.outbound.hand_over(successor),
+            None => self.outbound.drain(),
+        }
+        self.inbound.set_successor(plan.successor);
         self.inbound.set_phase(self.lifecycle.inbound_phase());
-        removed
-    }
-
-    /// Takes no more mTLS, for good.
-    pub(crate) fn close(&mut self) -> Result<(), Error> {
-        self.lifecycle.close();
-        // The redirect goes first, since idle listeners close soon after they are told.
-        let stopped = self.inbound.stop_accepting(&mut self.nftables);
-        self.inbound.set_phase(self.lifecycle.inbound_phase());
-        stopped
+        result
     }
 
     /// Captures no more lookups. Those under way are still answered.
-    pub(crate) fn release_dns(&mut self) -> Result<(), Error> {
+    fn release_dns(&mut self) -> Result<(), Error> {
         if let Some(dns) = self.dns.take() {
             self.nftables.remove(&dns.rules.name())?;
         }
@@ -375,7 +403,10 @@ impl ManagedPod {
         if self.lifecycle.accepts_mtls() && !self.inbound.is_accepting(&self.nftables) {
             self.lifecycle.accept_failed();
         }
-        self.workload.set_mtls_enabled(self.lifecycle.offers_mtls());
+        // The last requests of a draining pod go as its earlier ones did.
+        if !self.lifecycle.is_draining() {
+            self.workload.set_mtls_enabled(self.lifecycle.offers_mtls());
+        }
         self.inbound.set_phase(self.lifecycle.inbound_phase());
         result
     }
@@ -428,7 +459,10 @@ impl ManagedPod {
     }
 
     fn remove_live_table(&mut self) -> Result<(), Error> {
-        self.nftables.remove(&LiveRules { id: self.live_id, ..LiveRules::default() }.name())?;
+        let name = LiveRules { id: self.live_id, ..LiveRules::default() }.name();
+        if self.nftables.manages(&name) {
+            self.nftables.remove(&name)?;
+        }
         Ok(())
     }
 }

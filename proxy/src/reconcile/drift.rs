@@ -37,6 +37,7 @@ pub(crate) fn check(reconciler: &mut Reconciler) -> Drift {
         drift.needs_reconcile = true;
     }
     for (name, pod) in &mut pods.current {
+        context.heartbeat.beat();
         drift.note_repairs(name.as_str(), pod.repair());
         if let Ok(addresses) = pod.workload.netns.addresses(&context.host_netns)
             && addresses != *pod.addresses()

@@ -3,7 +3,8 @@
 //! Two agents run during an upgrade. The newer one takes the lead as soon as it has a snapshot. The older
 //! one then only carries the connections that it has, and leads again if the newer one dies.
 
-use rhumb_capture::{Error, LeaderLock};
+use rhumb_capture::{Error, LeaderLock, Successor};
+use rhumb_dataplane::HandoverKey;
 
 pub(crate) struct Leadership {
     lock: LeaderLock,
@@ -29,6 +30,31 @@ impl Leadership {
         self.lock.claim()?;
         self.role = Role::Leader;
         Ok(())
+    }
+
+    /// Says whether a stopping agent may leave its pods and connections to this one.
+    pub(crate) fn set_ready(&mut self, is_ready: bool) {
+        if let Err(error) = self.lock.set_ready(is_ready) {
+            tracing::warn!(%error, "cannot tell the node's other agents whether this one is ready");
+        }
+    }
+
+    /// Leaves the lead to any other agent.
+    pub(crate) fn resign(&mut self) {
+        if let Err(error) = self.lock.resign() {
+            tracing::warn!(%error, "cannot give up the lead");
+        }
+    }
+
+    pub(crate) fn successor(&self) -> Successor<HandoverKey> {
+        match self.lock.successor() {
+            Ok(Successor::Absent) | Err(_) => Successor::Absent,
+            Ok(Successor::Starting) => Successor::Starting,
+            Ok(Successor::Ready(key)) => {
+                key.parse().map_or(Successor::WithoutHandover, Successor::Ready)
+            }
+            Ok(Successor::WithoutHandover) => Successor::WithoutHandover,
+        }
     }
 
     pub(crate) fn is_leader(&self) -> bool {

@@ -26,9 +26,8 @@ use crate::{
     pod::{
         context::NodeContext,
         error::Error as PodError,
-        inbound::no_rules,
-        lifecycle::Lifecycle,
-        managed::{EnrolmentMode, ManagedPod},
+        inbound::{no_rules, opened},
+        managed::{DrainPlan, EnrolmentMode, ManagedPod},
     },
 };
 
@@ -38,12 +37,25 @@ pub(crate) struct Reconciler {
     pub(crate) node: NodeFirewall,
     pub(crate) leadership: Leadership,
     pub(crate) pods: PodSet,
+    pub(crate) goal: Goal,
     /// Whether pods with an earlier agent's rules are still to be looked for.
     pub(crate) orphan_scan: OrphanScan,
     /// Why the last pass could not write the node's rules, if it could not.
     pub(crate) node_error: Option<String>,
     /// Why kube-proxy will refuse some of what the pods exclude, if it will.
     cloak_warning: Option<&'static str>,
+}
+
+/// What each pass works towards. Only a stopping agent has any but the first.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Goal {
+    Serve,
+    /// Keep the rules in step with the snapshot, but take no new connection.
+    Drain(DrainPlan),
+    /// Serve, but let every caller in. It is the first step of an uninstall.
+    OpenGates,
+    /// Take every pod out of the mesh.
+    Unenrol,
 }
 
 /// What the snapshot wants for one pod.
@@ -68,6 +80,7 @@ impl Reconciler {
             context,
             leadership: Leadership::new(lock),
             pods: PodSet::default(),
+            goal: Goal::Serve,
             orphan_scan: OrphanScan::Done,
             node_error: None,
             cloak_warning: None,
@@ -130,7 +143,10 @@ impl Reconciler {
         self.publish_trust(&planner.config.settings);
 
         let mut failures = Failures::new();
-        let intents = self.add_pods(planner, desired, &mut failures, now);
+        let intents = self.add_pods(planner, desired, &mut failures);
+        if let Goal::Drain(plan) = self.goal {
+            teardown::drain(&mut self.pods, plan);
+        }
         self.apply_inbound(planner, desired, &intents, &mut failures, now);
         let neighbours = self.publish_local_peers();
         // The node must know an alias before a pod sends it. It may refuse the bare address only after
@@ -171,7 +187,6 @@ impl Reconciler {
         planner: &Planner<'_>,
         desired: &'a DesiredPods,
         failures: &mut Failures,
-        now: Instant,
     ) -> Intents<'a> {
         failures.extend(
             desired.unlocated.iter().map(|name| (name.clone(), PodError::Unlocated.to_string())),
@@ -183,10 +198,11 @@ impl Reconciler {
             if selects_pods && planner.snapshot.pod(name).is_none() {
                 failures.insert(name.clone(), PodError::Unlisted.to_string());
             }
+            self.context.heartbeat.beat();
             let mode = desired.mode_of(name);
             let intent = self.intent(planner, name, mode);
             if !self.pods.current.contains_key(name)
-                && let Err(error) = self.add_pod(name, path, mode, &intent.plan, now)
+                && let Err(error) = self.add_pod(name, path, mode, &intent.plan)
             {
                 failures.insert(name.clone(), error.to_string());
             }
@@ -210,6 +226,9 @@ impl Reconciler {
             return PodIntent { plan, inbound: no_rules() };
         }
         let mut inbound = planner.snapshot.inbound(&planner.config.settings, name, &self.node_name);
+        if self.goal == Goal::OpenGates {
+            inbound = opened(&inbound);
+        }
         // A probe comes from whichever of the node's addresses is on the way to the pod, such as a bridge's.
         inbound.node_addresses.extend(&self.node.platform.addresses);
         PodIntent { plan, inbound }
@@ -221,7 +240,6 @@ impl Reconciler {
         path: &Path,
         mode: EnrolmentMode,
         plan: &PodPlan,
-        now: Instant,
     ) -> Result<(), PodError> {
         let netns = Netns::open(path)?;
         if let Some(other) =
@@ -229,18 +247,7 @@ impl Reconciler {
         {
             return Err(PodError::Shared(other.name().clone()));
         }
-        let has_udp_flows =
-            netns.has_udp_sockets(&self.context.host_netns)? && !plan.bypass.is_empty();
-        // Conntrack starts in this pod only now, which in a long pass can be well after `now`.
-        let started = if has_udp_flows { Instant::now() } else { now };
-        let mut pod = ManagedPod::new(
-            name,
-            path,
-            netns,
-            mode,
-            Lifecycle::new(started, has_udp_flows),
-            &self.context,
-        )?;
+        let mut pod = ManagedPod::new(name, path, netns, mode, plan, &self.context)?;
         pod.set_standby(!self.leadership.is_leader());
         let what = if mode == EnrolmentMode::Observed { "observing" } else { "enrolling" };
         tracing::info!(pod = %name, addresses = ?pod.addresses(), "{what}");
@@ -259,6 +266,7 @@ impl Reconciler {
         let awaiting = self.pods.awaiting_certificates(&desired.held);
         for (name, intent) in intents {
             let Some(pod) = self.pods.current.get_mut(name) else { continue };
+            self.context.heartbeat.beat();
             if let Err(error) = pod.apply_inbound(
                 &intent.inbound,
                 awaiting.contains(name),
@@ -286,7 +294,10 @@ impl Reconciler {
             local.extend(pod.addresses().iter().map(|&address| (address, identity.clone())));
         }
         let addresses = Arc::new(local.keys().copied().map(Port::host).collect());
-        self.context.peers.set_local(local);
+        // A draining agent's pods still accept mTLS, through its successor.
+        if !matches!(self.goal, Goal::Drain(_)) {
+            self.context.peers.set_local(local);
+        }
         addresses
     }
 
@@ -303,6 +314,7 @@ impl Reconciler {
             else {
                 continue;
             };
+            self.context.heartbeat.beat();
             let applied = match pod.certificate_error() {
                 // This agent would send plaintext where the older one sends mTLS.
                 Some(why) if self.leadership.had_peer_agent() => Err(PodError::Uncertified(why)),

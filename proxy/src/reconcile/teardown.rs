@@ -13,8 +13,7 @@ use crate::{
     plan::Planner,
     pod::{
         context::NodeContext,
-        error::Error,
-        managed::{EnrolmentMode, ManagedPod},
+        managed::{DrainPlan, EnrolmentMode, ManagedPod},
     },
 };
 
@@ -63,6 +62,7 @@ pub(crate) fn remove_unwanted(
             || !pod.is_current()
     };
     for (name, mut pod) in pods.current.extract_if(.., is_unwanted) {
+        node.heartbeat.beat();
         let error = pod.unenrol(planner, node, now).err().map(|error| error.to_string());
         let what = match pod.mode {
             EnrolmentMode::Observed => "no longer observing",
@@ -101,34 +101,11 @@ fn reap_drained(pods: &mut PodSet, is_leader: bool, node: &NodeContext) {
     }
 }
 
-/// Gives every pod's new connections back to kube-proxy, and asks the open ones to end.
-pub(crate) fn drain(pods: &mut PodSet) {
-    for_each(pods.current.values_mut(), ManagedPod::drain, "cannot remove the live table");
-}
-
-/// Captures no more lookups. Those under way are still answered.
-pub(crate) fn release_dns(pods: &mut PodSet) {
-    for_each(pods.current.values_mut(), ManagedPod::release_dns, "cannot end the capture of DNS");
-}
-
-/// Takes no more mTLS.
-pub(crate) fn stop_accepting(pods: &mut PodSet) {
-    for_each(
-        pods.current.values_mut().chain(&mut pods.terminating),
-        ManagedPod::close,
-        "cannot stop accepting mTLS",
-    );
-}
-
-/// One pod's error must not keep the step from the others.
-fn for_each<'a>(
-    pods: impl Iterator<Item = &'a mut ManagedPod>,
-    step: fn(&mut ManagedPod) -> Result<(), Error>,
-    on_error: &str,
-) {
-    for pod in pods {
-        if let Err(error) = step(pod) {
-            tracing::warn!(pod = %pod.name(), %error, "{on_error}");
+/// Has every pod do as a stopping agent's plan says. One pod's error stops no other.
+pub(crate) fn drain(pods: &mut PodSet, plan: DrainPlan) {
+    for pod in pods.current.values_mut().chain(&mut pods.terminating) {
+        if let Err(error) = pod.drain(plan) {
+            tracing::warn!(pod = %pod.name(), %error, "cannot stop taking its traffic");
         }
     }
 }

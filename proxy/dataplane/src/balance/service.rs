@@ -173,6 +173,11 @@ impl EndpointSet {
         self.endpoints.get_or_init(|| self.backends.iter().map(settled).collect())
     }
 
+    pub(crate) fn find(&self, address: SocketAddr) -> Option<Arc<Endpoint>> {
+        let index = self.backends.binary_search_by_key(&address, |backend| backend.address).ok()?;
+        Some(self.endpoints()[index].clone())
+    }
+
     fn contains(&self, endpoint: &Endpoint) -> bool {
         let (Some(endpoints), Ok(index)) =
             (self.endpoints.get(), self.backends.binary_search(&endpoint.backend))

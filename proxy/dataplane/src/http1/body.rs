@@ -113,9 +113,13 @@ impl Transfer {
                 }
             }
             while self.sent < self.framed {
-                match ready!(to.poll_send(cx, &self.bytes[self.sent..self.framed])) {
-                    Ok(count) => self.sent += count,
-                    Err(error) => return Poll::Ready(Stop::WriteFailed(error)),
+                match to.poll_send(cx, &self.bytes[self.sent..self.framed]) {
+                    Poll::Ready(Ok(count)) => self.sent += count,
+                    Poll::Ready(Err(error)) => return Poll::Ready(Stop::WriteFailed(error)),
+                    Poll::Pending => {
+                        from.read_ahead(cx);
+                        return Poll::Pending;
+                    }
                 }
             }
             if self.framing.is_done() {

@@ -105,6 +105,11 @@ impl Exchange {
         self.head_came_with_body || self.response.has_read()
     }
 
+    /// Stops following the exchange, wherever it has got to. It then ends as [`End::Pinned`].
+    pub(crate) fn pin(&mut self) {
+        self.receiving = Receiving::Unframed;
+    }
+
     /// Sends the request, and passes interim responses on. An error must reset both connections.
     ///
     /// While `is_draining`, the response's head is changed to ask the client to close.

@@ -28,10 +28,8 @@ use rustls::{
 };
 use x509_parser::extensions::GeneralName;
 
-use crate::net::socket::UnverifiedTlsStream;
+use crate::net::session::ALPN;
 
-/// Names the frames inside the session, so that a later release can offer others beside them.
-const ALPN: &[u8] = b"rhumb/1";
 /// How many tickets a pod keeps, at up to eight for each peer.
 const MAX_TICKETS: usize = 512;
 
@@ -97,7 +95,7 @@ impl Credentials {
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(SpiffeVerifier(roots.clone())))
             .with_client_cert_resolver(own.clone());
-        client.alpn_protocols = vec![ALPN.into()];
+        client.alpn_protocols = ALPN.map(Vec::from).into();
         client.resumption = Resumption::in_memory_sessions(MAX_TICKETS);
         let clients = WebPkiClientVerifier::builder_with_provider(roots, PROVIDER.clone());
         let clients = clients.clear_root_hint_subjects().build();
@@ -105,7 +103,7 @@ impl Credentials {
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(clients.map_err(|e| rustls::Error::General(e.to_string()))?)
             .with_cert_resolver(own);
-        server.alpn_protocols = vec![ALPN.into()];
+        server.alpn_protocols = ALPN.map(Vec::from).into();
         server.session_storage = Arc::new(NoServerSessionStorage {});
         server.ticketer = ring::Ticketer::new()?;
         let (identity, expires) = read(key.end_entity_cert()?, domain)?;
@@ -127,12 +125,16 @@ impl Credentials {
         Ok(ServerConnection::new(self.server.clone()).map_err(io::Error::other)?.into())
     }
 
-    /// Who the peer is. A resumed session's certificate is not verified again, so its end is checked here.
-    pub(crate) fn identify(&self, stream: &UnverifiedTlsStream) -> io::Result<Identity> {
-        let leaf = stream.session().peer_certificates().and_then(<[_]>::first);
+    /// Who the peer is, and when its certificate ends. A resumed session's is not verified again, so its end
+    /// is checked here.
+    pub(crate) fn identify(
+        &self,
+        finished: &rustls::Connection,
+    ) -> io::Result<(Identity, SystemTime)> {
+        let leaf = finished.peer_certificates().and_then(<[_]>::first);
         let leaf = leaf.ok_or(rustls::Error::NoCertificatesPresented);
         let current = leaf.and_then(|leaf| match read(leaf, &self.domain)? {
-            (identity, expires) if SystemTime::now() <= expires => Ok(identity),
+            (identity, expires) if SystemTime::now() <= expires => Ok((identity, expires)),
             _ => Err(CertificateError::Expired.into()),
         });
         current.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))

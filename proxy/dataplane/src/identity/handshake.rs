@@ -1,8 +1,9 @@
 //! Mutual TLS between enrolled pods, on the original port and from the client's own address.
 //!
-//! This is the client's side, which `outbound::connect` calls. The server's side is `inbound::proxy`.
+//! `outbound::connect` is the client's side, and `inbound::proxy` the server's. Each gives its socket a
+//! [`PodAuthenticator`], which takes part in the first handshake and in every later one.
 
-use std::{io, net::SocketAddr};
+use std::{io, net::SocketAddr, sync::Arc, time::SystemTime};
 
 use rhumb_capture::MTLS_DSCP;
 use rhumb_policy::Identity;
@@ -11,7 +12,18 @@ use super::{
     credentials::Credentials,
     store::{RejectReason, Side, TlsState},
 };
-use crate::net::socket::Socket;
+use crate::net::{session::Authenticator, socket::Socket};
+
+/// A pod's side of the handshakes of one connection.
+pub(crate) struct PodAuthenticator {
+    tls: Arc<TlsState>,
+    side: Side,
+    peer_address: SocketAddr,
+    /// Who the peer has to be. None if it may be anyone.
+    expected: Option<Identity>,
+    /// What the handshake under way was started with.
+    credentials: Option<Arc<Credentials>>,
+}
 
 /// What the receiving agent has done with a connection.
 #[derive(Clone, Copy)]
@@ -23,6 +35,49 @@ pub(crate) enum ConnectStatus {
     Undeliverable,
     /// An AuthorizationPolicy does not allow the caller.
     Forbidden,
+}
+
+impl PodAuthenticator {
+    pub(crate) fn new(
+        tls: &Arc<TlsState>,
+        side: Side,
+        peer_address: SocketAddr,
+        expected: Option<Identity>,
+    ) -> Box<Self> {
+        Box::new(Self { tls: tls.clone(), side, peer_address, expected, credentials: None })
+    }
+}
+
+impl Authenticator for PodAuthenticator {
+    fn start(&mut self) -> io::Result<rustls::Connection> {
+        let current = self.tls.credentials.load_full();
+        let missing = || io::Error::new(io::ErrorKind::NotFound, "the pod has no certificate");
+        let credentials = self.credentials.insert(current.ok_or_else(missing)?);
+        match self.side {
+            Side::Client => credentials.client(self.peer_address.ip()),
+            Side::Server => credentials.server(),
+        }
+    }
+
+    fn verify(&mut self, finished: &rustls::Connection) -> io::Result<(Identity, SystemTime)> {
+        let credentials = self.credentials.take().ok_or(io::ErrorKind::InvalidInput)?;
+        let (proved, expires) =
+            credentials.identify(finished).inspect_err(|error| self.refused(error))?;
+        if let Some(expected) = self.expected.as_ref().filter(|expected| **expected != proved) {
+            let why = io::Error::other(format!("it is {proved}, and should be {expected}"));
+            self.tls.refused(RejectReason::WrongIdentity, self.side, self.peer_address, &why);
+            return Err(why);
+        }
+        self.tls.record_handshake(self.side, finished);
+        self.expected = Some(proved.clone());
+        Ok((proved, expires.min(credentials.expires)))
+    }
+
+    fn refused(&self, error: &io::Error) {
+        if let Some(reason) = RejectReason::of(error) {
+            self.tls.refused(reason, self.side, self.peer_address, error);
+        }
+    }
 }
 
 /// Marks the packets of a socket, and so its SYN, as opening mTLS, or stops marking them.
@@ -43,26 +98,11 @@ pub(crate) fn mark_syn(
 pub(crate) async fn connect_mtls(
     socket: Socket,
     to: SocketAddr,
-    credentials: &Credentials,
     peer: Identity,
-    tls: &TlsState,
+    tls: &Arc<TlsState>,
 ) -> io::Result<Socket> {
-    let fail = |error: io::Error| {
-        if let Some(reason) = RejectReason::of(&error) {
-            tls.refused(reason, Side::Client, to, &error);
-        }
-        error
-    };
-    let stream = socket.handshake(credentials.client(to.ip())?).await.map_err(fail)?;
-    let proved = credentials.identify(&stream).map_err(fail)?;
-    if proved != peer {
-        let why = io::Error::other(format!("it is {proved}, and should be {peer}"));
-        tls.refused(RejectReason::WrongIdentity, Side::Client, to, &why);
-        return Err(why);
-    }
-    tls.record_handshake(Side::Client, &stream);
-    let socket = stream.with_peer(peer);
-    match socket.connect_status().await.map_err(fail)? {
+    let socket = socket.handshake(PodAuthenticator::new(tls, Side::Client, to, Some(peer))).await?;
+    match socket.connect_status().await? {
         status if status == ConnectStatus::Delivered as u8 => Ok(socket),
         status if status == ConnectStatus::Forbidden as u8 => Err(io::Error::new(
             io::ErrorKind::PermissionDenied,

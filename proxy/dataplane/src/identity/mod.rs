@@ -1,8 +1,7 @@
 //! Who a pod is, and how it proves that with mTLS.
 //!
 //! The control loop gets each pod a certificate, and puts it in the pod's [`store`] as
-//! [`credentials`]. [`peers`] says which addresses expect mTLS, and [`handshake`] is the calling side.
-//! The receiving side is [`crate::inbound`].
+//! [`credentials`]. [`peers`] says which addresses expect mTLS, and [`handshake`] checks each peer.
 
 pub(crate) mod credentials;
 pub(crate) mod handshake;

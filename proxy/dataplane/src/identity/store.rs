@@ -20,7 +20,6 @@ use rustls::{CertificateError, Error, HandshakeKind};
 use super::credentials::Credentials;
 use crate::{
     clock::{Seconds, Time, now},
-    net::socket::UnverifiedTlsStream,
     sync::lock,
 };
 
@@ -111,8 +110,8 @@ impl TlsState {
         Self { pod, credentials, handshakes, refusals, renewal_failures, logged }
     }
 
-    pub(crate) fn record_handshake(&self, side: Side, stream: &UnverifiedTlsStream) {
-        let resumed = stream.session().handshake_kind() == Some(HandshakeKind::Resumed);
+    pub(crate) fn record_handshake(&self, side: Side, finished: &rustls::Connection) {
+        let resumed = finished.handshake_kind() == Some(HandshakeKind::Resumed);
         self.handshakes[side as usize][usize::from(resumed)].fetch_add(1, Relaxed);
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use rhumb_destination_core::Inbound;
 
+use crate::handover::key::HandoverKey;
+
 /// It is published whole, and open connections are checked again each time.
 ///
 /// When its publisher is dropped, the workers reset the pod's inbound connections.
@@ -15,6 +17,8 @@ pub struct InboundConfig {
     pub rules: Arc<Inbound>,
     /// Whether the pod goes on accepting mTLS.
     pub phase: InboundPhase,
+    /// The agent that open connections are to move to. A caller whose connection moves is not asked to leave.
+    pub successor: Option<HandoverKey>,
 }
 
 /// How far a pod is from no longer accepting mTLS.

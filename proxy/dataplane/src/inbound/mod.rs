@@ -7,3 +7,4 @@
 pub(crate) mod config;
 pub(crate) mod deliver;
 pub(crate) mod proxy;
+mod renewal;

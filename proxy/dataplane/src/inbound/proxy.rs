@@ -24,18 +24,24 @@ use tokio::{
 use super::{
     config::{InboundConfig, InboundPhase},
     deliver::{DeliveryTableRequest, connect_as_client, connect_from_other_port, ensure_table},
+    renewal::keep_authenticated,
 };
 use crate::{
     clock::{Seconds, Time, now},
+    handover::{
+        arrival::{Arrival, Arrivals, Offer},
+        departure::Departure,
+        message::{Kind, Moved},
+    },
     identity::{
-        handshake::ConnectStatus,
+        handshake::{ConnectStatus, PodAuthenticator},
         store::{RejectReason, Side},
     },
     net::{
-        app_socket::{alongside, follow_options},
+        app_socket::follow_options,
         frame::ControlFrame,
         listener::{DRAIN_GRACE, accept, register_all},
-        relay::{HalfDuplex, relay},
+        relay::HalfDuplex,
         socket::Socket,
     },
     quota::{Limit, Permit},
@@ -61,6 +67,7 @@ pub(crate) struct InboundProxy {
     workload: Arc<Workload>,
     config: Subscriber<InboundConfig>,
     table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
+    departure: Departure,
     /// A new config is applied to these from the accept loop, so that no connection has to watch for it.
     connections: RefCell<HashMap<task::Id, InboundConn>>,
     has_logged_table_error: Cell<bool>,
@@ -89,11 +96,13 @@ impl InboundProxy {
         workload: Arc<Workload>,
         config: Subscriber<InboundConfig>,
         table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
+        departure: Departure,
     ) -> Self {
         Self {
             workload,
             config,
             table_writer,
+            departure,
             connections: RefCell::default(),
             has_logged_table_error: Cell::new(false),
             ports: Vec::new(),
@@ -101,17 +110,16 @@ impl InboundProxy {
     }
 
     /// Serves until the pod is closing and its last connection has ended, or its config is dropped.
-    pub(crate) async fn run(mut self, listeners: Vec<socket2::Socket>) {
+    pub(crate) async fn run(
+        mut self,
+        listeners: Vec<socket2::Socket>,
+        arrivals: Arrivals,
+    ) -> io::Result<()> {
         self.ports = listeners
             .iter()
             .filter_map(|listener| Some(listener.local_addr().ok()?.as_socket()?.port()))
             .collect();
-        let listeners = match register_all(listeners) {
-            Ok(listeners) => listeners,
-            Err(error) => {
-                return tracing::error!(pod = %self.workload.name, %error, "cannot listen");
-            }
-        };
+        let listeners = register_all(listeners)?;
         let mut config = self.config.clone();
         let proxy = Rc::new(self);
         let mut tasks = JoinSet::new();
@@ -126,14 +134,19 @@ impl InboundProxy {
                     proxy.connections.borrow_mut().insert(task.id(), InboundConn { task, admitted: None });
                     proxy.shed_handshakes(&mut pending_handshakes);
                 }
+                offer = arrivals.accept(&proxy.workload), if proxy.phase() < InboundPhase::Closing => {
+                    let span = tracing::debug_span!("inbound", pod = %proxy.workload.name);
+                    let task = spawn_in_span(&mut tasks, span, proxy.clone().resume(offer));
+                    proxy.connections.borrow_mut().insert(task.id(), InboundConn { task, admitted: None });
+                }
                 Some(ended) = tasks.join_next_with_id() => {
                     let id = ended.map_or_else(|error| error.id(), |(id, _)| id);
                     proxy.connections.borrow_mut().remove(&id);
                 }
-                () = async { sleep(DRAIN_GRACE).await }, if is_drained => return,
+                () = async { sleep(DRAIN_GRACE).await }, if is_drained => return Ok(()),
                 changed = config.changed() => match changed {
-                    Ok(()) => proxy.connections.borrow().values().for_each(|open| proxy.recheck(open)),
-                    Err(_) => return,
+                    Ok(()) => proxy.follow_config(),
+                    Err(_) => return Ok(()),
                 },
             }
         }
@@ -142,9 +155,50 @@ impl InboundProxy {
     async fn serve(self: Rc<Self>, client: Socket, dialled: SocketAddr) -> Option<()> {
         let (client, application, _permit) = Box::pin(self.admit(client, dialled)).await?;
         let (mut up, mut down) = (HalfDuplex::new(Vec::new()), HalfDuplex::new(Vec::new()));
-        let ends = || Some((application.tcp.peer_address()?, application.tcp.local_address()?));
-        let follow = || follow_options(&self.workload.sockets, ends, &client);
-        alongside(relay((&client, &mut up), (&application, &mut down), |_| {}), follow).await.ok()
+        self.relay(dialled, (&client, &mut up), (&application, &mut down)).await.ok()
+    }
+
+    /// Takes a connection over from the previous agent, if this one's rules allow it too.
+    async fn resume(self: Rc<Self>, offer: impl Future<Output = io::Result<Offer>>) -> Option<()> {
+        let _permit = self.workload.quota.permit(Limit::InboundConnections)?;
+        let offer = offer.await.ok()?;
+        let Arrival { kind, dialled, target_port, client: (client, _), server } = &offer.arrival;
+        // A socket that has closed both ways has no peer, but the delivery has the same address.
+        let source = client.tcp.peer_address().or(server.as_ref()?.0.tcp.local_address())?;
+        let ports = [dialled.port(), *target_port];
+        let is_refused = matches!(self.authorize(client, source, ports), Decision::Refused(_));
+        if *kind != Kind::Relay || client.peer().is_none() || is_refused {
+            return None;
+        }
+        let Arrival { dialled, client: (client, mut up), server, .. } = offer.confirm().ok()?;
+        let (client, (application, mut down)) = (Rc::new(client), server?);
+        let admitted = Admitted { socket: Rc::downgrade(&client), source, ports };
+        self.connections.borrow_mut().get_mut(&task::id())?.admitted = Some(admitted);
+        self.relay(dialled, (&client, &mut up), (&application, &mut down)).await.ok()
+    }
+
+    /// Carries a connection that has been let in, for as long as its caller stays authenticated.
+    async fn relay(
+        &self,
+        dialled: SocketAddr,
+        (client, up): (&Socket, &mut HalfDuplex),
+        (application, down): (&Socket, &mut HalfDuplex),
+    ) -> io::Result<()> {
+        let describe = || {
+            let connections = self.connections.borrow();
+            let admitted = connections.get(&task::id()).and_then(|open| open.admitted.as_ref());
+            let target_port = admitted.map_or(dialled.port(), |admitted| admitted.ports[1]);
+            Moved { target_port: target_port.into(), ..Moved::new(Kind::Relay, dialled) }
+        };
+        let ask_to_leave = || client.send_control(ControlFrame::Leaving, 0);
+        let relay =
+            self.departure.relay(describe, (client, up), (application, down), |_| {}, ask_to_leave);
+        let look_after = async {
+            let ends = || Some((application.tcp.peer_address()?, application.tcp.local_address()?));
+            follow_options(&self.workload.sockets, ends, client).await;
+            keep_authenticated(client).await
+        };
+        tokio::select! { biased; result = relay => result, error = look_after => Err(error) }
     }
 
     /// Returns the client's socket and the application's, or None if the client was turned away.
@@ -190,7 +244,7 @@ impl InboundProxy {
             self.workload.sockets.copy_current(local, remote, &client);
         }
         client.send_control(ControlFrame::Status, ConnectStatus::Delivered as u8);
-        if self.phase() >= InboundPhase::Leaving {
+        if self.asks_to_leave() {
             client.send_control(ControlFrame::Leaving, 0);
         }
         Some((client, application, permit))
@@ -199,24 +253,11 @@ impl InboundProxy {
     /// Finishes the TLS handshake, and reads the client's identity from its certificate.
     async fn authenticate(&self, client: Socket, source: SocketAddr) -> Option<Socket> {
         let tls = &self.workload.tls;
-        let credentials = tls.credentials.load_full()?;
-        let session = credentials.server().ok()?;
-        let handshake = async {
-            let stream = timeout(HANDSHAKE_TIMEOUT, client.handshake(session)).await??;
-            let identity = credentials.identify(&stream)?;
-            io::Result::Ok((stream, identity))
-        };
-        match handshake.await {
-            Ok((stream, identity)) => {
-                tls.record_handshake(Side::Server, &stream);
-                Some(stream.with_peer(identity))
-            }
-            Err(error) => {
-                let silent =
-                    (error.kind() == io::ErrorKind::TimedOut).then_some(RejectReason::NotTls);
-                if let Some(reason) = RejectReason::of(&error).or(silent) {
-                    tls.refused(reason, Side::Server, source, &error);
-                }
+        let handshake = client.handshake(PodAuthenticator::new(tls, Side::Server, source, None));
+        match timeout(HANDSHAKE_TIMEOUT, handshake).await {
+            Ok(finished) => finished.ok(),
+            Err(silent) => {
+                tls.refused(RejectReason::NotTls, Side::Server, source, &io::Error::from(silent));
                 None
             }
         }
@@ -274,6 +315,16 @@ impl InboundProxy {
         }
     }
 
+    fn follow_config(&self) {
+        self.departure.announce(self.config.load().successor);
+        self.connections.borrow().values().for_each(|open| self.recheck(open));
+    }
+
+    fn asks_to_leave(&self) -> bool {
+        let config = self.config.load();
+        config.phase >= InboundPhase::Leaving && config.successor.is_none()
+    }
+
     /// Applies a new config to a connection that is open.
     fn recheck(&self, InboundConn { task, admitted }: &InboundConn) {
         let Some(Admitted { socket, source, ports }) = admitted else { return };
@@ -283,7 +334,7 @@ impl InboundProxy {
         if let (Decision::Refused(_), Some(caller)) = (&decision, socket.peer()) {
             self.workload.tls.record_decision(&decision, caller, *source, ports[0]);
             task.abort();
-        } else if self.phase() >= InboundPhase::Leaving {
+        } else if self.asks_to_leave() {
             socket.send_control(ControlFrame::Leaving, 0);
         }
     }

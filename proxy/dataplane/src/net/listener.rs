@@ -32,7 +32,7 @@ const HIGH_PORTS: RangeInclusive<u16> = 61_000..=64_999;
 const BACKLOG: i32 = 4096;
 
 /// How long accepting pauses when descriptors or memory have run out.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// The least seconds between a worker's warnings of that.
 const WARNING_INTERVAL: Time = 10.0;

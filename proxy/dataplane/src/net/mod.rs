@@ -1,7 +1,7 @@
 //! Sockets, and copying between them.
 //!
 //! [`socket::Socket`] is what the rest of the crate reads and writes. It is a [`tcp`] socket, and may
-//! have a [`tls`] session on top, whose [`frame`]s carry the application's bytes between two agents.
+//! have [`tls`] on top: one [`session`] after another, whose [`frame`]s carry the application's [`stream`].
 //! [`relay`] copies between two sockets, and [`listener`] accepts the connections that nftables redirects.
 //! [`app_socket`] gives the agent's sockets the options that the application set on its own.
 
@@ -11,6 +11,8 @@ pub(crate) mod frame;
 pub(crate) mod listener;
 pub(crate) mod options;
 pub(crate) mod relay;
+pub(crate) mod session;
 pub(crate) mod socket;
+pub(crate) mod stream;
 pub(crate) mod tcp;
 pub(crate) mod tls;

@@ -77,7 +77,7 @@ pub(crate) async fn relay(
         tokio::select! {
             biased;
             both = poll_fn(|cx| turn(cx, 2)) => both.map(drop),
-            error = async { Box::pin(if client_ended { client } else { server }.tcp.failed()).await } => Err(error),
+            error = async { Box::pin(if client_ended { client } else { server }.failed()).await } => Err(error),
         }
     };
     let result = relayed.await;
@@ -109,9 +109,30 @@ enum Buffered {
 impl HalfDuplex {
     /// For a whole stream, of which this has been read.
     pub(crate) fn new(read: Vec<u8>) -> Self {
+        Self::resumed(read.into(), false)
+    }
+
+    /// For a stream that another agent has carried so far.
+    pub(crate) fn resumed(pending: Bytes, ended: bool) -> Self {
         let buffered =
-            if read.is_empty() { Buffered::Nothing } else { Buffered::Bytes(read.into()) };
-        Self { buffered, remaining: u64::MAX, bulk: false, ended: false }
+            if pending.is_empty() { Buffered::Nothing } else { Buffered::Bytes(pending) };
+        Self { buffered, remaining: u64::MAX, bulk: false, ended }
+    }
+
+    /// What has been read and not yet written. It is still to be written afterwards.
+    pub(crate) fn pending(&mut self) -> io::Result<Bytes> {
+        let bytes = match &self.buffered {
+            Buffered::Nothing => return Ok(Bytes::new()),
+            Buffered::Bytes(bytes) => bytes.clone(),
+            Buffered::Pipe(pipe, count) => {
+                let mut bytes = vec![0; *count];
+                // One read takes all that a pipe holds.
+                rustix::io::read(&pipe.output, &mut bytes)?;
+                bytes.into()
+            }
+        };
+        self.buffered = Buffered::Bytes(bytes.clone());
+        Ok(bytes)
     }
 
     /// For the next `count` bytes, which are many.
@@ -142,7 +163,10 @@ impl HalfDuplex {
         mut observe: impl FnMut(&[u8]),
     ) -> Poll<io::Result<()>> {
         while !self.ended {
-            ready!(self.poll_flush(cx, to))?;
+            if self.poll_flush(cx, to)?.is_pending() {
+                from.read_ahead(cx);
+                return Poll::Pending;
+            }
             if self.remaining == 0 {
                 break;
             }

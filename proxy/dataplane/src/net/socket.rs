@@ -10,14 +10,16 @@ use std::{
     io::IoSlice,
     net::{Shutdown, SocketAddr},
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
+    time::SystemTime,
 };
 
 use rhumb_policy::Identity;
 use rustix::{net, net::SendFlags};
 
 use super::{
-    frame::{ControlFrame, Session},
+    frame::ControlFrame,
+    session::{Authenticator, Phase, SavedSession, Session},
     tcp::{TcpSocket, send},
 };
 
@@ -38,25 +40,8 @@ pub(crate) struct Socket {
 struct Mtls {
     session: RefCell<Session>,
     peer: Identity,
-}
-
-/// A socket whose TLS handshake is done, and whose peer has not been identified yet.
-pub(crate) struct UnverifiedTlsStream {
-    socket: Socket,
-    session: Session,
-}
-
-impl UnverifiedTlsStream {
-    pub(crate) fn session(&self) -> &rustls::Connection {
-        &self.session.rustls
-    }
-
-    /// Makes the socket usable, once the caller has checked that the peer is `peer`.
-    pub(crate) fn with_peer(self, peer: Identity) -> Socket {
-        let Self { mut socket, session } = self;
-        socket.mtls = Some(Box::new(Mtls { session: RefCell::new(session), peer }));
-        socket
-    }
+    /// Whether the stream is to be ended when this is dropped. If not, the peer sees a reset.
+    ends_on_drop: Cell<bool>,
 }
 
 impl Socket {
@@ -68,18 +53,80 @@ impl Socket {
         Ok(Self { tcp: TcpSocket::connect(socket, to).await?, mtls: None })
     }
 
-    pub(crate) async fn handshake(
-        self,
-        rustls: rustls::Connection,
-    ) -> io::Result<UnverifiedTlsStream> {
-        let mut session = Session::new(rustls);
-        if let Err(error) = poll_fn(|cx| session.poll_handshake(cx, &self.tcp)).await {
+    /// Makes the first mTLS handshake.
+    pub(crate) async fn handshake(self, authenticator: Box<dyn Authenticator>) -> io::Result<Self> {
+        let mut session = Session::new(authenticator)?;
+        if let Err(error) = poll_fn(|cx| session.poll_open(cx, &self.tcp)).await {
             // The TLS alert tells the peer why, and a reset would discard it.
-            let _ = session.flush_now(&self.tcp);
+            session.flush_now(&self.tcp);
             self.disarm_reset();
             return Err(error);
         }
-        Ok(UnverifiedTlsStream { socket: self, session })
+        self.with_session(session)
+    }
+
+    /// Goes on with the mTLS that another agent has paused. Nothing is sent or read until it is polled.
+    pub(crate) fn restore(
+        self,
+        saved: SavedSession,
+        authenticator: Box<dyn Authenticator>,
+    ) -> io::Result<Self> {
+        self.with_session(Session::restore(saved, authenticator)?)
+    }
+
+    /// Whether another agent could take it over. With an mTLS peer of release 0.1.0, none can.
+    pub(crate) fn can_pause(&self) -> bool {
+        self.session().is_none_or(|session| session.can_renew)
+    }
+
+    /// Ready once it needs no key of this agent's. It stays so until [`Self::resume`].
+    pub(crate) fn poll_pause(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(mut session) = self.session() else { return Poll::Ready(()) };
+        session.pause();
+        session.read_ahead(cx, &self.tcp);
+        if session.is_paused() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    pub(crate) fn resume(&self) {
+        if let Some(mut session) = self.session() {
+            session.resume();
+            session.flush_now(&self.tcp);
+        }
+    }
+
+    /// Its mTLS, if it has any and that is paused.
+    pub(crate) fn save(&self) -> Option<SavedSession> {
+        self.session()?.save()
+    }
+
+    /// Starts a new mTLS handshake, if the peer can make one.
+    pub(crate) fn renew(&self) {
+        if let Some(mut session) = self.session() {
+            session.renew();
+            session.flush_now(&self.tcp);
+        }
+    }
+
+    /// When the first of the certificates of its last handshake ends. None if it is plaintext.
+    pub(crate) fn expires(&self) -> Option<SystemTime> {
+        self.session().map(|session| session.expires)
+    }
+
+    /// For a socket that is not being read: lets its mTLS go on hearing from the other agent.
+    pub(crate) fn read_ahead(&self, cx: &mut Context<'_>) {
+        if let Some(mut session) = self.session() {
+            session.read_ahead(cx, &self.tcp);
+        }
+    }
+
+    /// Waits for a reset, on a socket whose peer has ended its stream.
+    pub(crate) async fn failed(&self) -> io::Error {
+        let heard = poll_fn(|cx| {
+            self.read_ahead(cx);
+            let error = self.session().and_then(|mut session| session.check().err());
+            error.map_or(Poll::Pending, Poll::Ready)
+        });
+        tokio::select! { biased; error = heard => error, error = self.tcp.failed() => error }
     }
 
     /// Who the peer has proved to be. None if the connection is plaintext.
@@ -97,13 +144,13 @@ impl Socket {
     pub(crate) fn send_control(&self, frame: ControlFrame, value: u8) {
         if let Some(mut session) = self.session() {
             session.queue_control(frame, value);
-            let _ = session.flush_now(&self.tcp);
+            session.flush_now(&self.tcp);
         }
     }
 
     /// A flag that is set when the other agent says that it is leaving.
     pub(crate) fn peer_is_leaving(&self) -> Option<Rc<Cell<bool>>> {
-        self.session().map(|session| session.peer.leaving.clone())
+        self.session().map(|session| session.stream.is_peer_leaving.clone())
     }
 
     /// Waits for something to read, without reading it.
@@ -114,7 +161,7 @@ impl Socket {
     /// Ready once there is something to read, or there will be no more.
     pub(crate) fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
         match self.session() {
-            Some(mut session) => session.poll_readable(cx, &self.tcp).map(drop),
+            Some(mut session) => session.poll_readable(cx, &self.tcp),
             None => self.tcp.poll_readable(cx),
         }
     }
@@ -122,7 +169,10 @@ impl Socket {
     /// What has arrived, left in place.
     pub(crate) fn peek<'a>(&self, buffer: &'a mut [u8]) -> &'a [u8] {
         let count = match self.session() {
-            Some(session) => io::Read::read(&mut &session.unread[..], buffer).unwrap_or(0),
+            Some(session) => {
+                let copies = buffer.iter_mut().zip(session.stream.unread());
+                copies.map(|(to, byte)| *to = *byte).count()
+            }
             None => self.tcp.peek(buffer),
         };
         &buffer[..count]
@@ -135,10 +185,13 @@ impl Socket {
 
     /// Whether a pooled connection is still open, and has been sent nothing since it was last used.
     pub(crate) fn is_idle(&self) -> bool {
-        self.tcp.is_idle()
-            && self.session().is_none_or(|session| {
-                session.unread.is_empty() && !session.peer.end && !session.peer.leaving.get()
-            })
+        let is_session_idle = |mut session: RefMut<'_, Session>| {
+            // A control frame is not the server's doing.
+            session.read_ahead(&mut Context::from_waker(Waker::noop()), &self.tcp);
+            let is_leaving = session.stream.is_peer_leaving.get();
+            matches!(session.phase, Phase::Open) && !session.stream.is_readable() && !is_leaving
+        };
+        self.session().is_none_or(is_session_idle) && self.tcp.is_idle()
     }
 
     /// Whether `splice` would move just the stream's bytes.
@@ -149,7 +202,7 @@ impl Socket {
     /// Passes on a byte of TCP urgent data, if there is one.
     pub(crate) fn pass_urgent_data(&self, to: &Self) {
         let byte = match self.session() {
-            Some(mut session) => session.peer.urgent.take(),
+            Some(mut session) => session.stream.take_urgent(),
             None => self.tcp.recv_urgent(),
         };
         let Some(byte) = byte else { return };
@@ -232,7 +285,10 @@ impl Socket {
     /// Sends the end of the stream. A failure shows in the next read.
     pub(crate) fn shutdown_write(&self) {
         match self.session() {
-            Some(mut session) => session.shutdown(&self.tcp),
+            Some(mut session) => {
+                session.end();
+                session.flush_now(&self.tcp);
+            }
             None => {
                 let _ = self.tcp.get_ref().shutdown(Shutdown::Write);
             }
@@ -242,9 +298,16 @@ impl Socket {
     /// Makes the coming close deliver what was written, and then the end of the stream.
     pub(crate) fn disarm_reset(&self) {
         let _ = self.tcp.get_ref().set_linger(None);
-        if let Some(mut session) = self.session() {
-            session.notifies_on_drop = true;
+        if let Some(mtls) = &self.mtls {
+            mtls.ends_on_drop.set(true);
         }
+    }
+
+    fn with_session(mut self, session: Session) -> io::Result<Self> {
+        let peer = session.peer.clone().ok_or(io::ErrorKind::UnexpectedEof)?;
+        let mtls = Mtls { session: RefCell::new(session), peer, ends_on_drop: Cell::new(false) };
+        self.mtls = Some(Box::new(mtls));
+        Ok(self)
     }
 
     fn session(&self) -> Option<RefMut<'_, Session>> {
@@ -254,8 +317,8 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if let Some(mut session) = self.session().filter(|session| session.notifies_on_drop) {
-            session.shutdown(&self.tcp);
+        if let Some(mtls) = self.mtls.take_if(|mtls| mtls.ends_on_drop.get()) {
+            mtls.session.into_inner().close(&self.tcp);
         }
     }
 }

@@ -97,7 +97,6 @@ async fn establish(
         profile.after_connect(socket.tcp.get_ref(), to)?;
     }
     let Some(peer) = peer else { return Ok(socket) };
-    let credentials = workload.tls.credentials.load_full().ok_or(io::ErrorKind::NotFound)?;
-    let handshake = connect_mtls(socket, to, &credentials, peer, &workload.tls);
+    let handshake = connect_mtls(socket, to, peer, &workload.tls);
     Box::pin(timeout(handshake_timeout, handshake)).await?
 }

@@ -10,7 +10,13 @@ use crate::{
     balance::{baseline::TrafficClass, in_flight::InFlight, service::ServiceBalancer},
     clock::Time,
     detect::DetectedProtocol,
-    net::{app_socket::SocketProfile, error::ConnectError, socket::Socket},
+    handover::message::{Kind, Moved},
+    net::{
+        app_socket::SocketProfile,
+        error::ConnectError,
+        relay::{HalfDuplex, RelayEvent},
+        socket::Socket,
+    },
 };
 
 /// The tracing target of the line logged for each connection, at debug level.
@@ -31,6 +37,17 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
+    /// Carries whatever else the two sides send as plain TCP, here or in the next agent.
+    pub(crate) fn relay(
+        &self,
+        client: (&Socket, &mut HalfDuplex),
+        server: (&Socket, &mut HalfDuplex),
+        observe: impl FnMut(RelayEvent<'_>),
+    ) -> impl Future<Output = io::Result<()>> {
+        let describe = || Moved::new(Kind::Relay, self.dialled);
+        self.pod.departure.relay(describe, client, server, observe, || {})
+    }
+
     /// Narrows a class of traffic to this connection's pod.
     pub(crate) fn class(&self, class: TrafficClass) -> TrafficClass {
         class.called_by(self.pod.workload.netns.id())

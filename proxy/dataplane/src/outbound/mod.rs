@@ -10,6 +10,7 @@
 pub(crate) mod budget;
 pub(crate) mod connect;
 pub(crate) mod connection;
+mod first_bytes;
 pub(crate) mod http1;
 pub(crate) mod http2;
 pub(crate) mod listener;

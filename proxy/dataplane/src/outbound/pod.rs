@@ -12,6 +12,7 @@ use crate::{
     balance::{endpoint::Endpoint, table::ServiceTable},
     clock::Time,
     cluster::ClusterState,
+    handover::{departure::Departure, key::HandoverKey},
     http1::pool::Pool,
     sync::Subscriber,
     workload::Workload,
@@ -26,6 +27,18 @@ pub(crate) struct WorkerPod {
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) drain: Drain,
+    pub(crate) departure: Departure,
+}
+
+/// What the control loop has asked to be done with a pod's open connections.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum OutboundPhase {
+    #[default]
+    Serving,
+    /// They are to move to this successor. Those that cannot are drained.
+    HandingOver(HandoverKey),
+    /// Their HTTP clients are to connect again.
+    Draining,
 }
 
 /// Tells a pod's HTTP connections to end between requests, so that their clients connect again.
@@ -36,6 +49,17 @@ pub(crate) struct Drain {
 }
 
 impl WorkerPod {
+    pub(crate) fn enter(&self, phase: OutboundPhase) {
+        match phase {
+            OutboundPhase::Serving => {}
+            OutboundPhase::HandingOver(successor) => self.departure.announce(Some(successor)),
+            OutboundPhase::Draining => {
+                self.departure.announce(None);
+                self.drain.start();
+            }
+        }
+    }
+
     /// Closes the pooled connections to an endpoint that nobody will call again.
     pub(crate) fn forget(&self, endpoint: &Endpoint) {
         self.http1.forget(endpoint);

@@ -5,50 +5,74 @@
 
 use std::{
     cell::Cell,
-    future::poll_fn,
     io,
     net::SocketAddr,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
 };
 
 use rhumb_destination_core::{AppProtocol, Reason};
-use tokio::time::{sleep, timeout};
 
 use super::{
     connection::{CONNECTION_LOG, Connection, Error, Upstream},
+    first_bytes::detect,
     http1, http2,
     pod::WorkerPod,
     tcp,
     tcp::LatencyProbe,
 };
 use crate::{
-    balance::service::ServiceBalancer,
-    clock::now,
-    detect::{DetectedProtocol, is_http2_settings},
-    net::{
-        options::FirstSpeaker,
-        socket::{SCRATCH, Socket},
+    balance::{in_flight::InFlight, service::ServiceBalancer},
+    clock::{Time, now},
+    detect::DetectedProtocol,
+    handover::{
+        arrival::{Arrival, Offer},
+        message::Kind,
     },
+    net::{relay::HalfDuplex, socket::Socket},
     quota::Limit,
 };
 
-/// How long the client of an HTTP port may be silent, before an endpoint is dialled anyway.
-/// Chart templates name every port `http`, including those of servers that speak first.
-const HTTP_CLIENT_TIMEOUT: Duration = Duration::from_millis(10);
-
-/// How long a client has to show that it speaks HTTP/2, once the server has.
-const HTTP2_PREFACE_TIMEOUT: Duration = Duration::from_millis(250);
+/// A balancer, and the classifier's reason for choosing it.
+type Route = (Arc<ServiceBalancer>, Reason);
 
 /// Serves a connection to its end. `dialled` is the address that the pod asked for.
 pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAddr) {
     let Some(_permit) = pod.workload.quota.permit(Limit::Connections) else { return };
-    let Some((balancer, reason)) = pod.services.find(dialled).or_else(|| direct(&pod, dialled))
-    else {
+    let Some(route) = route(&pod, dialled) else {
         tracing::debug!(target: CONNECTION_LOG, pod = %pod.workload.name, %dialled, "reset: not a Service port");
         return;
     };
+    let carry = async |connection: &Rc<Connection>, client| proxy(connection, client, None).await;
+    run(pod, client, dialled, route, carry).await;
+}
+
+/// Takes a connection over from the previous agent, and serves it to its end. One that is not taken stays there.
+pub(crate) async fn resume(pod: Rc<WorkerPod>, offer: impl Future<Output = io::Result<Offer>>) {
+    let Some(_permit) = pod.workload.quota.permit(Limit::Connections) else { return };
+    let Ok(offer) = offer.await else { return };
+    let (dialled, has_server) = (offer.arrival.dialled, offer.arrival.server.is_some());
+    let route = match route(&pod, dialled) {
+        Some(route) => route,
+        // A connection to an endpoint outlasts its Service.
+        None if has_server => direct(dialled, AppProtocol::Opaque),
+        None => return,
+    };
+    let Ok(Arrival { kind, client: (client, up), server, .. }) = offer.confirm() else { return };
+    let carry = async |connection: &Rc<Connection>, client| {
+        Box::pin(proxy_moved(connection, kind, (client, up), server)).await
+    };
+    run(pod, client, dialled, route, carry).await;
+}
+
+/// Counts a connection as open while `carry` runs, and then logs it.
+async fn run(
+    pod: Rc<WorkerPod>,
+    client: Socket,
+    dialled: SocketAddr,
+    (balancer, reason): Route,
+    carry: impl AsyncFnOnce(&Rc<Connection>, Socket) -> Result<(), Error>,
+) {
     let started = now();
     pod.budgets.deposit(balancer.address);
     let profile = pod.workload.sockets.profile(&client, dialled, &pod.workload.addresses.load());
@@ -61,7 +85,7 @@ pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAdd
         endpoint: Cell::new(None),
     });
     let _open = connection.balancer.stats().open();
-    let result = proxy(&connection, client).await;
+    let result = carry(&connection, client).await;
     let Connection { pod, balancer, protocol, endpoint, .. } = &*connection;
     // A direct balancer is this connection's own, so nobody else can use what it left in the pool.
     if reason == Reason::PodAddress {
@@ -82,9 +106,15 @@ pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAdd
     );
 }
 
-async fn proxy(connection: &Rc<Connection>, client: Socket) -> Result<(), Error> {
+async fn proxy(
+    connection: &Rc<Connection>,
+    client: Socket,
+    upstream: Option<Box<Upstream>>,
+) -> Result<(), Error> {
     let mut first = Vec::new();
-    let (protocol, upstream) = Box::pin(detect(connection, &client, &mut first)).await?;
+    let (protocol, upstream) =
+        Box::pin(detect(connection, &client, upstream.map(|upstream| *upstream), &mut first))
+            .await?;
     connection.protocol.set(protocol);
     connection.balancer.carried_http.store(protocol != DetectedProtocol::Tcp, Relaxed);
     connection.balancer.stats().connection(protocol);
@@ -101,60 +131,46 @@ async fn proxy(connection: &Rc<Connection>, client: Socket) -> Result<(), Error>
     }
 }
 
-/// Lets the side that speaks first decide the protocol, and reads the client's first bytes into `first`.
-///
-/// The server cannot speak before it is connected to, so an endpoint is dialled if the client is
-/// silent. That connection is returned too.
-async fn detect(
-    connection: &Connection,
-    client: &Socket,
-    first: &mut Vec<u8>,
-) -> Result<(DetectedProtocol, Option<Upstream>), Error> {
-    let app = connection.balancer.endpoint_set().options.app;
-    // Under load the client has nearly always spoken already, and the runtime has not heard yet.
-    SCRATCH.with_borrow_mut(|scratch| match client.recv_now(scratch) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
-        read => read.map(|count| first.extend_from_slice(&scratch[..count])),
-    })?;
-    if app == AppProtocol::Opaque {
-        return Ok((DetectedProtocol::Tcp, None));
-    }
-    if !first.is_empty() {
-        return Ok((DetectedProtocol::of(first), None));
-    }
-    // Dialling for each HTTP client would fill the pool, and never use it.
-    let expects_http = app == AppProtocol::Http || connection.balancer.carried_http.load(Relaxed);
-    let client_spoke =
-        expects_http && timeout(HTTP_CLIENT_TIMEOUT, client.readable()).await.is_ok();
-    let mut upstream = None;
-    if !client_spoke {
-        let dialled = tcp::dial(connection, FirstSpeaker::Either).await?;
-        tokio::select! {
-            biased;
-            () = client.readable() => upstream = Some(dialled),
-            () = server_speaks_first(&dialled.socket) => return Ok((DetectedProtocol::Tcp, Some(dialled))),
+/// Goes on from where the previous agent had got to.
+async fn proxy_moved(
+    connection: &Rc<Connection>,
+    kind: Kind,
+    (client, mut up): (Socket, HalfDuplex),
+    server: Option<(Socket, HalfDuplex)>,
+) -> Result<(), Error> {
+    let Some((server, mut down)) = server else {
+        connection.protocol.set(DetectedProtocol::Http1);
+        let first = up.pending()?.into();
+        return Box::pin(http1::server::serve(connection, &client, first, None)).await;
+    };
+    connection.endpoint.set(server.tcp.peer_address());
+    let balancer = &connection.balancer;
+    let endpoint = connection.endpoint.get().and_then(|at| balancer.endpoint_set().find(at));
+    let mut in_flight = endpoint.map(|endpoint| InFlight::new(balancer.clone(), endpoint));
+    in_flight.iter_mut().for_each(|in_flight| in_flight.set_idle(true));
+    match in_flight {
+        Some(in_flight) if kind == Kind::Undetected => {
+            // It was connected too long ago for a greeting to say anything of the endpoint.
+            let upstream = Upstream { in_flight, socket: server, connected_at: Time::MIN };
+            Box::pin(proxy(connection, client, Some(upstream.into()))).await
         }
-    }
-    poll_fn(|cx| client.poll_append(cx, first)).await?;
-    Ok((DetectedProtocol::of(first), upstream))
-}
-
-async fn server_speaks_first(server: &Socket) {
-    server.readable().await;
-    // An HTTP/2 server may speak first too, but its client does not wait for that.
-    if is_http2_settings(server.peek(&mut [0; 9])) {
-        sleep(HTTP2_PREFACE_TIMEOUT).await;
+        _ => Ok(connection.relay((&client, &mut up), (&server, &mut down), |_| {}).await?),
     }
 }
 
-/// A balancer for a connection that was dialled to a pod's own address. HTTP is still parsed, so
-/// that an upgrade of the agent can end the connection between requests.
-fn direct(pod: &WorkerPod, dialled: SocketAddr) -> Option<(Arc<ServiceBalancer>, Reason)> {
-    let cluster = pod.cluster.load();
-    let snapshot = &cluster.snapshot;
-    let is_pod = snapshot.pod_at(dialled.ip()).is_some()
-        || pod.workload.expected_peer(dialled.ip()).is_some();
-    let app =
-        if snapshot.is_opaque_at(dialled) { AppProtocol::Opaque } else { AppProtocol::default() };
-    is_pod.then(|| (ServiceBalancer::direct(dialled, app).into(), Reason::PodAddress))
+/// A Service port's balancer, or else one for a pod's own address. HTTP to a pod is still parsed, so that an
+/// agent with no successor can end the connection between requests.
+fn route(pod: &WorkerPod, dialled: SocketAddr) -> Option<Route> {
+    pod.services.find(dialled).or_else(|| {
+        let snapshot = &pod.cluster.load().snapshot;
+        let is_pod = snapshot.pod_at(dialled.ip()).is_some()
+            || pod.workload.expected_peer(dialled.ip()).is_some();
+        let is_opaque = snapshot.is_opaque_at(dialled);
+        let app = if is_opaque { AppProtocol::Opaque } else { AppProtocol::default() };
+        is_pod.then(|| direct(dialled, app))
+    })
+}
+
+fn direct(dialled: SocketAddr, app: AppProtocol) -> Route {
+    (ServiceBalancer::direct(dialled, app).into(), Reason::PodAddress)
 }

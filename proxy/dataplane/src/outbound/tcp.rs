@@ -24,11 +24,11 @@ use crate::{
         outcome::{Outcome, is_failure_status},
     },
     clock::{Seconds, Time, now},
+    handover::departure::HandedOver,
     net::{
         app_socket::{alongside, follow_options},
         error::ConnectError,
         options::FirstSpeaker,
-        relay,
         relay::{HalfDuplex, RelayEvent},
         socket::Socket,
     },
@@ -134,13 +134,12 @@ pub(crate) async fn serve(
         FirstExchange { in_flight, probe: Some(probe), connected_at, servers_greet };
     let (mut up, mut down) = (HalfDuplex::new(unsent), HalfDuplex::new(Vec::new()));
     let observe = |event: RelayEvent<'_>| first_exchange.observe(event);
-    Ok(following_options(
-        connection,
-        client,
-        &server,
-        relay::relay((client, &mut up), (&server, &mut down), observe),
-    )
-    .await?)
+    let relay = connection.relay((client, &mut up), (&server, &mut down), observe);
+    let result = following_options(connection, client, &server, relay).await;
+    if result.as_ref().is_err_and(HandedOver::is) {
+        first_exchange.handed_over();
+    }
+    Ok(result?)
 }
 
 /// Runs a relay, and meanwhile gives `server` the options that the client's socket has got since it connected.
@@ -192,6 +191,12 @@ impl FirstExchange<'_> {
         }
         in_flight.set_idle(true);
         self.probe = None;
+    }
+
+    /// The client has not given up, and the server's answer will go to the next agent.
+    fn handed_over(&mut self) {
+        self.probe = None;
+        self.in_flight.cancel_timer();
     }
 
     fn client_left(&mut self) {

@@ -24,11 +24,7 @@ use crate::{
         head,
         pool::{IdleConn, Needs},
     },
-    net::{
-        error::ConnectError,
-        relay::{HalfDuplex, relay},
-        socket::Socket,
-    },
+    net::{error::ConnectError, relay::HalfDuplex, socket::Socket},
     outbound::{
         connection::{Connection, Error, Upstream},
         pod::WorkerPod,
@@ -44,6 +40,7 @@ use crate::{
 struct Http1Request<'a> {
     pod: &'a WorkerPod,
     last_server: &'a LastServer<'a>,
+    must_pin: &'a Cell<bool>,
     head: head::Request,
     client: RefCell<Client<'a>>,
     /// The connection that was made before the client spoke, for the first attempt.
@@ -73,9 +70,12 @@ enum NoResponse {
 
 /// Takes the request at the front of what the client has sent to an endpoint, and the response back.
 /// The result says whether the client's connection can take another request.
+///
+/// Once `must_pin` is set, the rest of the connection is relayed as TCP, which can move to the next agent.
 pub(crate) async fn forward(
     connection: &Connection,
     last_server: &LastServer<'_>,
+    must_pin: &Cell<bool>,
     head: head::Request,
     client: Client<'_>,
     upstream: Option<Upstream>,
@@ -88,6 +88,7 @@ pub(crate) async fn forward(
     let message = Http1Request {
         pod,
         last_server,
+        must_pin,
         head,
         client: RefCell::new(client),
         preconnected: Cell::new(socket),
@@ -98,7 +99,7 @@ pub(crate) async fn forward(
     let mut client = request.message.client.into_inner();
     match result {
         Ok(Response { body: Http1Response { mut exchange, number }, mut in_flight }) => {
-            let end = send_body(&mut exchange, &mut client, &mut in_flight).await?;
+            let end = send_body(&mut exchange, &mut client, &mut in_flight, must_pin).await?;
             let next = match end {
                 End::Reusable => ControlFlow::Continue(()),
                 End::CloseAfterResponse => ControlFlow::Break(()),
@@ -134,10 +135,14 @@ fn send_body(
     exchange: &mut Exchange,
     client: &mut Client<'_>,
     in_flight: &mut InFlight,
+    must_pin: &Cell<bool>,
 ) -> impl Future<Output = io::Result<End>> {
     // A client that ended its stream before the head came has only closed its own direction.
     let had_ended = exchange.client_has_ended();
     poll_fn(move |cx| {
+        if must_pin.get() {
+            exchange.pin();
+        }
         let end = exchange.poll_end(cx, client);
         match &end {
             Poll::Ready(Ok(_)) => in_flight.body_began(),
@@ -162,7 +167,7 @@ async fn relay_rest(
         connection,
         client.socket,
         server,
-        relay((client.socket, &mut up), (server, &mut down), |_| {}),
+        connection.relay((client.socket, &mut up), (server, &mut down), |_| {}),
     ))
     .await?;
     Ok(ControlFlow::Break(()))
@@ -221,6 +226,9 @@ impl Message for Http1Request<'_> {
         let answer = poll_fn(|cx| {
             let client = &mut *self.client.borrow_mut();
             let before = client.request.progress();
+            if self.must_pin.get() {
+                exchange.pin();
+            }
             let answer = exchange.poll_head(cx, client, self.pod.drain.has_started());
             if client.request.progress() != before {
                 in_flight.client_sent();

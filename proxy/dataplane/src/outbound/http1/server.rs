@@ -3,7 +3,14 @@
 //! It makes up only two responses itself: a 400 for a request with two lengths, and a 431 for a head that
 //! is too large. Everything else is the server's to answer.
 
-use std::{cell::Cell, future::poll_fn, io, ops::ControlFlow, time::Duration};
+use std::{
+    cell::Cell,
+    convert::Infallible,
+    future::{pending, poll_fn},
+    io,
+    ops::ControlFlow,
+    time::Duration,
+};
 
 use tracing::Instrument;
 
@@ -11,11 +18,12 @@ use super::{last_server::LastServer, request::forward};
 use crate::{
     balance::in_flight::InFlight,
     clock::now,
-    http1::{body::Transfer, exchange::Client, head, head::Head},
-    net::{
-        relay::{HalfDuplex, relay},
-        socket::Socket,
+    handover::{
+        departure::{HandedOver, Turn},
+        message::{End, Kind, Moved},
     },
+    http1::{body::Transfer, exchange::Client, head, head::Head},
+    net::{relay::HalfDuplex, socket::Socket},
     outbound::{
         connection::{Connection, Error, Upstream},
         picker::endpoints_left,
@@ -27,6 +35,8 @@ use crate::{
 
 /// While draining, a connection is closed if it starts no request for this long.
 const DRAIN_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// In a hand-over, a request that is not over after this long moves with its server's connection.
+const PIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a refused client may go on sending. Closing on unread bytes would reset the refusal away.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 /// From this length, an unfinished head counts against its pod.
@@ -44,6 +54,8 @@ pub(crate) async fn serve(
         client,
         last_server: LastServer::new(connection),
         idle_after: Cell::new(None),
+        must_pin: Cell::new(false),
+        has_tried_to_move: Cell::new(false),
     };
     // Ends once the agent is draining, and the client has started no request for a while.
     let drained = async {
@@ -60,6 +72,7 @@ pub(crate) async fn serve(
         biased;
         result = session.requests(first, upstream.map(Box::new)) => result?,
         () = drained => {}
+        never = session.pin_if_slow() => match never {},
     }
     client.disarm_reset();
     Ok(())
@@ -71,6 +84,8 @@ struct ClientSession<'a> {
     last_server: LastServer<'a>,
     /// While the client is between requests, how many it has sent. None during a request.
     idle_after: Cell<Option<u64>>,
+    must_pin: Cell<bool>,
+    has_tried_to_move: Cell<bool>,
 }
 
 impl ClientSession<'_> {
@@ -98,10 +113,15 @@ impl ClientSession<'_> {
                     }
                 }
                 self.idle_after.set((seen == 0).then_some(count));
+                let departure = &self.connection.pod.departure;
                 let read = tokio::select! {
                     biased;
                     read = poll_fn(|cx| self.client.poll_append(cx, &mut inbox.bytes)) => read?,
                     server = self.last_server.spoke(), if seen == 0 => return Box::pin(self.follow(server)).await,
+                    turn = departure.turn([], false), if !self.has_tried_to_move.get() => {
+                        Box::pin(self.hand_over(turn, &inbox.bytes)).await?;
+                        continue;
+                    }
                 };
                 match read {
                     0 if seen == 0 => return Ok(()),
@@ -120,8 +140,40 @@ impl ClientSession<'_> {
             if next.is_break() {
                 break;
             }
+            // A busy client might never be idle for long enough to get its turn above.
+            let departure = &self.connection.pod.departure;
+            if departure.has_successor() && !self.has_tried_to_move.get() {
+                Box::pin(async { self.hand_over(departure.turn_now().await, &inbox.bytes).await })
+                    .await?;
+            }
         }
         Ok(())
+    }
+
+    /// Moves the client to the next agent, between two requests. If that fails, it is drained instead.
+    async fn hand_over(&self, turn: io::Result<Box<Turn>>, unsent: &[u8]) -> io::Result<()> {
+        let Connection { pod, dialled, .. } = self.connection;
+        self.has_tried_to_move.set(true);
+        self.idle_after.set(None);
+        let end = End { pending: unsent.to_vec().into(), ..End::default() };
+        let moved = Moved::new(Kind::Http1, *dialled);
+        if let Ok(turn) = turn
+            && pod.departure.send(turn, moved, vec![(self.client, end)]).await.is_ok()
+        {
+            return Err(io::Error::other(HandedOver));
+        }
+        pod.drain.start();
+        Ok(())
+    }
+
+    /// Lets a long request, such as a download or a watch, move to the next agent as it is.
+    async fn pin_if_slow(&self) -> Infallible {
+        self.connection.pod.departure.announced().await;
+        Box::pin(tokio::time::sleep(PIN_TIMEOUT)).await;
+        self.must_pin.set(!self.has_tried_to_move.get());
+        // This has the request polled again.
+        tokio::task::yield_now().await;
+        pending().await
     }
 
     /// Deals with the request at the front of `inbox`, and says whether the connection goes on.
@@ -140,7 +192,8 @@ impl ClientSession<'_> {
         let (status, why) = match head {
             Head::Plain(head) => {
                 let client = Client { socket: self.client, request: inbox };
-                return forward(self.connection, &self.last_server, head, client, upstream).await;
+                let Self { connection, last_server, must_pin, .. } = self;
+                return forward(connection, last_server, must_pin, head, client, upstream).await;
             }
             Head::Partial | Head::Unusual => {
                 let upstream = upstream.or_else(|| self.last_resort());
@@ -175,7 +228,7 @@ impl ClientSession<'_> {
     /// Passes on what a server has done between requests, and whatever follows from that.
     async fn follow(&self, server: Socket) -> Result<(), Error> {
         let (mut up, mut down) = (HalfDuplex::new(Vec::new()), HalfDuplex::new(Vec::new()));
-        Ok(relay((self.client, &mut up), (&server, &mut down), |_| {}).await?)
+        Ok(self.connection.relay((self.client, &mut up), (&server, &mut down), |_| {}).await?)
     }
 
     /// The client's own connection, if the Service has no endpoint left to make another to.

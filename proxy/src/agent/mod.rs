@@ -3,6 +3,8 @@
 //! It waits in one place only, for the next event, and handles each event to its end without waiting.
 //! Whatever takes time, such as a pod's certificate, is a state of that pod and ends in another event.
 
+mod stop;
+
 use std::{
     collections::BTreeSet,
     future::pending,
@@ -14,7 +16,6 @@ use rhumb_capture::cni::CniAddReply;
 use rhumb_dataplane::{ClusterState, FindingLog};
 use rhumb_destination::{
     Change, Collision, Feed, Membership, Name, OutboundPolicy, Reports, Settings, Update,
-    kube::Access,
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -23,18 +24,21 @@ use tokio::{
     time::{Interval, MissedTickBehavior, interval, sleep_until},
 };
 
+use self::stop::Stop;
 use crate::{
     admin::{request::AdminRequest, router::Readiness},
     cache::ClusterCache,
     cni::{CniServer, PendingAdd},
     collisions::Collisions,
-    discovery::{PodDiscovery, is_for_pod},
+    discovery::{DesiredPods, PodDiscovery, is_for_pod},
     metrics::Metrics,
-    options::{Error, Options},
+    options::{Error, ExtraOptions, Options},
     pod::managed::ManagedPod,
     progress::{Progress, SyncState},
-    reconcile::{drift, reconciler::Reconciler},
-    shutdown::Shutdown,
+    reconcile::{
+        drift,
+        reconciler::{Goal, Reconciler},
+    },
     status::StatusView,
 };
 
@@ -42,11 +46,14 @@ use crate::{
 const DRIFT_POLL: Duration = Duration::from_secs(2);
 /// How often the CNI configuration is checked.
 const CNI_POLL: Duration = Duration::from_millis(500);
+/// How often a stopping agent looks at how far it has got.
+const SHUTDOWN_POLL: Duration = Duration::from_millis(25);
 
 pub(crate) struct Agent {
     pub(crate) options: Options,
-    /// The cluster that the flags name, if they name one.
-    pub(crate) cluster: Option<Access>,
+    pub(crate) extra: ExtraOptions,
+    /// None until SIGTERM.
+    pub(crate) shutdown: Option<Stop>,
     pub(crate) feed: Feed,
     pub(crate) progress: Progress,
     pub(crate) cache: ClusterCache,
@@ -77,13 +84,15 @@ pub(crate) struct Inbox {
 }
 
 impl Agent {
-    /// Runs until SIGTERM or SIGINT, and then shuts down.
+    /// Runs until SIGTERM or SIGINT, and then until it has shut down or a second one comes.
     pub(crate) async fn run(mut self, mut inbox: Inbox) -> Result<(), Error> {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut stop =
             async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
         let (mut drift_poll, mut cni_poll) = (every(DRIFT_POLL), every(CNI_POLL));
+        let mut shutdown_poll = every(SHUTDOWN_POLL);
+        tokio::spawn(self.reconciler.context.heartbeat.clone().keep_beating());
         let certificate_changed = self.reconciler.context.certificate_changed.clone();
         loop {
             // A pass that failed early leaves deadlines in the past. The drift check tries those again.
@@ -99,7 +108,15 @@ impl Agent {
                 _ = drift_poll.tick(), if self.progress.has_snapshot() => self.check_drift(),
                 _ = cni_poll.tick(), if self.cni.is_some() => self.check_cni(),
                 never = self.findings.receive() => match never {},
-                () = stop() => break,
+                _ = shutdown_poll.tick(), if self.shutdown.is_some() => {
+                    if self.advance_shutdown(&mut inbox).is_break() {
+                        break;
+                    }
+                }
+                () = stop() => match self.shutdown {
+                    None => self.start_shutdown(),
+                    Some(_) => break,
+                },
             }
             if self.sort_adds() {
                 // The replies so far are written by other tasks, which should not wait for this pass.
@@ -110,11 +127,7 @@ impl Agent {
             self.publish_status();
             self.reconciler.pods.start_certificate_timers(Instant::now());
         }
-        // The plugin goes by the hold list from here on, and commands look for the next agent.
-        drop((inbox, self.unknown_adds, self.enrolling_adds));
-        self.reconciler.context.taps.close_all();
-        let Self { options, cluster, reconciler, readiness, admin_listener, .. } = self;
-        Shutdown { options, cluster, reconciler, readiness, admin_listener }.run(stop()).await
+        self.exit()
     }
 
     fn handle_update(&mut self, update: Update) -> Result<(), Error> {
@@ -138,8 +151,13 @@ impl Agent {
         tracing::debug!(changes = changes.len(), "update");
         let received = Instant::now();
         let is_first = !self.progress.has_snapshot();
+        // An agent that is stopping already has nothing to take over for.
+        if is_first && self.shutdown.is_some() {
+            return Ok(());
+        }
         if is_first {
             self.reconciler.leadership.claim()?;
+            self.reconciler.context.heartbeat.expect_long_task();
         }
         let already_waiting = self.reconciler.pods.waiting();
         // The workers have the new endpoints as soon as this returns, before any rule is written.
@@ -180,6 +198,9 @@ impl Agent {
             recorded,
             host_netns,
         );
+        if self.reconciler.goal == Goal::Unenrol {
+            desired = DesiredPods::default();
+        }
         desired.held = self.held_pods();
         self.reconciler.pods.keep_known_netns(&mut desired);
         self.reconciler.pods.leave_out_sandboxed(&mut desired);
@@ -332,7 +353,9 @@ impl Agent {
             collisions: self.collisions.all().to_vec(),
         };
         let is_empty = reports.pods.is_empty() && reports.collisions.is_empty();
-        if self.reconciler.leadership.is_leader() && !is_empty {
+        // A draining agent would have its pods' callers send plaintext, which the pods may refuse.
+        let is_draining = matches!(self.reconciler.goal, Goal::Drain(_));
+        if self.reconciler.leadership.is_leader() && !is_draining && !is_empty {
             self.feed.reports.send_replace(reports);
         }
     }
@@ -345,6 +368,7 @@ impl Agent {
         let finished = self.progress.finish_updates(&self.reconciler.pods.waiting());
         if !was_synced && self.progress.state == SyncState::Synced {
             tracing::info!(services = self.cache.state.snapshot.services().len(), "synced");
+            self.reconciler.leadership.set_ready(self.shutdown.is_none());
         }
         self.metrics.updates.inc_by(finished);
         // An agent that is not ready stays so while a running pod is on its way in, since that can still
@@ -352,7 +376,10 @@ impl Agent {
         let (pods, held) = (&self.reconciler.pods, self.held_pods());
         let is_undecided =
             pods.current.keys().any(|pod| pods.is_enrolling(pod) && !held.contains(pod));
-        let readiness = self.view().readiness();
+        let readiness = match self.shutdown {
+            None => self.view().readiness(),
+            Some(_) => Err("draining".into()),
+        };
         if readiness.is_err() || !is_undecided {
             let _ = self.readiness.send_replace(readiness);
         }

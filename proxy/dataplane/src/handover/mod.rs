@@ -1,0 +1,14 @@
+//! Passes open connections from a stopping agent to its successor on the same node.
+//!
+//! A connection is two sockets, and the bytes that have been read from one and not yet written to the other.
+//! Those go over a Unix socket, so the kernel's end of the connection never changes. mTLS is paused first,
+//! and the successor makes a new handshake with a key of its own.
+//!
+//! [`departure`] is the stopping agent's side, and [`arrival`] the successor's. They speak over a [`channel`],
+//! prove who they are with a [`key`], and describe each connection in a [`message`].
+
+pub(crate) mod arrival;
+pub(crate) mod channel;
+pub(crate) mod departure;
+pub(crate) mod key;
+pub(crate) mod message;

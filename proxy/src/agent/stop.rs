@@ -1,0 +1,144 @@
+//! The control loop's part in a shutdown.
+//!
+//! [`Shutdown`] makes the decisions. This module gathers its facts, and does what each stage calls for.
+
+use std::{ops::ControlFlow, time::Instant};
+
+use rhumb_destination::{Name, kube::Access};
+use tokio::sync::watch;
+
+use super::{Agent, Inbox};
+use crate::{
+    options::Error,
+    pod::managed::ManagedPod,
+    reconcile::reconciler::Goal,
+    shutdown::{Cause, Facts, Shutdown, UNINSTALL_ALIAS_GRACE},
+};
+
+/// A shutdown that is under way.
+pub(crate) struct Stop {
+    shutdown: Shutdown,
+    cause: watch::Receiver<Option<Cause>>,
+}
+
+impl Agent {
+    pub(super) fn start_shutdown(&mut self) {
+        self.reconciler.leadership.set_ready(false);
+        let (answer, cause) = watch::channel(None);
+        let (daemon_set, cluster) = (self.options.daemon_set.clone(), self.extra.cluster.clone());
+        tokio::spawn(async move { answer.send(Some(find_cause(daemon_set, cluster).await)) });
+        let shutdown = Shutdown::new(Instant::now(), self.options.drain);
+        self.shutdown = Some(Stop { shutdown, cause });
+        tracing::info!("stopping");
+    }
+
+    /// Breaks once the agent can exit.
+    pub(super) fn advance_shutdown(&mut self, inbox: &mut Inbox) -> ControlFlow<()> {
+        let Some(Stop { shutdown, cause }) = &mut self.shutdown else {
+            return ControlFlow::Continue(());
+        };
+        let reconciler = &mut self.reconciler;
+        let pods = &reconciler.pods;
+        let facts = Facts {
+            cause: *cause.borrow(),
+            successor: reconciler.leadership.successor(),
+            moved: reconciler.context.handover.sent.get(),
+            announced: self.cache.announced(),
+            has_pods: pods.all().next().is_some(),
+            has_outbound: !pods.all().all(ManagedPod::outbound_drained),
+            has_connections: !pods.all().all(ManagedPod::all_drained),
+            holds_aliases: pods.all().any(|pod| pod.lifecycle.holds_aliases()),
+            has_peer_agent: reconciler.leadership.had_peer_agent(),
+            has_unfinished_work: reconciler.context.workers.has_unfinished_work(),
+        };
+        let was_replaced = shutdown.is_replaced();
+        shutdown.advance(Instant::now(), facts);
+        if shutdown.is_done() {
+            return ControlFlow::Break(());
+        }
+        let goal = shutdown.goal();
+        if shutdown.is_replaced() && !was_replaced {
+            self.make_way(inbox);
+        }
+        if goal != self.reconciler.goal {
+            self.pursue(goal);
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Cleans up the node if this is an uninstall.
+    pub(super) fn exit(self) -> Result<(), Error> {
+        let moved = self.reconciler.context.handover.sent.get();
+        tracing::info!(connections_handed_over = moved, "stopped");
+        if !self.shutdown.is_some_and(|stop| stop.shutdown.is_uninstalling()) {
+            return Ok(());
+        }
+        self.reconciler.context.heartbeat.expect_long_task();
+        let unchained = match &self.options.cni {
+            Some(cni) => cni.uninstall().map_err(|error| Error::Cni(cni.binaries.clone(), error)),
+            None => Ok(Vec::new()),
+        };
+        // `cleanup` refuses to run while an agent's own tables are on the node.
+        drop(self.reconciler);
+        let tables = rhumb_capture::cleanup(&[])?.len();
+        tracing::info!(tables, "uninstalled from this node");
+        unchained.map(drop)
+    }
+
+    /// Leaves the lead and the admin address to the successor. Commands that follow this agent then look for it.
+    fn make_way(&mut self, inbox: &mut Inbox) {
+        self.reconciler.leadership.resign();
+        self.admin_listener.abort();
+        inbox.admin.close();
+        self.reconciler.context.taps.close_all();
+    }
+
+    fn pursue(&mut self, goal: Goal) {
+        match (self.reconciler.goal, goal) {
+            (Goal::Serve, Goal::Drain(_)) => tracing::info!("draining"),
+            (_, Goal::OpenGates) => tracing::info!("uninstalling: letting every caller in"),
+            (_, Goal::Unenrol) => {
+                tracing::info!("uninstalling: taking every pod out of the mesh");
+                let grace = &mut self.reconciler.context.alias_grace;
+                *grace = UNINSTALL_ALIAS_GRACE.min(*grace);
+                self.remove_plugin();
+            }
+            _ => {}
+        }
+        self.reconciler.goal = goal;
+        if self.progress.has_snapshot() {
+            self.reconcile();
+        }
+    }
+
+    /// The plugin would hold new pods for an agent that is not coming back.
+    fn remove_plugin(&mut self) {
+        let Some(mut cni) = self.cni.take() else { return };
+        cni.release();
+        for add in self.unknown_adds.drain(..).chain(self.enrolling_adds.drain(..)) {
+            add.answer(rhumb_capture::cni::CniAddReply::Start);
+        }
+        // It is done again at the exit, which reports any error.
+        tokio::task::spawn_blocking(move || cni.installation.uninstall());
+    }
+}
+
+/// In doubt it is no uninstall, and the rules stay: they are what keeps flows from the wrong host.
+async fn find_cause(daemon_set: Option<Name>, cluster: Option<Access>) -> Cause {
+    let Some(daemon_set) = daemon_set else { return Cause::Manual };
+    let request = async {
+        let access = match cluster {
+            Some(named) => named,
+            None => Access::infer().await?,
+        };
+        access.api()?.is_uninstalling(&daemon_set).await
+    };
+    match request.await {
+        Ok(true) => Cause::Uninstall,
+        Ok(false) => Cause::Replacement,
+        Err(error) => {
+            tracing::warn!(%error, "cannot tell whether this is an uninstall, so rhumb's rules stay on this node");
+            Cause::Replacement
+        }
+    }
+}
