@@ -66,7 +66,7 @@ pub struct Args {
     drain_seconds: u32,
     /// What happens to DNS while no agent runs, in pods that have an external domain or an
     /// exclusion inside the Service range
-    #[arg(long, value_name = "WHAT", default_value = "refuse")]
+    #[arg(long, value_name = "WHAT", default_value = "destination")]
     dns_when_down: WhenDown,
     /// How long an alias keeps working after it was given to a pod that has since left the mesh
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
@@ -83,6 +83,8 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum WhenDown {
+    /// The destination service answers as the agent would. A lookup that it cannot take fails
+    Destination,
     /// Every lookup fails, so that no answer can send a call to the wrong host
     Refuse,
     /// Lookups work, but a call may reach the wrong host where two share an address
@@ -102,7 +104,12 @@ fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
     extra.is_supervised = supervised.is_some();
     let (files, settings) = (args.source.files.manifests.as_ref(), args.policy.settings()?);
     let feed = match (args.source.link()?, files) {
-        (Some(link), _) => link.follow(&args.node_name)?,
+        (Some(link), _) => {
+            let files = supervised.map(|supervised| supervised.snapshot_files);
+            let (feed, relays) = link.follow_with(&args.node_name, files)?;
+            extra.dns_relays = (args.dns_when_down == WhenDown::Destination).then_some(relays);
+            feed
+        }
         (None, Some(path)) => manifests::follow(path, settings).map_err(bad_input)?,
         (None, None) => {
             let access = block_on(async { crate::kubeconfig::access().await.map_err(bad_input) })?;
@@ -127,7 +134,7 @@ fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
         admin: args.admin,
         admin_socket: args.admin_socket,
         connections_per_pod: args.max_connections_per_pod.get(),
-        refuse_lookups: args.dns_when_down == WhenDown::Refuse,
+        refuse_lookups: args.dns_when_down != WhenDown::Forward,
         alias_grace: Duration::from_secs(args.alias_grace_seconds.into()),
         workers: args.workers.unwrap_or_else(|| cpus().min(DEFAULT_MAX_WORKERS)),
         drain: Duration::from_secs(args.drain_seconds.into()),

@@ -2,11 +2,14 @@
 //!
 //! It opens a source, adds the certificate authority, and serves the result to agents over gRPC.
 
-use std::net::SocketAddr;
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::{Context, anyhow};
 use rhumb_destination::{
-    Name, SharedSnapshot,
+    DnsRelayServer, Name, SharedSnapshot,
     grpc::{ServerAuth, SnapshotStore, serve},
     kube, manifests,
 };
@@ -42,6 +45,10 @@ pub struct Args {
     /// Where to serve /ready, /live and /metrics
     #[arg(long, value_name = "ADDR")]
     admin: Option<SocketAddr>,
+    /// Answer here, on UDP and TCP, what pods with no agent ask NAMESERVER. The Service must have the
+    /// same port (repeatable) [default NAMESERVER: the first in /etc/resolv.conf]
+    #[arg(long, value_name = "ADDR[=NAMESERVER]", value_parser = dns_flag)]
+    dns: Vec<(SocketAddr, IpAddr)>,
     /// The Service in front of it. Its ServiceAccount, Secret and ConfigMap have the same name
     #[arg(long, value_name = "NS/NAME", default_value = "rhumb-system/rhumb-destination")]
     service: Name,
@@ -51,6 +58,21 @@ pub struct Args {
     issuer: IssuerFlags,
     #[command(flatten)]
     log: LogFlags,
+}
+
+fn dns_flag(text: &str) -> Result<(SocketAddr, IpAddr), String> {
+    let (address, nameserver) = match text.split_once('=') {
+        Some((address, nameserver)) => (address, nameserver.to_owned()),
+        None => {
+            let own = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+            let mut lines = own.lines().filter_map(|line| line.strip_prefix("nameserver"));
+            let first =
+                lines.next().ok_or("/etc/resolv.conf has no nameserver; give one after =")?;
+            (text, first.trim().to_owned())
+        }
+    };
+    let address = address.parse().map_err(|_| "expected an address such as [::]:8053")?;
+    Ok((address, nameserver.parse().map_err(|_| format!("{nameserver:?} is not an IP address"))?))
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
@@ -69,7 +91,13 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 async fn service(args: &Args) -> anyhow::Result<()> {
     let shared = SharedSnapshot::default();
     let authority = args.issuer.authority().sharing(&shared);
-    let store = SnapshotStore::signing_with(authority.clone()).sharing(&shared);
+    let mut store = SnapshotStore::signing_with(authority.clone()).sharing(&shared);
+    for &(address, nameserver) in &args.dns {
+        let relay = DnsRelayServer::bind(address, nameserver).await;
+        let relay = relay.map_err(|error| anyhow!("cannot listen on {address}: {error}"))?;
+        store = store.with_dns_relay(nameserver, args.service.clone(), address.port());
+        tokio::spawn(relay.serve(store.clone()));
+    }
     let (readiness, ready) = watch::channel(Err("not synced".into()));
     if let Some(admin) = args.admin {
         rhumb_proxy::serve_admin(admin, store.registry(), ready)

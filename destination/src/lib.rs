@@ -12,6 +12,7 @@ mod backoff;
 mod ca;
 mod compat;
 mod crypto;
+mod dns_relay;
 mod error_chain;
 mod feed;
 pub mod grpc;
@@ -27,6 +28,7 @@ pub use compat::{
     Authorization, Caller, Path, Place, Policy, Question, Refusal, Slice, Steward, Stub, Subject,
     Told, cluster,
 };
+pub use dns_relay::DnsRelayServer;
 pub use feed::{Feed, PodReport, Reports, Update};
 pub use rhumb_destination_check as check;
 pub use rhumb_destination_core::{

@@ -7,7 +7,8 @@ use std::{
 };
 
 use rhumb_capture::cni::Installation;
-use rhumb_destination::{Name, kube::Access};
+use rhumb_destination::{Name, grpc::DnsRelays, kube::Access};
+use tokio::sync::watch;
 
 /// How to run the agent.
 #[derive(Debug)]
@@ -46,6 +47,8 @@ pub struct ExtraOptions {
     pub cluster: Option<Access>,
     /// Whether a [supervisor](crate::supervise) is to be told that the agent is alive.
     pub is_supervised: bool,
+    /// Where to send the lookups that [`Options::refuse_lookups`] would refuse.
+    pub dns_relays: Option<watch::Receiver<DnsRelays>>,
 }
 
 /// Why the agent cannot run.

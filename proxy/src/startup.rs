@@ -6,7 +6,7 @@ use rhumb_capture::{LeaderLock, Netns};
 use rhumb_dataplane::{
     DnsReporting, FindingLog, Handover, NodeQuota, ServiceTable, Taps, WorkerContext, Workers,
 };
-use rhumb_destination::{Feed, kube::Access};
+use rhumb_destination::{Feed, grpc::DnsRelays, kube::Access};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{mpsc, watch};
 
@@ -96,6 +96,8 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         trust: watch::Sender::default(),
         certificate_changed: Arc::default(),
         refuse_lookups: options.refuse_lookups,
+        dns_relays: DnsRelays::new(),
+        rank: 0,
         alias_grace: options.alias_grace,
     };
     let reconciler = Reconciler::new(options.node.clone(), leader_lock, context)?;

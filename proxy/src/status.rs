@@ -8,7 +8,7 @@ use std::{
 };
 
 use rhumb_dataplane::{ClusterState, Finding};
-use rhumb_destination::{EnrolmentStatus, Name, PodReport};
+use rhumb_destination::{EnrolmentStatus, Name, Pod, PodReport};
 
 use crate::{
     admin::{
@@ -85,8 +85,9 @@ impl StatusView<'_> {
                     && self.reconciler.error_of(&pod.name).is_none();
                 let identity = identity.filter(|_| !is_open);
                 let status = self.status_of(&pod.name);
-                let is_outdated =
-                    pod.enrolment() != status || pod.accepts_mtls != identity.is_some();
+                let is_outdated = pod.enrolment() != status
+                    || pod.accepts_mtls != identity.is_some()
+                    || self.has_old_exclusions(pod);
                 is_outdated.then(|| PodReport {
                     name: pod.name.clone(),
                     uid: pod.uid,
@@ -95,6 +96,16 @@ impl StatusView<'_> {
                 })
             });
         outdated.collect()
+    }
+
+    /// Whether the pod's rules are for other exclusions than its annotation says. The destination service goes by
+    /// that when it answers the pod's lookups, and writes it at each report.
+    fn has_old_exclusions(&self, pod: &Pod) -> bool {
+        let reconciler = self.reconciler;
+        !reconciler.context.dns_relays.is_empty()
+            && reconciler.error_of(&pod.name).is_none()
+            && pod.applied_exclusions()
+                != self.cache.state.resolver(Some(&pod.name)).exclusions().as_deref()
     }
 
     /// The answer to `explain`'s question about a pod. None before the first snapshot.

@@ -113,8 +113,12 @@ pub fn accept(listener: &TcpListener) -> TcpStream {
 
 /// The sum of the series whose lines contain `series`.
 pub fn metric(agent: &Agent, cluster: &Cluster, series: &str) -> u64 {
-    let (_, text) = agent.get(cluster, "/metrics").unwrap();
-    let lines = text.lines().filter(|line| !line.starts_with('#') && line.contains(series));
+    sum(&agent.get(cluster, "/metrics").unwrap().1, series)
+}
+
+/// The same, for a page of metrics.
+pub fn sum(page: &str, series: &str) -> u64 {
+    let lines = page.lines().filter(|line| !line.starts_with('#') && line.contains(series));
     lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
 

@@ -144,12 +144,11 @@ fn plain_tcp_runs_to_the_end_of_the_grace_period_and_is_then_reset() {
 }
 
 #[test]
-fn an_upgrade_asks_an_http_client_of_a_pods_own_address_to_connect_again() {
+fn an_agent_with_no_successor_asks_an_http_client_of_a_pods_own_address_to_connect_again() {
     let pair = Pair::new();
     let old = pair.enrol(&["--drain-seconds=2"]);
     let mut client = pair.client.connect(pair.at(APP.1)).unwrap();
     let mut body = vec![0; "app \n".len() + pair.client.addresses[0].to_string().len()];
-    let _new = pair.enrol(&[]);
     pair.server.behave(Duration::from_millis(20), 200);
     old.process.terminate().unwrap();
     for count in 0..250 {

@@ -12,6 +12,7 @@ use smol_str::SmolStr;
 
 use crate::{
     annotations::Overrides,
+    dns::exclusions::{EXCLUSIONS_ANNOTATION, EXCLUSIONS_KEY},
     eligibility::RUNTIME_CLASS_KEY,
     name::Name,
     object::{
@@ -343,6 +344,9 @@ fn slice(wire: WireSlice) -> Result<EndpointSlice, FieldError> {
 fn pod(Wire { mut metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<Pod, FieldError> {
     if !spec.runtime_class_name.is_empty() {
         metadata.labels.insert(RUNTIME_CLASS_KEY.into(), spec.runtime_class_name.clone());
+    }
+    if let Some(digest) = metadata.annotation(EXCLUSIONS_ANNOTATION).map(SmolStr::from) {
+        metadata.labels.insert(EXCLUSIONS_KEY.into(), digest);
     }
     let is_ambient = metadata.annotation("ambient.istio.io/redirection") == Some("enabled");
     let listed: Vec<_> = status.pod_ips.into_iter().map(|entry| entry.ip).collect();

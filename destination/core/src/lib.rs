@@ -35,7 +35,8 @@ pub use classify::{Class, Disposition, Reason, Rule, Source, Target, Verdict, cl
 pub use config::{Config, Problem};
 pub use decode::{API_VERSION, IDENTITY_ANNOTATION, STATUS_ANNOTATION};
 pub use dns::{
-    message::{QueryAction, Rewritten, failure},
+    exclusions::EXCLUSIONS_ANNOTATION,
+    message::{QueryAction, Rewritten, failure, refusal},
     resolv_conf::{Answer, ResolvConf},
     resolver::{Collision, DnsRewrite, Resolver, domain_for},
 };

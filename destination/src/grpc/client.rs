@@ -23,7 +23,8 @@ use tonic::{
 
 use super::{
     error::{ClientError, SILENCE_TIMEOUT, within},
-    watch::WatchState,
+    journal::Journal,
+    watch::{DnsRelays, WatchState},
     wire,
     wire::destination_client::DestinationClient as Rpc,
 };
@@ -84,10 +85,22 @@ impl DestinationClient {
 
     /// Follows the service as the agent of `node`. While it is away, the last state stands.
     pub fn follow(self, node: &str) -> io::Result<Feed> {
+        Ok(self.follow_with(node, None)?.0)
+    }
+
+    /// Like [`Self::follow`], and also gives the service's DNS relays. With `snapshot_files` it starts from the
+    /// snapshot that an earlier agent left in them, and keeps its own there.
+    pub fn follow_with(
+        self,
+        node: &str,
+        snapshot_files: Option<[fs::File; 2]>,
+    ) -> io::Result<(Feed, watch::Receiver<DnsRelays>)> {
         let node = node.to_owned();
-        let mut state = WatchState::new();
+        let mut state = WatchState::new(&node, snapshot_files.map(Journal::new));
+        let dns_relays = state.dns_relays.subscribe();
         let (signer, mut jobs) = Signer::remote();
         let feed = Feed::spawn("destination", async move |FeedSender { updates, mut reports }| {
+            state.restore(&updates).await;
             let (mut backoff, mut last_error) = (Backoff::default(), None);
             loop {
                 let (position, started) = (state.position, Instant::now());
@@ -117,7 +130,7 @@ impl DestinationClient {
                 backoff.pause().await;
             }
         })?;
-        Ok(Feed { signer, ..feed })
+        Ok((Feed { signer, ..feed }, dns_relays))
     }
 
     /// Each request has a task of its own, since the service may wait for its pod.

@@ -9,6 +9,7 @@ pub(crate) mod client;
 pub(crate) mod convert;
 pub(crate) mod error;
 pub(crate) mod fields;
+mod journal;
 pub(crate) mod server;
 pub(crate) mod store;
 pub(crate) mod watch;
@@ -18,6 +19,7 @@ pub use client::DestinationClient;
 pub use error::ClientError;
 pub use server::{ServeError, ServerAuth, serve};
 pub use store::SnapshotStore;
+pub use watch::DnsRelays;
 
 #[allow(deprecated, reason = "the released names")]
 pub use crate::compat::grpc::*;

@@ -173,15 +173,19 @@ impl generated::Destination for Service {
                 continue;
             }
             let status = status.as_deref();
+            // An agent reports a pod whose digest is out of date once it has written the pod's rules.
+            let exclusions = status.and_then(|_| self.store.exclusions_of(&pod.name));
+            let exclusions = exclusions.as_deref();
+            let annotated = (pod.status.as_deref(), pod.accepts_mtls, pod.applied_exclusions());
             match &self.authorizer {
-                _ if (pod.status.as_deref(), pod.accepts_mtls) == (status, accepts_mtls) => {}
-                None => self.store.overlay(&pod, status, accepts_mtls),
+                _ if annotated == (status, accepts_mtls, exclusions) => {}
+                None => self.store.overlay(&pod, status, accepts_mtls, exclusions),
                 Some(Authorizer { api, .. }) => {
                     let settings =
                         self.store.state.borrow().settings.clone().ok_or_else(not_synced)?;
                     let identity = pod.identity.as_ref().filter(|_| accepts_mtls);
                     let uri = identity.map(|identity| identity.uri(&settings.trust_domain));
-                    if let Err(error) = api.annotate(&pod.name, status, uri).await {
+                    if let Err(error) = api.annotate(&pod.name, status, uri, exclusions).await {
                         failure.get_or_insert(Status::unavailable(error.to_string()));
                     }
                 }
@@ -321,6 +325,7 @@ async fn stream(
         position = Some(reached);
         (response.position, response.settings) =
             (position, Some(convert::encode_settings(&settings)));
+        response.dns_relays = store.dns_relays();
         response.age_milliseconds = store.age().as_millis() as u64;
         sender.send(Ok(response)).await.ok()?;
         let _ = timeout(HEARTBEAT, state.changed()).await;

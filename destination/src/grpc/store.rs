@@ -4,15 +4,18 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::{Arc, atomic::AtomicU64},
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, OnceLock, atomic::AtomicU64},
     time::Duration,
 };
 
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
-use rhumb_destination_core::{Change, Key, Kind, Name, Object, Pod, Settings, Snapshot, Uid};
+use rhumb_destination_core::{
+    Change, Config, Key, Kind, Name, Object, Pod, Protocol, Resolver, Settings, Snapshot, Uid,
+};
 use tokio::sync::watch;
 
-use super::wire::Position;
+use super::wire::{DnsRelay, Position};
 use crate::{
     ca::authority::Authority,
     feed::Update,
@@ -30,6 +33,8 @@ pub struct SnapshotStore {
     pub(crate) subscribers: Gauge,
     age: Gauge<f64, AtomicU64>,
     pub(crate) authority: Option<Authority>,
+    /// For each DNS relay: its nameserver, the Service in front of it, and its port there.
+    relays: Vec<(IpAddr, Name, u16)>,
 }
 
 pub(crate) struct State {
@@ -38,6 +43,8 @@ pub(crate) struct State {
     pub(crate) snapshot: Snapshot,
     /// None until the source has synced.
     pub(crate) settings: Option<Arc<Settings>>,
+    /// Worked out when it is first needed after each update.
+    config: OnceLock<Arc<Config>>,
     position: Position,
     /// The key of each change, the newest last.
     log: VecDeque<Key>,
@@ -49,6 +56,7 @@ struct Reported {
     uid: Uid,
     status: Option<Box<str>>,
     accepts_mtls: bool,
+    exclusions: Option<Box<str>>,
 }
 
 /// What takes a subscriber to the present.
@@ -66,6 +74,7 @@ impl Default for SnapshotStore {
             reader: SnapshotReader::default(),
             snapshot: Snapshot::default(),
             settings: None,
+            config: OnceLock::new(),
             position,
             log: VecDeque::new(),
             reported: BTreeMap::new(),
@@ -75,6 +84,7 @@ impl Default for SnapshotStore {
             subscribers: Gauge::default(),
             age: Gauge::default(),
             authority: None,
+            relays: Vec::new(),
         }
     }
 }
@@ -89,6 +99,12 @@ impl SnapshotStore {
     /// first update.
     pub fn sharing(self, shared: &SharedSnapshot) -> Self {
         self.state.send_modify(|state| state.reader = SnapshotReader::new(Some(shared.clone())));
+        self
+    }
+
+    /// Tells agents that lookups for `nameserver` are answered on this port of `service`.
+    pub fn with_dns_relay(mut self, nameserver: IpAddr, service: Name, port: u16) -> Self {
+        self.relays.push((nameserver, service, port));
         self
     }
 
@@ -131,12 +147,52 @@ impl SnapshotStore {
         registry
     }
 
+    /// The snapshot and the policy in force. None until the source has synced.
+    pub(crate) fn cluster(&self) -> Option<(Snapshot, Arc<Config>)> {
+        let state = self.state.borrow();
+        let settings = state.settings.as_ref()?;
+        let config = state.config.get_or_init(|| Config::resolve(settings, &state.snapshot).into());
+        Some((state.snapshot.clone(), config.clone()))
+    }
+
+    /// The digest for a pod's annotation. Only the DNS relays read it.
+    pub(crate) fn exclusions_of(&self, pod: &Name) -> Option<String> {
+        self.relays.first()?;
+        let (snapshot, config) = self.cluster()?;
+        Resolver { snapshot: &snapshot, config: &config, pod: Some(pod) }.exclusions()
+    }
+
+    /// The relays whose Service has their port, and an address in their nameserver's family.
+    pub(crate) fn dns_relays(&self) -> Vec<DnsRelay> {
+        let snapshot = &self.state.borrow().snapshot;
+        let reachable = self.relays.iter().filter_map(|(nameserver, service, port)| {
+            let service = snapshot.service(service)?;
+            service.port(*port, Protocol::Udp)?;
+            let address =
+                service.cluster_ips.iter().find(|ip| ip.is_ipv4() == nameserver.is_ipv4())?;
+            let address = SocketAddr::new(*address, *port).to_string();
+            Some(DnsRelay { nameserver: nameserver.to_string(), address })
+        });
+        reachable.collect()
+    }
+
     /// Shows a pod as if its annotations had been written, until it is deleted or replaced.
-    pub(crate) fn overlay(&self, pod: &Pod, status: Option<&str>, accepts_mtls: bool) {
+    pub(crate) fn overlay(
+        &self,
+        pod: &Pod,
+        status: Option<&str>,
+        accepts_mtls: bool,
+        exclusions: Option<&str>,
+    ) {
         let status = status.map(|text| text[..text.floor_char_boundary(512)].into());
         self.state.send_modify(|state| {
             if let Some(pod) = state.snapshot.pod(&pod.name).filter(|p| p.uid == pod.uid).cloned() {
-                let reported = Reported { uid: pod.uid, status, accepts_mtls };
+                let reported = Reported {
+                    uid: pod.uid,
+                    status,
+                    accepts_mtls,
+                    exclusions: exclusions.map(Into::into),
+                };
                 reported.apply_to(&pod.name, &mut state.snapshot);
                 state.reported.insert(pod.name.clone(), reported);
                 state.append_to_log(Object::Pod(pod).key());
@@ -154,6 +210,7 @@ impl Reported {
         let Some(pod) = snapshot.pod(name).filter(|pod| pod.uid == self.uid) else { return };
         let mut pod = Pod::clone(pod);
         pod.accepts_mtls = self.accepts_mtls;
+        pod.set_applied_exclusions(self.exclusions.as_deref());
         pod.details.get_or_insert_default().status.clone_from(&self.status);
         snapshot.apply(Change::Put(Object::Pod(Arc::new(pod))));
     }
@@ -175,6 +232,7 @@ impl State {
             reported.apply_to(pod, &mut self.snapshot);
         }
         self.settings = Some(Arc::new(settings));
+        self.config = OnceLock::new();
     }
 
     fn append_to_log(&mut self, key: Key) {

@@ -3,27 +3,43 @@
 //! It remembers what its reader already has. So when the agent moves to another replica and is sent a
 //! whole snapshot, the reader sees only the few objects that differ.
 
-use std::{cmp::Ordering, collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    cmp::Ordering,
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use rhumb_destination_core::{
     AuthorizationPolicy, Change, EndpointSlice, Key, Kind, Namespace, Node, Object, OutboundPolicy,
     Pod, Service, ServiceCidr, Settings,
 };
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::{mpsc, watch},
+    time::Instant,
+};
 use tonic::{Request, transport::Channel};
 
 use super::{
     convert,
     error::{ClientError, SILENCE_TIMEOUT, within},
+    journal::Journal,
     wire,
     wire::{HEARTBEAT, destination_client::DestinationClient as Rpc},
 };
 use crate::feed::Update;
 
-/// So is one that has been out of touch with its own source for this long.
+/// A replica is left once it has been out of touch with its own source for this long.
 const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(30);
 
+/// For each nameserver, where the destination service answers in its place for a pod that has no agent.
+pub type DnsRelays = BTreeMap<IpAddr, SocketAddr>;
+
 pub(crate) struct WatchState {
+    node: String,
+    journal: Option<Journal>,
+    pub(crate) dns_relays: watch::Sender<DnsRelays>,
     /// What the reader has, so that a new snapshot reaches it as the few changes that it is.
     known: BTreeSet<ByKey>,
     pub(crate) position: Option<wire::Position>,
@@ -32,9 +48,41 @@ pub(crate) struct WatchState {
     pub(crate) fresh_at: Instant,
 }
 
+/// The part of a batch that has come.
+#[derive(Default)]
+struct PartialBatch {
+    changes: Vec<Change>,
+    /// The objects of a snapshot that the reader has already.
+    unchanged: BTreeSet<ByKey>,
+    topologies: convert::Topologies,
+}
+
 impl WatchState {
-    pub(crate) fn new() -> Self {
-        Self { known: BTreeSet::new(), position: None, settings: None, fresh_at: Instant::now() }
+    pub(crate) fn new(node: &str, journal: Option<Journal>) -> Self {
+        Self {
+            node: node.into(),
+            journal,
+            dns_relays: watch::Sender::default(),
+            known: BTreeSet::new(),
+            position: None,
+            settings: None,
+            fresh_at: Instant::now(),
+        }
+    }
+
+    /// Gives the reader the state that an earlier agent left in the journal, if there is one.
+    pub(crate) async fn restore(&mut self, updates: &mpsc::Sender<Update>) {
+        let Some(Ok((responses, age))) = self.journal.as_mut().map(Journal::read) else { return };
+        let mut batch = PartialBatch::default();
+        // Only the end result is passed on, since the states on the way to it are out of date.
+        for response in responses {
+            let _ = self.receive(response, &mut batch);
+        }
+        let Some(settings) = self.settings.as_deref().cloned() else { return };
+        tracing::info!(objects = self.known.len(), "starting from the last agent's snapshot");
+        self.fresh_at = self.fresh_at.checked_sub(age).unwrap_or(self.fresh_at);
+        let changes = self.known.iter().map(|object| Change::Put(object.0.clone())).collect();
+        let _ = updates.send(Update::Changes { settings, changes }).await;
     }
 
     /// Returns when the server ends the stream.
@@ -46,42 +94,21 @@ impl WatchState {
     ) -> Result<(), ClientError> {
         let mut stream = within(SILENCE_TIMEOUT, client.watch(request)).await?.into_inner();
         tracing::info!("watching the destination service");
-        let (mut changes, mut unchanged) = (Vec::new(), BTreeSet::new());
-        let mut topologies = convert::Topologies::new();
+        self.journal.iter_mut().for_each(Journal::abandon_batch);
+        let mut batch = PartialBatch::default();
         let (mut told_age_at, started) = (None, Instant::now());
         while let Some(response) = within(SILENCE_TIMEOUT, stream.message()).await? {
-            for object in response.put {
-                let decoded = convert::decode(object, &mut topologies);
-                let Some(object) = decoded.and_then(|d| d.map_or_else(|e| self.last(e), Some))
-                else {
-                    continue;
-                };
-                match self.known.get(&ByKey(object.clone())).filter(|known| known.0 == object) {
-                    Some(known) if response.snapshot => {
-                        unchanged.insert(known.clone());
-                    }
-                    Some(_) => {}
-                    None => changes.push(Change::Put(object)),
-                }
+            self.record(&response);
+            let (is_last, age) =
+                (response.position.is_some(), Duration::from_millis(response.age_milliseconds));
+            if let Some(update) = self.receive(response, &mut batch)? {
+                let _ = updates.send(update).await;
             }
-            changes
-                .extend(response.delete.iter().filter_map(convert::decode_key).map(Change::Delete));
-            let (Some(position), Some(settings)) = (response.position, response.settings) else {
+            if !is_last {
                 continue;
-            };
-            let settings =
-                Arc::new(convert::decode_settings(&settings).map_err(ClientError::Service)?);
-            let batch = std::mem::take(&mut changes);
-            let kept = std::mem::take(&mut unchanged);
-            let changes = self.commit(batch, response.snapshot.then_some(kept));
-            if !changes.is_empty() || self.settings.as_ref() != Some(&settings) {
-                let _ =
-                    updates.send(Update::Changes { settings: (*settings).clone(), changes }).await;
             }
-            self.position = Some(position);
-            self.settings = Some(settings);
-            let (age, now) = (Duration::from_millis(response.age_milliseconds), Instant::now());
-            self.fresh_at = now.checked_sub(age).unwrap_or(now);
+            self.compact_journal();
+            let now = Instant::now();
             // Another replica may be in touch with the API server. If not, resuming costs nothing.
             if age > MAX_SNAPSHOT_AGE && now - started > MAX_SNAPSHOT_AGE {
                 break;
@@ -92,6 +119,84 @@ impl WatchState {
             }
         }
         Ok(())
+    }
+
+    /// Takes one response. There is an update if that finishes a batch which changes anything.
+    fn receive(
+        &mut self,
+        response: wire::WatchResponse,
+        batch: &mut PartialBatch,
+    ) -> Result<Option<Update>, ClientError> {
+        for object in response.put {
+            let decoded = convert::decode(object, &mut batch.topologies);
+            let Some(object) = decoded.and_then(|d| d.map_or_else(|e| self.last(e), Some)) else {
+                continue;
+            };
+            match self.known.get(&ByKey(object.clone())).filter(|known| known.0 == object) {
+                Some(known) if response.snapshot => {
+                    batch.unchanged.insert(known.clone());
+                }
+                Some(_) => {}
+                None => batch.changes.push(Change::Put(object)),
+            }
+        }
+        let deleted = response.delete.iter().filter_map(convert::decode_key);
+        batch.changes.extend(deleted.map(Change::Delete));
+        let (Some(position), Some(settings)) = (response.position, response.settings) else {
+            return Ok(None);
+        };
+        let (changes, kept) =
+            (std::mem::take(&mut batch.changes), std::mem::take(&mut batch.unchanged));
+        let settings = Arc::new(convert::decode_settings(&settings).map_err(ClientError::Service)?);
+        let changes = self.commit(changes, response.snapshot.then_some(kept));
+        let parse = |relay: &wire::DnsRelay| {
+            Some((relay.nameserver.parse().ok()?, relay.address.parse().ok()?))
+        };
+        let relays: DnsRelays = response.dns_relays.iter().filter_map(parse).collect();
+        if *self.dns_relays.borrow() != relays {
+            self.dns_relays.send_replace(relays);
+        }
+        let is_news = !changes.is_empty() || self.settings.as_ref() != Some(&settings);
+        let update = is_news.then(|| Update::Changes { settings: (*settings).clone(), changes });
+        let now = Instant::now();
+        self.fresh_at =
+            now.checked_sub(Duration::from_millis(response.age_milliseconds)).unwrap_or(now);
+        self.position = Some(position);
+        self.settings = Some(settings);
+        Ok(update)
+    }
+
+    fn record(&mut self, response: &wire::WatchResponse) {
+        if let Some(Err(error)) = self.journal.as_mut().map(|journal| journal.write(response)) {
+            tracing::warn!(%error, "cannot keep the snapshot for a restart");
+            self.journal = None;
+        }
+    }
+
+    /// Replaces a journal that has grown long with one snapshot.
+    fn compact_journal(&mut self) {
+        if !self.journal.as_ref().is_some_and(Journal::wants_snapshot) {
+            return;
+        }
+        let empty = wire::WatchResponse { snapshot: true, ..wire::WatchResponse::default() };
+        let known = std::mem::take(&mut self.known);
+        for object in &known {
+            let put = vec![convert::encode(&object.0, &self.node)];
+            self.record(&wire::WatchResponse { put, ..empty.clone() });
+        }
+        self.known = known;
+        let relay = |(nameserver, address): (&IpAddr, &SocketAddr)| wire::DnsRelay {
+            nameserver: nameserver.to_string(),
+            address: address.to_string(),
+        };
+        let dns_relays = self.dns_relays.borrow().iter().map(relay).collect();
+        self.record(&wire::WatchResponse {
+            position: self.position,
+            settings: self.settings.as_deref().map(convert::encode_settings),
+            age_milliseconds: self.fresh_at.elapsed().as_millis() as u64,
+            dns_relays,
+            ..empty
+        });
     }
 
     /// The last form of an object that cannot be read, as when a later release wrote it.

@@ -11,7 +11,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
     runtime::watcher,
 };
-use rhumb_destination_core::{IDENTITY_ANNOTATION, Name, STATUS_ANNOTATION};
+use rhumb_destination_core::{EXCLUSIONS_ANNOTATION, IDENTITY_ANNOTATION, Name, STATUS_ANNOTATION};
 use serde_json::json;
 
 use crate::error_chain::describe;
@@ -69,15 +69,19 @@ impl Access {
 }
 
 impl Api {
-    /// Sets or removes a pod's annotations: its status, and the SPIFFE ID that it accepts mTLS as.
+    /// Sets or removes a pod's annotations: its status, the SPIFFE ID that it accepts mTLS as, and the digest
+    /// of its exclusions.
     pub(crate) async fn annotate(
         &self,
         pod: &Name,
         status: Option<&str>,
         identity: Option<String>,
+        exclusions: Option<&str>,
     ) -> Result<(), Error> {
         let status = status.map(|text| &text[..text.floor_char_boundary(512)]);
-        let annotations = json!({STATUS_ANNOTATION: status, IDENTITY_ANNOTATION: identity});
+        let annotations = json!({
+            STATUS_ANNOTATION: status, IDENTITY_ANNOTATION: identity, EXCLUSIONS_ANNOTATION: exclusions,
+        });
         let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
         let pods = kube::Api::<Pod>::namespaced(self.0.clone(), pod.namespace());
         match call(pods.patch_metadata(pod.local(), &PatchParams::default(), &patch)).await {

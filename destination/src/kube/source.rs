@@ -77,7 +77,7 @@ async fn annotate(api: Api, trust_domain: Domain, mut reports: watch::Receiver<R
         let due = reports.borrow_and_update().clone();
         for PodReport { name, status, identity, .. } in due.pods {
             let identity = identity.map(|identity| identity.uri(&trust_domain));
-            if let Err(error) = api.annotate(&name, status.as_deref(), identity).await {
+            if let Err(error) = api.annotate(&name, status.as_deref(), identity, None).await {
                 tracing::warn!(pod = %name, %error, "cannot annotate the pod");
             }
         }

@@ -54,7 +54,7 @@ impl Api {
             let page = call(kube::Api::<Pod>::all(self.0.clone()).list_metadata(&params)).await?;
             for pod in page.iter().filter(|pod| pod.annotations().contains_key(STATUS_ANNOTATION)) {
                 let name = Name::new(&pod.namespace().unwrap_or_default(), &pod.name_any());
-                result = result.and(self.annotate(&name, None, None).await);
+                result = result.and(self.annotate(&name, None, None, None).await);
             }
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {

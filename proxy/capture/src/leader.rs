@@ -70,6 +70,11 @@ impl LeaderLock {
         }
     }
 
+    /// Higher than that of every agent that ran when it was claimed. None until then.
+    pub fn rank(&self) -> Option<u64> {
+        self.rank
+    }
+
     /// Says whether other agents may leave their pods to this one. It needs a rank.
     pub fn set_ready(&mut self, is_ready: bool) -> Result<(), Error> {
         let Some(name) = self.rank.map(|rank| format!("{READY}{rank}")) else { return Ok(()) };

@@ -48,6 +48,6 @@ pub use rules::{
         Cloaked, MASQUERADE_TABLE, NODE_TABLE, NodeRules, PodGroup, can_cloak,
         kube_proxy_uses_iptables, masquerade_table,
     },
-    pod::{BASE_TABLE, BaseRules, LiveRules},
+    pod::{BASE_TABLE, BaseRules, LiveRules, refuses_lookups},
     pod_network::PodNetwork,
 };

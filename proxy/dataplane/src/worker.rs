@@ -33,6 +33,7 @@ use crate::{
         arrival::{Arrivals, Handover},
         departure::Departure,
         key::{Direction, HandoverKey},
+        traffic,
     },
     http1::pool::Pool,
     inbound::{config::InboundConfig, deliver::DeliveryTableRequest, proxy::InboundProxy},
@@ -96,12 +97,17 @@ pub struct InboundHandle {
 }
 
 impl Workers {
-    /// Starts `count` threads.
+    /// Starts `count` threads. The calling thread must be in the node's network namespace.
     pub fn start(count: usize, context: WorkerContext) -> io::Result<Self> {
         let queues = (0..count)
             .map(|index| start_worker(index, context.host_netns.clone()))
             .collect::<io::Result<_>>()?;
-        Ok(Self { queues, context, dns_servers: TaskTracker::new() })
+        let workers = Self { queues, context, dns_servers: TaskTracker::new() };
+        let WorkerContext { handover, host_netns, services, .. } = &workers.context;
+        let proofs = handover.key.proofs(host_netns.id(), Direction::Traffic);
+        let receive = traffic::receive(proofs.listen()?, proofs, services.clone());
+        spawn(workers.any_queue(), &TaskTracker::new(), || receive.map(drop))?;
+        Ok(workers)
     }
 
     /// Has every worker take the pod's redirected connections, on its loopback interface.
@@ -209,6 +215,19 @@ impl Workers {
             FlowLogTask { log: FlowLog::open(id)?, workload, observer, inbound, cluster, stop };
         spawn(self.any_queue(), &TaskTracker::new(), move || task.run())?;
         Ok(FlowLogHandle { _stop })
+    }
+
+    /// Has this agent's traffic counted by its successor too, from now on.
+    pub fn report_traffic_to(&self, successor: HandoverKey) -> io::Result<()> {
+        let (host_netns, services) =
+            (self.context.host_netns.clone(), self.context.services.clone());
+        spawn(self.any_queue(), &TaskTracker::new(), async move || {
+            // It fails only if the successor has gone.
+            if host_netns.enter_sticky().is_ok() {
+                let proofs = successor.proofs(host_netns.id(), Direction::Traffic);
+                let _ = traffic::send(proofs, services).await;
+            }
+        })
     }
 
     /// Runs a task on each worker. `make` is given the name of the worker's thread.

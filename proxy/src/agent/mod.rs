@@ -104,6 +104,7 @@ impl Agent {
                 Some(collision) = inbox.collisions.recv() => self.record_collision(collision),
                 Some(request) = inbox.admin.recv() => self.handle_admin(request),
                 () = certificate_changed.notified() => self.handle_certificate(),
+                Some(()) = changed(&mut self.extra.dns_relays), if self.progress.has_snapshot() => self.reconcile(),
                 () = at(deadline) => self.reconcile(),
                 _ = drift_poll.tick(), if self.progress.has_snapshot() => self.check_drift(),
                 _ = cni_poll.tick(), if self.cni.is_some() => self.check_cni(),
@@ -156,7 +157,7 @@ impl Agent {
             return Ok(());
         }
         if is_first {
-            self.reconciler.leadership.claim()?;
+            self.reconciler.context.rank = self.reconciler.leadership.claim()?;
             self.reconciler.context.heartbeat.expect_long_task();
         }
         let already_waiting = self.reconciler.pods.waiting();
@@ -181,6 +182,9 @@ impl Agent {
 
     /// Makes one pass over the node's and the pods' rules, and reports the result.
     fn reconcile(&mut self) {
+        if let Some(relays) = &mut self.extra.dns_relays {
+            self.reconciler.context.dns_relays.clone_from(&relays.borrow_and_update());
+        }
         let cluster = &self.cache.state;
         if let Some(cni) = &mut self.cni {
             let has_changed = cni.set_hold_list(
@@ -403,6 +407,11 @@ fn every(period: Duration) -> Interval {
     let mut ticks = interval(period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     ticks
+}
+
+/// None if the value will never change.
+async fn changed<T>(value: &mut Option<watch::Receiver<T>>) -> Option<()> {
+    value.as_mut()?.changed().await.ok()
 }
 
 /// Ends at `deadline`, or never if there is none.

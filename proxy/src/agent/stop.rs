@@ -105,6 +105,13 @@ impl Agent {
             }
             _ => {}
         }
+        if let Some(new) =
+            goal.successor().filter(|new| Some(*new) != self.reconciler.goal.successor())
+        {
+            tracing::info!("handing connections over");
+            // This fails only if a worker has stopped, which the watchdog reports.
+            let _ = self.reconciler.context.workers.report_traffic_to(new);
+        }
         self.reconciler.goal = goal;
         if self.progress.has_snapshot() {
             self.reconcile();

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use rhumb_capture::Netns;
 use rhumb_dataplane::{FindingSender, Handover, NodeQuota, Peers, Taps, TrustBundle, Workers};
-use rhumb_destination::Signer;
+use rhumb_destination::{Signer, grpc::DnsRelays};
 use tokio::sync::{Notify, watch};
 
 use crate::watchdog::Heartbeat;
@@ -28,6 +28,10 @@ pub(crate) struct NodeContext {
     pub(crate) certificate_changed: Arc<Notify>,
     /// Whether a pod with an overlap rule is refused lookups while no agent runs.
     pub(crate) refuse_lookups: bool,
+    /// Where lookups that would be refused can go instead.
+    pub(crate) dns_relays: DnsRelays,
+    /// Higher than that of any older agent on the node.
+    pub(crate) rank: u64,
     /// How long an alias keeps working after it was given to a pod that has since left the mesh.
     pub(crate) alias_grace: Duration,
 }

@@ -14,7 +14,7 @@ use rhumb_capture::{
     BASE_TABLE, BaseRules, DnsRules, LiveRules, LogRules, Netns, OwnNetwork, PodNetwork,
     forget_closed, netlink,
     nft::{Nftables, Ports},
-    route_to_loopback,
+    refuses_lookups, route_to_loopback,
 };
 use rhumb_dataplane::{DnsHandle, FlowObserver, HandoverKey, OutboundHandle, Workload};
 use rhumb_destination::{Inbound, Name};
@@ -138,13 +138,19 @@ impl ManagedPod {
             observer: observer.into(),
             renewal: None,
         };
-        // Its lookups have had no agent since the last one went, and need not wait for its certificate.
-        if is_adopted && plan.captures_dns && !is_observed {
-            pod.plan.sidecar = plan.sidecar;
-            pod.capture_dns(node)?;
-        }
         pod.inspect_own_network(node);
         Ok(pod)
+    }
+
+    /// For an agent that has just started: captures lookups at once, without waiting for the pod's certificate.
+    /// That is safe only where an earlier agent has left rules for the aliases.
+    pub(crate) fn restore_dns(&mut self, plan: &PodPlan, node: &NodeContext) -> Result<(), Error> {
+        let had_overlap_rule = refuses_lookups(&self.nftables) || !node.refuse_lookups;
+        if self.is_adopted && had_overlap_rule && plan.has_overlap_rule {
+            self.plan.sidecar = plan.sidecar;
+            self.capture_dns(node)?;
+        }
+        Ok(())
     }
 
     /// Looks at what the pod has done to its own network. If that cannot be read, the last findings stand.
@@ -291,7 +297,7 @@ impl ManagedPod {
         }
         let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
         let base = BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) };
-        self.nftables.apply_ruleset(self.network.base(base, plan.sidecar))?;
+        self.nftables.apply_ruleset(self.network.base(base, plan.sidecar, &node.dns_relays))?;
         self.set_bypass(plan.bypass.clone(), node)?;
         if captures_dns { Ok(()) } else { self.release_dns() }
     }
@@ -440,7 +446,7 @@ impl ManagedPod {
             }
         };
         let rules = DnsRules { sidecar: self.plan.sidecar, ..dns.rules.clone() };
-        Ok(self.nftables.apply_ruleset(self.network.dns(rules))?)
+        Ok(self.nftables.apply_ruleset(self.network.dns(rules, node.rank))?)
     }
 
     /// Records what a new base table bypasses, and forgets the closed connections to addresses that

@@ -25,11 +25,11 @@ impl Leadership {
         Self { role: Role::of(&lock), had_peer_agent: lock.has_peer_agent(), lock }
     }
 
-    /// Takes over from any older agent.
-    pub(crate) fn claim(&mut self) -> Result<(), Error> {
+    /// Takes over from any older agent, and returns this one's rank.
+    pub(crate) fn claim(&mut self) -> Result<u64, Error> {
         self.lock.claim()?;
         self.role = Role::Leader;
-        Ok(())
+        Ok(self.lock.rank().unwrap_or_default())
     }
 
     /// Says whether a stopping agent may leave its pods and connections to this one.

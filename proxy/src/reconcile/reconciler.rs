@@ -9,7 +9,7 @@ use rhumb_capture::{
     Error, LeaderLock, Netns,
     nft::{Port, Ports},
 };
-use rhumb_dataplane::{PeerMap, TrustBundle};
+use rhumb_dataplane::{HandoverKey, PeerMap, TrustBundle};
 use rhumb_destination::{Inbound, Name, Settings};
 use rhumb_policy::IpSet;
 
@@ -38,6 +38,7 @@ pub(crate) struct Reconciler {
     pub(crate) leadership: Leadership,
     pub(crate) pods: PodSet,
     pub(crate) goal: Goal,
+    is_first_pass: bool,
     /// Whether pods with an earlier agent's rules are still to be looked for.
     pub(crate) orphan_scan: OrphanScan,
     /// Why the last pass could not write the node's rules, if it could not.
@@ -67,6 +68,15 @@ struct PodIntent {
 type Intents<'a> = BTreeMap<&'a Name, PodIntent>;
 type Failures = BTreeMap<Name, String>;
 
+impl Goal {
+    pub(crate) fn successor(self) -> Option<HandoverKey> {
+        match self {
+            Self::Drain(plan) => plan.successor,
+            _ => None,
+        }
+    }
+}
+
 impl Reconciler {
     /// No flow is touched yet.
     pub(crate) fn new(
@@ -81,6 +91,7 @@ impl Reconciler {
             leadership: Leadership::new(lock),
             pods: PodSet::default(),
             goal: Goal::Serve,
+            is_first_pass: true,
             orphan_scan: OrphanScan::Done,
             node_error: None,
             cloak_warning: None,
@@ -124,6 +135,7 @@ impl Reconciler {
     pub(crate) fn reconcile(&mut self, planner: &Planner<'_>, desired: &DesiredPods, now: Instant) {
         self.node_error =
             self.try_reconcile(planner, desired, now).err().map(|error| error.to_string());
+        self.is_first_pass = false;
         if let Some(error) = &self.node_error {
             tracing::error!(error, "cannot write the node's rules");
         }
@@ -249,6 +261,9 @@ impl Reconciler {
         }
         let mut pod = ManagedPod::new(name, path, netns, mode, plan, &self.context)?;
         pod.set_standby(!self.leadership.is_leader());
+        if self.is_first_pass {
+            pod.restore_dns(plan, &self.context)?;
+        }
         let what = if mode == EnrolmentMode::Observed { "observing" } else { "enrolling" };
         tracing::info!(pod = %name, addresses = ?pod.addresses(), "{what}");
         self.pods.current.insert(name.clone(), pod);

@@ -129,6 +129,13 @@ pub fn failure(message: &[u8]) -> Option<Vec<u8>> {
     reply_to(&Message::from_vec(message).ok()?, ResponseCode::ServFail).to_vec().ok()
 }
 
+/// REFUSED, for a query from someone who is not served. None for what is not a query.
+pub fn refusal(query: &[u8]) -> Option<Vec<u8>> {
+    let query = Message::from_vec(query).ok()?;
+    (query.metadata.message_type == MessageType::Query).then_some(())?;
+    reply_to(&query, ResponseCode::Refused).to_vec().ok()
+}
+
 fn reply_to(query: &Message, code: ResponseCode) -> Message {
     let mut reply = Message::error_msg(query.metadata.id, query.metadata.op_code, code);
     reply.metadata.recursion_desired = query.metadata.recursion_desired;

@@ -4,6 +4,7 @@
 //! messages, [`locality`] answers the names that rhumb itself serves, and [`resolv_conf`] imitates a
 //! pod's own resolver for `rhumb explain`. All names are in lower case, with no final dot.
 
+pub(crate) mod exclusions;
 pub(crate) mod locality;
 pub(crate) mod message;
 pub(crate) mod resolv_conf;

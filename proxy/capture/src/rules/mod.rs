@@ -6,6 +6,7 @@
 
 pub(crate) mod common;
 pub(crate) mod dns;
+mod dns_relay;
 pub(crate) mod inbound;
 pub(crate) mod log;
 pub(crate) mod node;

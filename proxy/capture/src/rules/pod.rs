@@ -9,7 +9,10 @@ use std::{net::SocketAddr, ops::RangeInclusive};
 use super::common::{Aliases, LIVE_TABLES, accept_link_local, accept_non_syn, lookup};
 use crate::{
     marks::{LOOPBACK_MARK, UPSTREAM_MARK},
-    nft::table::{Action, Chain, Hook, Match, Ports, Ranges, Rule, TCP, Table, UDP},
+    nft::{
+        nftables::Nftables,
+        table::{Action, Chain, Hook, Match, Ports, Ranges, Rule, TCP, Table, UDP},
+    },
 };
 
 /// The table that outlives the agent.
@@ -151,6 +154,11 @@ impl LiveRules {
             chains: vec![aliases, Chain::new("redirect", Hook::NatOutput, 100, rules)],
         }
     }
+}
+
+/// Whether the namespace has a base table that was written with [`BaseRules::refuse_lookups`].
+pub fn refuses_lookups(nftables: &Nftables) -> bool {
+    nftables.has_chain(BASE_TABLE, "lookups")
 }
 
 /// Those that are neither captured nor the agent's own.

@@ -5,7 +5,10 @@
 //! routes for. Each method takes a plain table, and adds what keeps those working.
 //! [`super::pod_nat`] has the methods for calls into the pod.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
@@ -34,6 +37,11 @@ const AFTER_OWN_NAT: i32 = 200;
 /// Between the pod's own raw chains and conntrack.
 const BEFORE_CONNTRACK: i32 = -201;
 
+/// Later at prerouting than any chain that a program usually has.
+const AFTER_OTHER_CHAINS: i32 = 1000;
+/// Keeps a priority that is made from a rank in range.
+const MAX_RANK: u64 = 1 << 30;
+
 /// How a pod is joined to the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PodNetwork {
@@ -48,7 +56,14 @@ impl PodNetwork {
     }
 
     /// The base table. `has_other_mesh` says that another mesh redirects the pod's traffic.
-    pub fn base(self, rules: BaseRules, has_other_mesh: bool) -> Ruleset {
+    ///
+    /// `dns_relays` says, for some nameservers, where to send a lookup that would otherwise be refused.
+    pub fn base(
+        self,
+        rules: BaseRules,
+        has_other_mesh: bool,
+        dns_relays: &BTreeMap<IpAddr, SocketAddr>,
+    ) -> Ruleset {
         let (aliases, has_bypass) = (rules.aliases.clone(), !rules.bypass.is_empty());
         let refuses_lookups = rules.refuse_lookups;
         let mut ruleset = Ruleset::from(rules.table());
@@ -59,6 +74,9 @@ impl PodNetwork {
             }
         }
         self.accept_other_routes(&mut ruleset, "exclude");
+        if refuses_lookups && !dns_relays.is_empty() {
+            self.relay_lookups(&mut ruleset, dns_relays);
+        }
 
         // A guest's flows are forwarded and not sent, so they need the NAT chains again at prerouting.
         let output = ruleset.table.chains.iter().filter(|chain| chain.hook == Hook::NatOutput);
@@ -131,10 +149,13 @@ impl PodNetwork {
         ruleset
     }
 
-    /// The DNS table, which takes guests' lookups too.
-    pub fn dns(self, rules: DnsRules) -> Ruleset {
+    /// The DNS table, which takes guests' lookups too. `rank` is its agent's on the node.
+    pub fn dns(self, rules: DnsRules, rank: u64) -> Ruleset {
         let listeners = rules.tcp.clone();
         let mut ruleset = Ruleset::from(rules.table());
+        // Where two agents each hand a lookup to a socket, the last to do so has it. That must be the newer.
+        let deliver = ruleset.table.chains.iter_mut().filter(|chain| chain.name == "deliver");
+        deliver.for_each(|chain| chain.priority = AFTER_OTHER_CHAINS + rank.min(MAX_RANK) as i32);
         let divert = vec![
             accept_link_local(),
             Rule(lookup(UDP), Action::Untrack(LOOPBACK_MARK)),
@@ -172,7 +193,7 @@ impl PodNetwork {
     }
 
     /// Adds a chain that sees only what guests send towards the node.
-    fn add_for_guests(self, ruleset: &mut Ruleset, chain: Chain) {
+    pub(super) fn add_for_guests(self, ruleset: &mut Ruleset, chain: Chain) {
         self.accept_unless_from_guest(ruleset, &chain.name);
         match self.uplink {
             Some(uplink) => {

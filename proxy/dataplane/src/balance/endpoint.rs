@@ -33,6 +33,8 @@ pub struct Endpoint {
 struct EndpointState {
     estimate: PeakEwma,
     counters: Counters,
+    /// The calls that a draining agent has open to it.
+    in_flight_elsewhere: u32,
 }
 
 /// An endpoint's running totals.
@@ -64,7 +66,9 @@ impl Endpoint {
     pub(crate) fn new(backend: Backend, estimate: PeakEwma) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Relaxed);
-        let state = EndpointState { estimate, counters: Counters::default() }.into();
+        let state =
+            EndpointState { estimate, counters: Counters::default(), in_flight_elsewhere: 0 }
+                .into();
         Arc::new(Self {
             id,
             backend,
@@ -85,13 +89,41 @@ impl Endpoint {
 
     /// Its counters and its estimate, as they are now.
     pub fn snapshot(&self) -> EndpointSnapshot {
-        let (EndpointState { estimate, counters }, now) = (&*lock(&self.state), now());
+        let (EndpointState { estimate, counters, in_flight_elsewhere }, now) =
+            (&*lock(&self.state), now());
         let (cost, is_ejected) = (estimate.cost(now), estimate.is_ejected(now));
         EndpointSnapshot {
             counters: *counters,
-            in_flight: estimate.pending + estimate.idle,
+            in_flight: estimate.pending + estimate.idle + in_flight_elsewhere,
             cost,
             is_ejected,
+        }
+    }
+
+    /// Each count, under a name that is the same in every release.
+    pub(crate) fn named(&self) -> [(&'static str, i64); 5] {
+        let EndpointSnapshot { counters, in_flight, .. } = self.snapshot();
+        [
+            ("calls", counters.calls as i64),
+            ("failures", counters.failures as i64),
+            ("timed", counters.timed as i64),
+            ("microseconds", (counters.seconds_waited * 1e6) as i64),
+            ("in_flight", in_flight.into()),
+        ]
+    }
+
+    /// Adds a draining agent's calls to one of the [named](Self::named) counts.
+    pub(crate) fn add(&self, name: &str, by: i64) {
+        let EndpointState { counters, in_flight_elsewhere, .. } = &mut *lock(&self.state);
+        match name {
+            "calls" => counters.calls += by.unsigned_abs(),
+            "failures" => counters.failures += by.unsigned_abs(),
+            "timed" => counters.timed += by.unsigned_abs(),
+            "microseconds" => counters.seconds_waited += by as f64 / 1e6,
+            "in_flight" => {
+                *in_flight_elsewhere = in_flight_elsewhere.saturating_add_signed(by as i32)
+            }
+            _ => {}
         }
     }
 

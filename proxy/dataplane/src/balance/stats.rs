@@ -95,6 +95,23 @@ impl ServiceStats {
         }
     }
 
+    /// Each count, under a name that is the same in every release.
+    pub(crate) fn named(&self) -> impl Iterator<Item = (String, &AtomicU64)> {
+        let single = [
+            ("open", &self.open),
+            ("connect_failures", &self.connect_failures),
+            ("failures", &self.failures),
+            ("retries", &self.retries),
+            ("abandoned", &self.abandoned),
+            ("microseconds", &self.microseconds),
+        ];
+        let protocols = DetectedProtocol::ALL.map(|protocol| protocol.name().to_owned());
+        let buckets = BUCKETS.map(|bound| format!("within {bound}"));
+        (single.into_iter().map(|(name, count)| (name.to_owned(), count)))
+            .chain(protocols.into_iter().zip(&self.connections))
+            .chain(buckets.into_iter().zip(&self.by_latency))
+    }
+
     pub(crate) fn histogram(&self) -> (u64, [(f64, u64); BUCKETS.len()]) {
         let buckets: [_; BUCKETS.len()] =
             std::array::from_fn(|i| (BUCKETS[i], self.by_latency[i].load(Relaxed)));

@@ -7,7 +7,7 @@ use std::{
     collections::HashMap,
     io,
     net::{Ipv4Addr, SocketAddr},
-    os::{linux::net::SocketAddrExt, unix::net},
+    os::unix::net,
     sync::{Arc, Mutex, Weak},
 };
 
@@ -81,12 +81,11 @@ impl Handover {
     ) -> io::Result<Arc<net::UnixListener>> {
         let mut listeners = lock(&self.listeners);
         listeners.retain(|_, listener| listener.strong_count() > 0);
-        if let Some(listener) = listeners.get(&(netns, direction)).and_then(Weak::upgrade) {
-            return Ok(listener);
-        }
-        let name = net::SocketAddr::from_abstract_name(self.key.proofs(netns, direction).name)?;
-        let listener = Arc::new(net::UnixListener::bind_addr(&name)?);
-        listener.set_nonblocking(true)?;
+        let listener = Arc::new(match listeners.get(&(netns, direction)).and_then(Weak::upgrade) {
+            // A worker cannot register one descriptor twice.
+            Some(earlier) => earlier.try_clone()?,
+            None => self.key.proofs(netns, direction).listen()?,
+        });
         listeners.insert((netns, direction), Arc::downgrade(&listener));
         Ok(listener)
     }

@@ -104,6 +104,10 @@ impl Channel {
         Ok(())
     }
 
+    pub(crate) fn into_stream(self) -> UnixStream {
+        self.0
+    }
+
     async fn expect(&mut self, proof: &[u8; PROOF_BYTES]) -> io::Result<()> {
         let mut given = [0; PROOF_BYTES];
         timeout(ANSWER_TIMEOUT, self.0.read_exact(&mut given)).await??;

@@ -4,7 +4,11 @@
 //! inside each pod's network namespace, which takes the right to enter that. A host-network pod lacks the
 //! second, and the pod's own processes lack the first. The key encrypts nothing.
 
-use std::{io, str::FromStr};
+use std::{
+    io,
+    os::{linux::net::SocketAddrExt, unix::net},
+    str::FromStr,
+};
 
 use ring::{hmac, rand};
 
@@ -15,11 +19,15 @@ pub(crate) const PROOF_BYTES: usize = 32;
 #[derive(Clone, Copy, PartialEq)]
 pub struct HandoverKey([u8; 16]);
 
-/// Which of a pod's connections are meant.
+/// What a channel carries.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Direction {
+    /// A connection that a pod has made.
     Outbound,
+    /// One that it has accepted.
     Inbound,
+    /// The counts of the whole node's traffic.
+    Traffic,
 }
 
 /// What a key gives for one pod and direction. None of it says anything of another pod's.
@@ -47,7 +55,7 @@ impl HandoverKey {
     /// `netns` is the id of the pod's network namespace.
     pub(crate) fn proofs(self, netns: u64, direction: Direction) -> Proofs {
         let key = hmac::Key::new(hmac::HMAC_SHA256, &self.0);
-        let direction = ["outbound", "inbound"][direction as usize];
+        let direction = ["outbound", "inbound", "traffic"][direction as usize];
         let derive = |purpose: &str| {
             let mut value = [0; PROOF_BYTES];
             let tag = hmac::sign(&key, format!("{purpose} {direction} {netns}").as_bytes());
@@ -59,6 +67,16 @@ impl HandoverKey {
             of_sender: derive("sender"),
             of_successor: derive("successor"),
         }
+    }
+}
+
+impl Proofs {
+    /// Listens in the calling thread's network namespace.
+    pub(crate) fn listen(&self) -> io::Result<net::UnixListener> {
+        let address = net::SocketAddr::from_abstract_name(&self.name)?;
+        let listener = net::UnixListener::bind_addr(&address)?;
+        listener.set_nonblocking(true)?;
+        Ok(listener)
     }
 }
 

@@ -251,6 +251,14 @@ impl Session {
         }
     }
 
+    /// Like [`Self::check`], and also fails if the peer has closed the connection.
+    pub(crate) fn check_writable(&mut self) -> io::Result<()> {
+        match self.phase {
+            Phase::Disconnected => Err(io::ErrorKind::BrokenPipe.into()),
+            _ => self.check(),
+        }
+    }
+
     /// Fails once a certificate of the last handshake has ended.
     pub(crate) fn check_expiry(&mut self, now: SystemTime) {
         if matches!(self.phase, Phase::Open | Phase::Closing) && now > self.expires {

@@ -119,11 +119,11 @@ impl Socket {
         }
     }
 
-    /// Waits for a reset, on a socket whose peer has ended its stream.
+    /// Waits until nothing more can be sent, on a socket whose peer has ended its stream.
     pub(crate) async fn failed(&self) -> io::Error {
         let heard = poll_fn(|cx| {
             self.read_ahead(cx);
-            let error = self.session().and_then(|mut session| session.check().err());
+            let error = self.session().and_then(|mut session| session.check_writable().err());
             error.map_or(Poll::Pending, Poll::Ready)
         });
         tokio::select! { biased; error = heard => error, error = self.tcp.failed() => error }

@@ -128,10 +128,7 @@ impl Session {
         if self.stream.state.unreported == 0 {
             self.check_expiry(SystemTime::now());
             while !self.can_send() {
-                self.check()?;
-                if matches!(self.phase, Phase::Disconnected) {
-                    return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
-                }
+                self.check_writable()?;
                 self.is_send_waiting = true;
                 ready!(self.poll_read_ahead(cx, tcp));
             }

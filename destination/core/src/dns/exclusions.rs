@@ -1,0 +1,42 @@
+//! Tells whether a pod's rules are for the exclusions that are in force now.
+//!
+//! While a pod has no agent, its rules stay as they were, and the destination service answers its lookups. If an
+//! exclusion has been removed since, a Service's own address would still lead out of the cluster in that pod.
+//! So each pod is annotated with a digest of the exclusions that its rules were written for.
+
+use rhumb_policy::IpSet;
+
+use super::resolver::Resolver;
+use crate::{name::Uid, object::Pod};
+
+/// The annotation that holds the digest. A pod with no exclusion has none.
+pub const EXCLUSIONS_ANNOTATION: &str = "rhumb.dev/exclusions";
+/// The key under which it is kept among the pod's labels. No real label has two slashes.
+pub(crate) const EXCLUSIONS_KEY: &str = "rhumb.dev/annotations/exclusions";
+
+impl Resolver<'_> {
+    /// The digest of the exclusions that apply to the pod now. None if none does.
+    pub fn exclusions(self) -> Option<String> {
+        let policies = self.config.policies_for(self.snapshot, self.pod);
+        let excluded = policies.fold(IpSet::default(), |all, p| all.union(&p.spec.excluded()));
+        let ranges = excluded.ranges().map(|range| format!("{}-{} ", range.start(), range.end()));
+        let text: String = ranges.collect();
+        (!text.is_empty()).then(|| format!("{:016x}", Uid::from(text.as_str()).0))
+    }
+}
+
+impl Pod {
+    /// The digest in its annotation.
+    pub fn applied_exclusions(&self) -> Option<&str> {
+        self.labels.get(EXCLUSIONS_KEY).map(|digest| digest.as_str())
+    }
+
+    /// Makes it as it would be with this digest in its annotation.
+    pub fn set_applied_exclusions(&mut self, digest: Option<&str>) {
+        let labels = &mut self.details.get_or_insert_default().labels;
+        match digest {
+            Some(digest) => labels.insert(EXCLUSIONS_KEY.into(), digest.into()),
+            None => labels.remove(EXCLUSIONS_KEY),
+        };
+    }
+}
