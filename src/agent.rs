@@ -55,6 +55,10 @@ pub struct Args {
     /// Run the agent in a child process, and start another at once if that dies or is stuck
     #[arg(long)]
     supervise: bool,
+    /// Once ready, have the destination service lift its --startup-taint from this node. Also keep a
+    /// copy of the CNI configuration, so that labelled pods wait for the agent after a reboot
+    #[arg(long, requires_all = ["destination", "cni_conf_dir"])]
+    lift_startup_taint: bool,
     /// The most connections that one pod may have open through the agent, in each direction
     #[arg(long, value_name = "N", default_value = "100000")]
     max_connections_per_pod: NonZero<usize>,
@@ -106,8 +110,10 @@ fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
     let feed = match (args.source.link()?, files) {
         (Some(link), _) => {
             let files = supervised.map(|supervised| supervised.snapshot_files);
-            let (feed, relays) = link.follow_with(&args.node_name, files)?;
-            extra.dns_relays = (args.dns_when_down == WhenDown::Destination).then_some(relays);
+            let (feed, service) = link.follow_with(&args.node_name, files)?;
+            extra.dns_relays =
+                (args.dns_when_down == WhenDown::Destination).then_some(service.dns_relays);
+            extra.lifts_taint = args.lift_startup_taint.then_some(service.lifts_taint);
             feed
         }
         (None, Some(path)) => manifests::follow(path, settings).map_err(bad_input)?,

@@ -16,8 +16,9 @@ use crate::{error::bad_input, flags::PodFlag, runtime::block_on};
 #[derive(clap::Args)]
 #[command(after_help = "Run it in the node's network namespace, after stopping the agent.
 
-Example:
-  sudo /opt/cni/bin/rhumb cleanup")]
+Examples:
+  sudo /opt/cni/bin/rhumb cleanup
+  rhumb cleanup --daemon-set rhumb-system/rhumb-agent --dry-run")]
 pub struct Args {
     /// A pod whose namespace has no mount or process to be found by (repeatable)
     #[arg(long, value_name = "NS/NAME=NETNS_PATH")]
@@ -32,21 +33,14 @@ pub struct Args {
     /// pods' annotations. The chart does this on uninstall
     #[arg(long, value_name = "NS/NAME", conflicts_with = "pod")]
     daemon_set: Option<Name>,
+    /// With --daemon-set, only name the connections that an uninstall would end
+    #[arg(long, requires = "daemon_set")]
+    dry_run: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(daemon_set) = &args.daemon_set {
-        if !block_on(async {
-            Ok(crate::kubeconfig::access()
-                .await
-                .map_err(bad_input)?
-                .api()?
-                .uninstall(daemon_set)
-                .await?)
-        })? {
-            eprintln!("warning: some agents did not finish; run `rhumb cleanup` on their nodes");
-        }
-        return Ok(());
+        return block_on(crate::uninstall::run(daemon_set, args.dry_run));
     }
     let named: Vec<_> = args.pod.iter().map(|pod| pod.netns.clone()).collect();
     let removed = rhumb_capture::cleanup(&named).map_err(|error| match error {

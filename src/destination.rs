@@ -49,6 +49,9 @@ pub struct Args {
     /// same port (repeatable) [default NAMESERVER: the first in /etc/resolv.conf]
     #[arg(long, value_name = "ADDR[=NAMESERVER]", value_parser = dns_flag)]
     dns: Vec<(SocketAddr, IpAddr)>,
+    /// Lift the taint with this key from a node when its agent is ready, and put it back after a reboot
+    #[arg(long, value_name = "KEY", conflicts_with = "manifests")]
+    startup_taint: Option<String>,
     /// The Service in front of it. Its ServiceAccount, Secret and ConfigMap have the same name
     #[arg(long, value_name = "NS/NAME", default_value = "rhumb-system/rhumb-destination")]
     service: Name,
@@ -113,6 +116,10 @@ async fn service(args: &Args) -> anyhow::Result<()> {
         None => {
             let access = crate::kubeconfig::access().await.map_err(bad_input)?;
             let api = access.api()?;
+            if let Some(key) = &args.startup_taint {
+                store =
+                    store.with_startup_taint(kube::StartupTaint::start(api.clone(), key.clone()));
+            }
             let identity = api.certificate(&args.service).await;
             let identity = identity
                 .map_err(|error| anyhow!("no certificate for {}: {error}", args.service))?;

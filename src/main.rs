@@ -22,6 +22,7 @@ mod status;
 mod tap;
 mod terminal;
 mod top;
+mod uninstall;
 
 use std::{env, io, io::Write, process::ExitCode};
 

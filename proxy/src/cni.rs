@@ -35,6 +35,8 @@ pub(crate) struct PendingAdd {
 
 pub(crate) struct CniServer {
     pub(crate) installation: Installation,
+    /// Whether to keep a copy of the network configuration, which outlasts a rewrite of it at boot.
+    keeps_copy: bool,
     add_tx: mpsc::Sender<PendingAdd>,
     /// The task that listens for the plugin, once this agent has installed it.
     accept_task: Option<JoinHandle<()>>,
@@ -59,9 +61,14 @@ impl PendingAdd {
 
 impl CniServer {
     /// Sends each ADD to `add_tx`. Nothing is installed before [`Self::reconcile`].
-    pub(crate) fn new(installation: Installation, add_tx: mpsc::Sender<PendingAdd>) -> Self {
+    pub(crate) fn new(
+        installation: Installation,
+        keeps_copy: bool,
+        add_tx: mpsc::Sender<PendingAdd>,
+    ) -> Self {
         Self {
             installation,
+            keeps_copy,
             add_tx,
             accept_task: None,
             hold_list: None,
@@ -110,6 +117,7 @@ impl CniServer {
             if is_complete && self.accept_task.is_some() { Ok(()) } else { self.install() };
         // This runs even if that failed, since it takes a missing plugin out of the chain.
         let has_changed = self.installation.chain()?;
+        self.installation.keep_copy(self.keeps_copy)?;
         if has_changed && installed.is_ok() {
             tracing::info!("put the CNI plugin into the network configuration");
         }

@@ -46,6 +46,7 @@ pub mod report {
     pub use rhumb_dataplane::{Decision, Event, Finding, Lookup};
 
     pub use crate::admin::types::{
-        EndpointTraffic, Explained, PodStatus, Resolution, Source, Status, Traffic,
+        Carrier, Connections, EndpointTraffic, Explained, PodStatus, Resolution, Source, Status,
+        Traffic,
     };
 }

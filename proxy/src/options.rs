@@ -49,6 +49,9 @@ pub struct ExtraOptions {
     pub is_supervised: bool,
     /// Where to send the lookups that [`Options::refuse_lookups`] would refuse.
     pub dns_relays: Option<watch::Receiver<DnsRelays>>,
+    /// Is told whether the agent is ready, so that the node's start-up taint can be lifted. With this, the agent
+    /// also keeps the CNI plugin in force through a reboot.
+    pub lifts_taint: Option<watch::Sender<bool>>,
 }
 
 /// Why the agent cannot run.

@@ -112,7 +112,10 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
             options.netns_folder.clone(),
             own_namespace,
         ),
-        cni: options.cni.clone().map(|installation| CniServer::new(installation, add_tx)),
+        cni: options
+            .cni
+            .clone()
+            .map(|installation| CniServer::new(installation, extra.lifts_taint.is_some(), add_tx)),
         options,
         extra,
         shutdown: None,

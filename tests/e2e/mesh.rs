@@ -100,7 +100,8 @@ impl Mesh {
     pub fn wait_for_mtls(&self) {
         let server = format!("{} ", self.app.addresses[0]);
         eventually("the server is announced", || {
-            self.layout == Layout::Plaintext || run(&self.client, "nft", &["list ruleset"]).contains(&server)
+            self.layout == Layout::Plaintext
+                || run(&self.client, "nft", &["list ruleset"]).contains(&server)
         });
     }
 

@@ -121,9 +121,13 @@ impl Pair {
 
 /// Changes the application's Pod object.
 pub fn edit_app(pair: &Pair, edit: impl FnOnce(&mut Value)) {
-    let text = fs::read_to_string(pair.cluster.manifests().join("cluster.json")).unwrap();
+    edit_pod(&pair.cluster, "app", edit);
+}
+
+pub fn edit_pod(cluster: &Cluster, name: &str, edit: impl FnOnce(&mut Value)) {
+    let text = fs::read_to_string(cluster.manifests().join("cluster.json")).unwrap();
     let mut list: Value = serde_json::from_str(&text).unwrap();
     let mut items = list["items"].as_array_mut().unwrap().iter_mut();
-    edit(items.find(|item| item["kind"] == "Pod" && item["metadata"]["name"] == "app").unwrap());
-    pair.cluster.write_manifest("cluster.json", &list.to_string()).unwrap();
+    edit(items.find(|item| item["kind"] == "Pod" && item["metadata"]["name"] == name).unwrap());
+    cluster.write_manifest("cluster.json", &list.to_string()).unwrap();
 }

@@ -25,9 +25,15 @@ clusterDomain: cluster.local
 localityDomain: ""
 # What happens to DNS while a node's agent is down, in pods that have an external domain or an
 # exclusion inside the Service range.
-#   refuse:  every lookup fails, so that no call can reach the wrong host.
-#   forward: lookups work, but a call may reach the wrong host where two share an address.
-dnsWhenDown: refuse
+#   destination: the destination service answers as the agent would. A lookup fails only if that
+#                is out of reach, or is for a nameserver that it does not stand in for.
+#   refuse:      every lookup fails, so that no call can reach the wrong host.
+#   forward:     lookups work, but a call may reach the wrong host where two share an address.
+dnsWhenDown: destination
+
+# The key of a taint that your nodes register with, such as rhumb.dev/agent-not-ready. It is lifted
+# when a node's agent is ready, and put back after a reboot. Empty means off. See docs/install.md.
+startupTaint: ""
 
 # docs/identity.md explains these.
 mtls:
@@ -80,10 +86,11 @@ log:
 agent:
   # Threads that carry traffic. 0 means one for each CPU, up to 4.
   workers: 0
-  # How long open connections get to finish when an agent stops. After that they are reset.
+  # How long the connections that cannot move to another agent get to finish when an agent stops.
+  # After that they are reset.
   drainSeconds: 10
   # How many nodes are upgraded at a time, as a number or a percentage. Each needs room for two
-  # agents during its upgrade.
+  # agents during its upgrade, and keeps its old agent until it has.
   maxSurge: 10%
   # The limit applies to each direction separately. Connections beyond it are reset.
   maxConnectionsPerPod: 100000
@@ -102,13 +109,18 @@ agent:
   # There is no memory limit, because killing the agent would cut every proxied connection on its node.
   resources:
     requests: {cpu: 100m, memory: 96Mi}
-  priorityClassName: system-node-critical
+  # The chart makes the class rhumb-agent, which never pre-empts a pod. With system-node-critical the
+  # kubelet never evicts the agent, but each upgrade pre-empts a pod on every node that is full.
+  priorityClassName: rhumb-agent
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
   podAnnotations: {}
 
 destination:
   replicas: 2
+  # The addresses of any nameservers other than the cluster's that enrolled pods ask, such as those in
+  # a pod's dnsConfig. The service stands in for these too while an agent is down.
+  nameservers: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}

@@ -14,7 +14,7 @@ use std::{
 use rhumb_destination_core::{Collision, ExplainTarget, Explanation, Name};
 use tokio::{
     sync::{mpsc, watch},
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tonic::{
     Code, Request,
@@ -43,6 +43,16 @@ pub struct DestinationClient {
     url: Uri,
     ca: Option<PathBuf>,
     token: Option<PathBuf>,
+}
+
+/// What passes between an agent and the destination service, beside its [`Feed`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ServiceLink {
+    /// The service's DNS relays.
+    pub dns_relays: watch::Receiver<DnsRelays>,
+    /// While this is true, the service is asked to keep the start-up taint off the agent's node.
+    pub lifts_taint: watch::Sender<bool>,
 }
 
 impl DestinationClient {
@@ -88,16 +98,17 @@ impl DestinationClient {
         Ok(self.follow_with(node, None)?.0)
     }
 
-    /// Like [`Self::follow`], and also gives the service's DNS relays. With `snapshot_files` it starts from the
+    /// Like [`Self::follow`], with more of the service. With `snapshot_files` it starts from the
     /// snapshot that an earlier agent left in them, and keeps its own there.
     pub fn follow_with(
         self,
         node: &str,
         snapshot_files: Option<[fs::File; 2]>,
-    ) -> io::Result<(Feed, watch::Receiver<DnsRelays>)> {
+    ) -> io::Result<(Feed, ServiceLink)> {
         let node = node.to_owned();
         let mut state = WatchState::new(&node, snapshot_files.map(Journal::new));
-        let dns_relays = state.dns_relays.subscribe();
+        let (lifts_taint, mut is_ready) = watch::channel(false);
+        let link = ServiceLink { dns_relays: state.dns_relays.subscribe(), lifts_taint };
         let (signer, mut jobs) = Signer::remote();
         let feed = Feed::spawn("destination", async move |FeedSender { updates, mut reports }| {
             state.restore(&updates).await;
@@ -111,6 +122,7 @@ impl DestinationClient {
                     tokio::select! {
                         result = state.watch(request, client.clone(), &updates) => result,
                         never = self.sign_all(client.clone(), &mut jobs) => match never {},
+                        never = self.report_ready(client.clone(), &mut is_ready) => match never {},
                         never = self.report(client, &mut reports) => match never {},
                     }
                 };
@@ -130,7 +142,7 @@ impl DestinationClient {
                 backoff.pause().await;
             }
         })?;
-        Ok((Feed { signer, ..feed }, dns_relays))
+        Ok((Feed { signer, ..feed }, link))
     }
 
     /// Each request has a task of its own, since the service may wait for its pod.
@@ -175,6 +187,7 @@ impl DestinationClient {
             let report = wire::ReportRequest {
                 pods: pods.iter().map(status).collect(),
                 collisions: collisions.iter().map(collision).collect(),
+                is_ready: false,
             };
             // The agent repeats a report until it sees the annotation.
             let call =
@@ -187,6 +200,24 @@ impl DestinationClient {
                 }
                 Err(error) => tracing::warn!(error = error.to_string(), "cannot report"),
             }
+        }
+        std::future::pending().await
+    }
+
+    /// It is repeated, since the service may hear of the node's reboot only after it has heard from this agent.
+    async fn report_ready(
+        &self,
+        mut client: Rpc<Channel>,
+        is_ready: &mut watch::Receiver<bool>,
+    ) -> Infallible {
+        while is_ready.wait_for(|is_ready| *is_ready).await.is_ok() {
+            let report = wire::ReportRequest { is_ready: true, ..wire::ReportRequest::default() };
+            let call =
+                async { within(SILENCE_TIMEOUT, client.report(self.request(report)?)).await };
+            if let Err(error) = call.await {
+                tracing::warn!(error = error.to_string(), "cannot lift the start-up taint");
+            }
+            sleep(wire::HEARTBEAT).await;
         }
         std::future::pending().await
     }

@@ -15,7 +15,7 @@ pub(crate) mod store;
 pub(crate) mod watch;
 pub(crate) mod wire;
 
-pub use client::DestinationClient;
+pub use client::{DestinationClient, ServiceLink};
 pub use error::ClientError;
 pub use server::{ServeError, ServerAuth, serve};
 pub use store::SnapshotStore;

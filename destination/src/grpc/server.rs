@@ -161,7 +161,7 @@ impl generated::Destination for Service {
         request: Request<wire::ReportRequest>,
     ) -> Result<Response<wire::ReportResponse>, Status> {
         let node = self.admit_agent(&request).await?;
-        let wire::ReportRequest { pods, collisions } = request.into_inner();
+        let wire::ReportRequest { pods, collisions, is_ready } = request.into_inner();
         // One write that fails holds up no other. The agent repeats its report, and is told the first error.
         let mut failure = None;
         for wire::PodStatus { name, uid, status, accepts_mtls } in pods {
@@ -190,6 +190,11 @@ impl generated::Destination for Service {
                     }
                 }
             }
+        }
+        if let (true, Some(taint), Some(node)) = (is_ready, &self.store.startup_taint, &node)
+            && let Err(error) = taint.lift(node).await
+        {
+            failure.get_or_insert(Status::unavailable(error.to_string()));
         }
         // These come second, since callers wait for a pod's annotation before they use mTLS.
         for wire::Collision { name, address } in collisions {

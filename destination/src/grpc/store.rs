@@ -19,6 +19,7 @@ use super::wire::{DnsRelay, Position};
 use crate::{
     ca::authority::Authority,
     feed::Update,
+    kube::startup_taint::StartupTaint,
     shared::{SharedSnapshot, SnapshotReader},
     signer::SignerBackend,
 };
@@ -33,6 +34,7 @@ pub struct SnapshotStore {
     pub(crate) subscribers: Gauge,
     age: Gauge<f64, AtomicU64>,
     pub(crate) authority: Option<Authority>,
+    pub(crate) startup_taint: Option<StartupTaint>,
     /// For each DNS relay: its nameserver, the Service in front of it, and its port there.
     relays: Vec<(IpAddr, Name, u16)>,
 }
@@ -84,6 +86,7 @@ impl Default for SnapshotStore {
             subscribers: Gauge::default(),
             age: Gauge::default(),
             authority: None,
+            startup_taint: None,
             relays: Vec::new(),
         }
     }
@@ -106,6 +109,11 @@ impl SnapshotStore {
     pub fn with_dns_relay(mut self, nameserver: IpAddr, service: Name, port: u16) -> Self {
         self.relays.push((nameserver, service, port));
         self
+    }
+
+    /// Lifts this taint from the node of each agent that says that it is ready.
+    pub fn with_startup_taint(self, taint: StartupTaint) -> Self {
+        Self { startup_taint: Some(taint), ..self }
     }
 
     /// Takes an update from the source. The error is the reason in an [`Update::Fatal`].

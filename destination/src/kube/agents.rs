@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::api::{Api, Error, call};
 
-const SELECTOR: &str = "app.kubernetes.io/name=rhumb,app.kubernetes.io/component=agent";
+pub(super) const SELECTOR: &str = "app.kubernetes.io/name=rhumb,app.kubernetes.io/component=agent";
 
 /// A running agent's pod.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -16,6 +16,7 @@ pub(crate) mod inventory;
 pub(crate) mod policies;
 pub(crate) mod resources;
 pub(crate) mod source;
+pub(crate) mod startup_taint;
 pub(crate) mod uninstall;
 pub(crate) mod watch;
 
@@ -23,3 +24,4 @@ pub use agents::{AgentPod, Placement};
 pub use api::{Access, Api, Error};
 pub use crd::crd;
 pub use source::{Options, follow, follow_sharing};
+pub use startup_taint::StartupTaint;

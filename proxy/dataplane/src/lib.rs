@@ -28,6 +28,7 @@ mod http1;
 mod http2;
 mod identity;
 mod inbound;
+mod long_lived;
 mod net;
 mod outbound;
 mod quota;
@@ -57,6 +58,7 @@ pub use inbound::{
     config::{InboundConfig, InboundPhase},
     deliver::DeliveryTableRequest,
 };
+pub use long_lived::LongLivedKind;
 pub use outbound::connection::CONNECTION_LOG;
 pub use quota::NodeQuota;
 pub use sync::{Publisher, Subscriber};

@@ -20,6 +20,7 @@ use rhumb_policy::Identity;
 
 use crate::{
     identity::{peers::Peers, store::TlsState},
+    long_lived::LongLived,
     net::app_socket::AppSockets,
     quota::{NodeQuota, PodQuota},
 };
@@ -38,6 +39,8 @@ pub struct Workload {
     pub has_delivery_table: AtomicBool,
     /// When it was last given an alias in a DNS answer.
     pub last_alias_at: ArcSwapOption<Instant>,
+    /// The connections that it has made and that would outlast a drain.
+    pub long_lived: LongLived,
     pub(crate) quota: Arc<PodQuota>,
     pub(crate) sockets: AppSockets,
     peers: Arc<Peers>,
@@ -64,6 +67,7 @@ impl Workload {
             addresses: ArcSwap::default(),
             has_delivery_table: AtomicBool::new(false),
             last_alias_at: ArcSwapOption::empty(),
+            long_lived: LongLived::default(),
             quota,
             peers,
             mtls_enabled: AtomicBool::new(false),

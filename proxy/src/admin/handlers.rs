@@ -1,4 +1,4 @@
-//! The pages that reveal traffic: `/status`, `/explain`, `/tap` and `/top`.
+//! The pages that reveal traffic: `/status`, `/connections`, `/explain`, `/tap` and `/top`.
 //!
 //! [`super::router`] lets only local peers reach them. What only the control loop knows, they ask for
 //! with an [`AdminRequest`].
@@ -15,6 +15,7 @@ use tokio::{
 };
 
 use super::{
+    connections,
     explain::ExplainRequest,
     http::{Body, HttpError, Query},
     request::AdminRequest,
@@ -36,7 +37,7 @@ pub(crate) struct AdminHandlers {
 }
 
 impl AdminHandlers {
-    pub(crate) const PAGES: [&str; 4] = ["/status", "/explain", "/tap", "/top"];
+    pub(crate) const PAGES: [&str; 5] = ["/status", "/connections", "/explain", "/tap", "/top"];
 
     pub(crate) async fn answer(&self, page: &str, query: Query<'_>) -> Result<Body, HttpError> {
         match page {
@@ -50,6 +51,12 @@ impl AdminHandlers {
                     Err(error) => status.problems.push(format!("cannot read nftables: {error}")),
                 }
                 Ok(Body::whole(json_line(&status)))
+            }
+            "/connections" => {
+                let workloads = self.ask(AdminRequest::Workloads).await?;
+                let (cluster, host_netns) = (self.cluster.clone(), self.host_netns.clone());
+                let list = move || connections::list(&workloads, &cluster.load(), &host_netns);
+                Ok(Body::whole(json_line(&spawn_blocking(list).await.map_err(unavailable)?)))
             }
             "/explain" => {
                 let request = ExplainRequest::parse(query)?;

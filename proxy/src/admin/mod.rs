@@ -8,6 +8,7 @@
 //! findings for `rhumb check`.
 
 pub(crate) mod check;
+mod connections;
 pub(crate) mod explain;
 pub(crate) mod handlers;
 pub(crate) mod http;

@@ -14,6 +14,8 @@ pub(crate) enum AdminRequest {
     Status(oneshot::Sender<Status>),
     /// Whether a pod is enrolled. The answer is None before the first snapshot.
     LookUpPod(Option<Name>, oneshot::Sender<Option<PodLookup>>),
+    /// Every pod that has rules, or still has connections.
+    Workloads(oneshot::Sender<Vec<Arc<Workload>>>),
     /// A tap has been added, so some pods may need their flows logged.
     TapAdded,
 }

@@ -117,3 +117,31 @@ impl PodStatus {
         self.status.as_str().into()
     }
 }
+
+/// A pod's open connections to one address, which an uninstall would end.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Connections {
+    pub pod: String,
+    /// The address and port that were dialled.
+    pub target: String,
+    pub service: Option<String>,
+    pub carrier: Carrier,
+    pub count: usize,
+}
+
+/// What of rhumb's a connection depends on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Carrier {
+    /// The agent's HTTP/2 proxy. Only the streams that outlast the drain end.
+    Http2,
+    /// The rules that translate an exclusion or an alias.
+    Kernel,
+    /// The agent's TCP relay.
+    #[default]
+    #[serde(other)]
+    Tcp,
+}

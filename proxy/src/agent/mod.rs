@@ -315,6 +315,10 @@ impl Agent {
             AdminRequest::LookUpPod(pod, reply) => {
                 let _ = reply.send(self.view().look_up(pod.as_ref(), Instant::now()));
             }
+            AdminRequest::Workloads(reply) => {
+                let _ = reply
+                    .send(self.reconciler.pods.all().map(|pod| pod.workload.clone()).collect());
+            }
             AdminRequest::TapAdded if self.progress.has_snapshot() => {
                 self.reconcile();
                 self.send_tap_heartbeats();
@@ -385,7 +389,13 @@ impl Agent {
             Some(_) => Err("draining".into()),
         };
         if readiness.is_err() || !is_undecided {
+            let is_ready = readiness.is_ok();
             let _ = self.readiness.send_replace(readiness);
+            if let Some(lifts_taint) =
+                self.extra.lifts_taint.as_ref().filter(|was| *was.borrow() != is_ready)
+            {
+                lifts_taint.send_replace(is_ready);
+            }
         }
     }
 

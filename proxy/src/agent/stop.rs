@@ -4,6 +4,7 @@
 
 use std::{ops::ControlFlow, time::Instant};
 
+use rhumb_capture::{Successor, cni::CniAddReply};
 use rhumb_destination::{Name, kube::Access};
 use tokio::sync::watch;
 
@@ -51,6 +52,12 @@ impl Agent {
             has_peer_agent: reconciler.leadership.had_peer_agent(),
             has_unfinished_work: reconciler.context.workers.has_unfinished_work(),
         };
+        // Such a successor would take the copy for the network's own configuration, and never update it.
+        if facts.successor == Successor::WithoutHandover
+            && let Some(Err(error)) = self.cni.as_ref().map(|cni| cni.installation.keep_copy(false))
+        {
+            tracing::warn!(%error, "cannot remove the copy of the network configuration");
+        }
         let was_replaced = shutdown.is_replaced();
         shutdown.advance(Instant::now(), facts);
         if shutdown.is_done() {
@@ -123,7 +130,7 @@ impl Agent {
         let Some(mut cni) = self.cni.take() else { return };
         cni.release();
         for add in self.unknown_adds.drain(..).chain(self.enrolling_adds.drain(..)) {
-            add.answer(rhumb_capture::cni::CniAddReply::Start);
+            add.answer(CniAddReply::Start);
         }
         // It is done again at the exit, which reports any error.
         tokio::task::spawn_blocking(move || cni.installation.uninstall());

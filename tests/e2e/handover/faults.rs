@@ -110,8 +110,8 @@ fn a_process_on_the_node_that_cannot_enter_the_pod_is_given_nothing() {
         listener.inspect(|listener| listener.set_nonblocking(true).unwrap()).unwrap()
     };
     // The pod's own processes can listen in the right place, but cannot read the key.
-    let [on_node, in_pod] =
-        [node, &mesh.client].map(|host| Vec::from_iter(names.iter().map(|name| listen(host, name))));
+    let [on_node, in_pod] = [node, &mesh.client]
+        .map(|host| Vec::from_iter(names.iter().map(|name| listen(host, name))));
     let accept = |all: &[UnixListener]| all.iter().find_map(|listener| listener.accept().ok());
     mesh.agents[0].process.terminate().unwrap();
     let mut called = None;

@@ -13,6 +13,7 @@ use rhumb_sandbox::{Answer, Host, Server, Service, Transport::Tcp};
 use crate::{
     authorization::policy,
     mesh::{Layout, Mesh, previous_release},
+    pki::edit_pod,
     support::{Stop, eventually, read_head, rhumb, run},
 };
 
@@ -42,6 +43,9 @@ fn an_upgrade_from_the_last_release_and_a_rollback_lose_no_request_and_open_no_g
     mesh.cluster.services.push(Service::new("foo", (CONTESTED, 80), [&mesh.app]));
     mesh.cluster.publish().unwrap();
     mesh.cluster.write_manifest("policy.yaml", &policy("allow: {namespaces: [shop]}")).unwrap();
+    // An API server would keep this while the destination service is replaced.
+    let announced = serde_json::json!({"rhumb.dev/identity": "x"});
+    edit_pod(&mesh.cluster, "app", |pod| pod["metadata"]["annotations"] = announced);
     let names = &[("bar.onprem", CONTESTED), ("foo.default.svc.cluster.local", CONTESTED)];
     let nameserver = mesh.cluster.pod("system/dns").unwrap();
     nameserver.serve_names(names).unwrap();

@@ -33,7 +33,11 @@ spec:
   enableServiceLinks: false
   priorityClassName: {{ $values.priorityClassName | quote }}
   nodeSelector: {{- toYaml $values.nodeSelector | nindent 4 }}
-  tolerations: {{- toYaml $values.tolerations | nindent 4 }}
+  {{- $tolerations := $values.tolerations | default list }}
+  {{- with (index . 0).Values.startupTaint }}
+  {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
+  {{- end }}
+  tolerations: {{- toYaml $tolerations | nindent 4 }}
   {{- with (index . 0).Values.imagePullSecrets }}
   imagePullSecrets: {{- toYaml . | nindent 4 }}
   {{- end }}

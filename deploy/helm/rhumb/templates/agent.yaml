@@ -6,6 +6,15 @@
 {{- end }}
 {{- $agent := .Values.agent -}}
 {{ include "rhumb.rbac" (list $ "agent" "rhumb.agent.clusterRules" "rhumb.agent.rules" dict) }}
+{{- if eq $agent.priorityClassName "rhumb-agent" }}
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata: {{- include "rhumb.metadata" (list $ "agent") | nindent 2 }}
+description: The highest priority that a class of one's own can have. An upgrade waits for room on a full node.
+value: 1000000000
+preemptionPolicy: Never
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -15,18 +24,21 @@ spec:
     matchLabels: {{- include "rhumb.selector" "agent" | nindent 6 }}
   updateStrategy:
     type: RollingUpdate
-    # The new agent starts beside the old one, and takes over before that drains.
+    # The new agent starts beside the old one, and takes its connections over. With a surge,
+    # Kubernetes also replaces a deleted pod while that is still running.
     rollingUpdate: {maxUnavailable: 0, maxSurge: {{ $agent.maxSurge }}}
   template:
     {{- include "rhumb.pod" (list $ "agent" $agent) | nindent 4 }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      terminationGracePeriodSeconds: {{ add $agent.drainSeconds 20 }}
+      # Room for the longest wait, which is an uninstall's for the other nodes. The agent exits when it is done.
+      terminationGracePeriodSeconds: {{ add $agent.drainSeconds 180 }}
       containers:
         - name: agent
           {{- include "rhumb.image" . | nindent 10 }}
           args:
             - agent
+            - --supervise
             - --node-name=$(NODE_NAME)
             - --destination=https://rhumb-destination.{{ .Release.Namespace }}.svc:8443
             - --destination-ca=/rhumb.d/ca.crt
@@ -45,6 +57,9 @@ spec:
             - --log-level={{ .Values.log.level }}
             {{- with $agent.workers }}
             - --workers={{ . }}
+            {{- end }}
+            {{- if .Values.startupTaint }}
+            - --lift-startup-taint
             {{- end }}
             {{- if $agent.logConnections }}
             - --log-connections

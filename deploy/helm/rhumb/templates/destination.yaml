@@ -1,5 +1,8 @@
 {{- define "rhumb.destination.clusterRules" -}}
 - {apiGroups: [""], resources: [namespaces, nodes], verbs: [list, watch]}
+{{- if .Values.startupTaint }}
+- {apiGroups: [""], resources: [nodes], verbs: [patch]}
+{{- end }}
 - {apiGroups: [""], resources: [services], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
@@ -21,6 +24,11 @@
 {{- $destination := .Values.destination -}}
 {{- $issuer := (.Values.mtls).issuerSecret -}}
 {{- $bundle := ((.Values.mtls).trustBundle).configMap -}}
+{{- /* Each has a port of its own, from 8053 up. The first is the one that the kubelet gives pods. */ -}}
+{{- $nameservers := list -}}
+{{- if eq .Values.dnsWhenDown "destination" -}}
+{{- $nameservers = prepend ($destination.nameservers | default list) "" -}}
+{{- end -}}
 {{ include "rhumb.rbac" (list $ "destination" "rhumb.destination.clusterRules" "rhumb.destination.rules" dict) }}
 ---
 apiVersion: v1
@@ -30,6 +38,10 @@ spec:
   selector: {{- include "rhumb.selector" "destination" | nindent 4 }}
   ports:
     - {name: tls-grpc, port: 8443, targetPort: grpc}
+    {{- range $index, $_ := $nameservers }}
+    - {name: dns-{{ $index }}, port: {{ add 8053 $index }}, targetPort: dns-{{ $index }}, protocol: UDP}
+    - {name: tcp-dns-{{ $index }}, port: {{ add 8053 $index }}, targetPort: tcp-dns-{{ $index }}, protocol: TCP}
+    {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -69,6 +81,12 @@ spec:
             - --log-format={{ .Values.log.format }}
             - --log-level={{ .Values.log.level }}
             - --cluster-domain={{ .Values.clusterDomain }}
+            {{- range $index, $nameserver := $nameservers }}
+            - "--dns=[::]:{{ add 8053 $index }}{{ with $nameserver }}={{ . }}{{ end }}"
+            {{- end }}
+            {{- with .Values.startupTaint }}
+            - --startup-taint={{ . }}
+            {{- end }}
             {{- /* `helm upgrade --reuse-values` from an earlier release leaves the value unset. */}}
             {{- if eq (toString .Values.enabled) "false" }}
             - --disabled
@@ -107,6 +125,10 @@ spec:
           ports:
             - {name: grpc, containerPort: 8443}
             - {name: admin, containerPort: 9440}
+            {{- range $index, $_ := $nameservers }}
+            - {name: dns-{{ $index }}, containerPort: {{ add 8053 $index }}, protocol: UDP}
+            - {name: tcp-dns-{{ $index }}, containerPort: {{ add 8053 $index }}, protocol: TCP}
+            {{- end }}
           readinessProbe:
             httpGet: {path: /ready, port: admin}
             periodSeconds: 2

@@ -1,9 +1,11 @@
 {{- /* Exists only during an uninstall, which it makes wait until every agent has cleaned its node. */ -}}
 {{- define "rhumb.uninstall.clusterRules" -}}
 - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+- {apiGroups: [""], resources: [nodes], verbs: [list]}
 {{- end }}
 {{- define "rhumb.uninstall.rules" -}}
 - {apiGroups: [apps], resources: [daemonsets], resourceNames: [rhumb-agent], verbs: [get, delete]}
+- {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
 {{- end }}
 {{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" -}}
 {{ include "rhumb.rbac" (list $ "uninstall" "rhumb.uninstall.clusterRules" "rhumb.uninstall.rules" $hook) }}
@@ -12,9 +14,9 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "rhumb.namespaced" (list $ "uninstall") | nindent 2 }}
-  annotations: {{- merge (dict "helm.sh/hook-weight" "1") $hook | toYaml | nindent 4 }}
+  annotations: {{- merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-succeeded,hook-failed") $hook | toYaml | nindent 4 }}
 spec:
-  backoffLimit: 3
+  backoffLimit: 1
   template:
     {{- include "rhumb.pod" (list $ "uninstall" .Values.destination) | nindent 4 }}
       restartPolicy: Never

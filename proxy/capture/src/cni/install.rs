@@ -20,6 +20,9 @@ use super::protocol::{HOLD_LIST, HoldList, PLUGIN, RECORDS, SOCKET};
 /// How long the runtime gets to notice that the plugin is out of the chain, before the file goes.
 const RUNTIME_RELOAD: Duration = Duration::from_secs(1);
 
+/// The agent's copy of the network configuration. Its name comes before any that starts with two digits.
+const COPY: &str = "0-rhumb.conflist";
+
 /// The node's CNI folders.
 #[derive(Clone, Debug)]
 pub struct Installation {
@@ -74,9 +77,37 @@ impl Installation {
         edit(&file, usize::from(wanted))
     }
 
+    /// Keeps a copy of the chained configuration that the runtime uses in its place, or removes that.
+    ///
+    /// Some networks write their configuration anew at each boot, before any agent runs. The copy still has the
+    /// plugin then, and so holds back the node's labelled pods.
+    pub fn keep_copy(&self, is_wanted: bool) -> io::Result<()> {
+        let copy = self.configurations.join(COPY);
+        let original = self.files()?.into_iter().next().filter(|_| is_wanted);
+        let Some(original) = original else {
+            return if copy.exists() { fs::remove_file(copy) } else { Ok(()) };
+        };
+        let contents = fs::read(&original)?;
+        // It may have been rewritten since it was chained, and is then chained and copied at the next look.
+        let is_chained = serde_json::from_slice::<Value>(&contents).is_ok_and(|list| {
+            let plugins = list["plugins"].as_array().into_iter().flatten();
+            plugins.into_iter().any(|plugin| plugin["type"] == PLUGIN)
+                == self.binaries.join(PLUGIN).exists()
+        });
+        if is_chained && fs::read(&copy).ok().as_ref() != Some(&contents) {
+            replace(&copy, &*contents, fs::metadata(original)?.permissions().mode())?;
+        }
+        Ok(())
+    }
+
     /// Removes the plugin's entries and files, and returns what it changed.
     pub fn uninstall(&self) -> io::Result<Vec<PathBuf>> {
         let mut changed = Vec::new();
+        let copy = self.configurations.join(COPY);
+        if copy.exists() {
+            fs::remove_file(&copy)?;
+            changed.push(copy);
+        }
         for file in self.files().unwrap_or_default() {
             let mentions_us = fs::read_to_string(&file).is_ok_and(|text| text.contains(PLUGIN));
             // On an error the binary stays, since the entry may too.
@@ -98,7 +129,7 @@ impl Installation {
         Ok(changed)
     }
 
-    /// The configurations, in the order in which runtimes try them.
+    /// The network's own configurations, in the order in which runtimes try them.
     fn files(&self) -> io::Result<Vec<PathBuf>> {
         let mut files = fs::read_dir(&self.configurations)?
             .map(|entry| Ok(entry?.path()))
@@ -107,6 +138,7 @@ impl Installation {
             file.extension()
                 .is_some_and(|ending| ["conf", "conflist", "json"].iter().any(|e| ending == *e))
         });
+        files.retain(|file| !file.ends_with(COPY));
         files.sort();
         Ok(files)
     }

@@ -69,6 +69,18 @@ pub fn forget_closed(affected: impl Fn(IpAddr) -> bool) -> io::Result<()> {
     Ok(())
 }
 
+/// Where each open TCP connection of the calling thread's namespace was dialled to, and where NAT sends it.
+pub fn open_connections() -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
+    let (all, open) = (connections()?.into_iter(), open_ports()?);
+    let is_open = |tracked: &Tracked| {
+        open.contains(&[tracked.dialled.client.port(), tracked.dialled.server.port()])
+    };
+    Ok(all
+        .filter(is_open)
+        .map(|tracked| (tracked.dialled.server, tracked.translated.server))
+        .collect())
+}
+
 /// The TCP connections of the calling thread's namespace.
 pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
     let entries =

@@ -5,12 +5,15 @@
 
 use std::{cell::Cell, io, net::SocketAddr, rc::Rc, sync::Arc};
 
+use futures_util::FutureExt;
+
 use super::pod::WorkerPod;
 use crate::{
     balance::{baseline::TrafficClass, in_flight::InFlight, service::ServiceBalancer},
     clock::Time,
     detect::DetectedProtocol,
     handover::message::{Kind, Moved},
+    long_lived::LongLivedKind,
     net::{
         app_socket::SocketProfile,
         error::ConnectError,
@@ -45,7 +48,10 @@ impl Connection {
         observe: impl FnMut(RelayEvent<'_>),
     ) -> impl Future<Output = io::Result<()>> {
         let describe = || Moved::new(Kind::Relay, self.dialled);
-        self.pod.departure.relay(describe, client, server, observe, || {})
+        let counted = self.pod.workload.long_lived.count(&self.dialled, LongLivedKind::Relay);
+        let relay = self.pod.departure.relay(describe, client, server, observe, || {});
+        // An `async fn` would hold its arguments twice, in every idle connection's task.
+        relay.inspect(move |_| drop(counted))
     }
 
     /// Narrows a class of traffic to this connection's pod.

@@ -21,6 +21,7 @@ use crate::{
             CONNECTION_WINDOW, MAX_CLIENT_STREAMS, MAX_HEADER_BYTES, MAX_SEND_BUFFER, STREAM_WINDOW,
         },
     },
+    long_lived::LongLivedKind,
     net::socket::Socket,
     outbound::connection::{Connection, Error, Upstream},
     quota::{BufferPermit, Limit},
@@ -35,6 +36,8 @@ pub(crate) async fn serve(
     first: Vec<u8>,
     upstream: Option<Upstream>,
 ) -> Result<(), Error> {
+    let _counted =
+        connection.pod.workload.long_lived.count(&connection.dialled, LongLivedKind::Http2);
     let session = Rc::new(Session::new(connection.clone()));
     let peer = session.pool.client();
     let mut io = Http2Io::to_client(client, peer.clone(), &first)?;

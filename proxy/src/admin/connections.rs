@@ -1,0 +1,50 @@
+//! The `/connections` page: the connections that would end if rhumb were uninstalled now.
+//!
+//! The workers count those that they carry. Conntrack has those that only the kernel's rules carry.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use rhumb_capture::{Netns, open_connections};
+use rhumb_dataplane::{ClusterState, LongLivedKind, Workload};
+
+use super::types::{Carrier, Connections};
+
+/// It enters each pod, so it must have a thread of its own.
+pub(crate) fn list(
+    workloads: &[Arc<Workload>],
+    ClusterState { snapshot, config }: &ClusterState,
+    host_netns: &Netns,
+) -> Vec<Connections> {
+    let is_alias = |address: SocketAddr| {
+        let mut ranges = config.aliases.iter().flat_map(|range| [range.external, range.service]);
+        ranges.any(|range| range.contains(&address.ip()))
+    };
+    let mut all = Vec::new();
+    for workload in workloads {
+        let mut counts = BTreeMap::new();
+        for ((dialled, kind), count) in workload.long_lived.counts() {
+            let carrier = if kind == LongLivedKind::Http2 { Carrier::Http2 } else { Carrier::Tcp };
+            counts.insert((dialled, carrier), count);
+        }
+        // A pod that cannot be entered has gone, and has no connections.
+        let tracked = workload.netns.run_in(host_netns, open_connections).into_iter().flatten();
+        for (dialled, translated) in tracked.flatten() {
+            if (is_alias(dialled) || is_alias(translated)) && !translated.ip().is_loopback() {
+                *counts.entry((dialled, Carrier::Kernel)).or_default() += 1;
+            }
+        }
+        all.extend(counts.into_iter().map(|((dialled, carrier), count)| {
+            let unaliased = config.aliases.iter().find_map(|range| range.cluster_ip(dialled.ip()));
+            let proxied = (carrier != Carrier::Kernel).then_some(dialled.ip());
+            let service = unaliased.or(proxied).and_then(|address| snapshot.service_at(address));
+            Connections {
+                pod: workload.name.to_string(),
+                target: dialled.to_string(),
+                service: service.map(|service| service.name.to_string()),
+                carrier,
+                count,
+            }
+        }));
+    }
+    all
+}

@@ -1,0 +1,70 @@
+//! `rhumb cleanup --daemon-set`: the chart's uninstall hook.
+//!
+//! It names the connections that will end, has every agent clean its node, and fails unless they all have.
+
+use std::{
+    io::{Write, stdout},
+    time::Duration,
+};
+
+use anyhow::ensure;
+use rhumb_destination::{Name, check::pluralize, kube::Api};
+use rhumb_proxy::report::{Carrier, Connections};
+
+use crate::{
+    admin_client::{
+        conn::{Agent, advise},
+        fan_out::ask_all,
+    },
+    error::bad_input,
+    terminal::{Progress, escaped, warn},
+};
+
+pub async fn run(daemon_set: &Name, is_dry_run: bool) -> anyhow::Result<()> {
+    let api = crate::kubeconfig::access().await.map_err(bad_input)?.api()?;
+    name_connections(&api, daemon_set.namespace()).await?;
+    let unserved = api.unserved_nodes(daemon_set).await?.join(", ");
+    ensure!(
+        unserved.is_empty(),
+        "no agent is running on {unserved}, so the pods there would keep rhumb's rules. Nothing has \
+         been changed. Get the agent running, or else uninstall with --no-hooks and then run \
+         `/opt/cni/bin/rhumb cleanup` there"
+    );
+    if is_dry_run || api.uninstall(daemon_set).await? {
+        return Ok(());
+    }
+    let unfinished = api.unfinished_nodes(daemon_set).await?.join(", ");
+    ensure!(unfinished.is_empty(), "the agent on {unfinished} has not finished; see its log");
+    warn("some nodes are down; if they come back with no reboot, run `rhumb cleanup` on them");
+    Ok(())
+}
+
+async fn name_connections(api: &Api, namespace: &str) -> anyhow::Result<()> {
+    let pods = api.agents(Some(namespace), None).await.map_err(|error| advise(error, namespace))?;
+    let agents: Vec<_> = pods.into_iter().map(|pod| Agent::PortForward(api.clone(), pod)).collect();
+    let page = ("/connections", Duration::ZERO);
+    let mut all = Vec::new();
+    for (node, answer) in ask_all::<Vec<Connections>>(&agents, page, &Progress::new()).await {
+        match answer {
+            Ok(connections) => all.extend(connections),
+            Err(error) => warn(&format!("the connections on {node} are not listed: {error}")),
+        }
+    }
+    let mut out = stdout().lock();
+    if all.is_empty() {
+        writeln!(out, "No open connection has to be ended.")?;
+    } else {
+        writeln!(out, "Uninstalling ends these connections, unless they end first:")?;
+    }
+    for Connections { pod, target, service, carrier, count, .. } in all {
+        let service = service.map(|service| format!(" ({service})")).unwrap_or_default();
+        let how = match carrier {
+            Carrier::Http2 => "HTTP/2, whose streams end if they outlast the drain",
+            Carrier::Kernel => "through an exclusion or an alias",
+            _ => "relayed as TCP",
+        };
+        let count = pluralize(count, "connection");
+        writeln!(out, "  {}", escaped(&format!("{pod} to {target}{service}: {count}, {how}")))?;
+    }
+    Ok(())
+}
