@@ -16,6 +16,7 @@ export RHUMB_TOOLS ?= $(HOME)/.cache/rhumb/tools
 # For example: make test ARGS='--test e2e a_failed_connect'
 test:
 	.ci/install test
+	tests/previous-release
 	cargo test --locked --workspace $(AS_ROOT) $(ARGS)
 
 # Apart, so that `make test` needs no micromamba.
@@ -26,6 +27,7 @@ test-grpcurl:
 # For example: make test-cluster CASES='overlap uninstall'
 test-cluster: image
 	.ci/install cluster
+	tests/previous-release
 	deploy/dist.sh target/image target/dist
 	$(SUDO) tests/cluster/run $(CASES)
 
@@ -79,4 +81,4 @@ lint:
 	cargo check --locked --workspace
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	pyflakes3 tests/cluster/*.py tests/e2e/fidelity/apps
-	shellcheck .ci/* tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh
+	shellcheck .ci/* tests/previous-release tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh

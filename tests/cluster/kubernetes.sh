@@ -92,6 +92,11 @@ EOF
   await on "$1" ctr version
 }
 
+start_kubelet() {
+  start "$1" kubelet --config "$WORK/kubelet.yaml" --kubeconfig "$WORK/pki/$1.conf" \
+    --node-ip "10.224.90.1${1#node}" --node-labels "topology.kubernetes.io/zone=zone${1#node}"
+}
+
 start_kubernetes() {
   local pki=$WORK/pki name
   mkdir "$pki"
@@ -125,10 +130,7 @@ volumePluginDir: /var/lib/flexvolume
 evictionHard: {memory.available: 10Mi}
 imageGCHighThresholdPercent: 100
 EOF
-  for name in "${NODES[@]}"; do
-    start "$name" kubelet --config "$WORK/kubelet.yaml" --kubeconfig "$pki/$name.conf" \
-      --node-ip "10.224.90.1${name#node}" --node-labels "topology.kubernetes.io/zone=zone${name#node}"
-  done
+  for name in "${NODES[@]}"; do start_kubelet "$name"; done
   await k get serviceaccount default
   await k wait --for condition=Ready --timeout 5s "${NODES[@]/#/node/}"
   kube_proxy iptables

@@ -1,27 +1,43 @@
 #!/usr/bin/python3
 """Steady HTTP/1.1, gRPC and DNS load, from clients that never retry.
 
-load.py serve                    answers gRPC calls on port 50051
+load.py serve                    answers gRPC calls on port 50051, and echoes POSTs on 8000
 load.py call WEB GRPC DNS STOP   calls those addresses until the file STOP exists, then reports
 load.py gap WEB ONPREM STOP      reports the longest time without an answer from WEB
 """
 
 import http.client
+import http.server
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-LONGEST_RUN = 300
+LONGEST_RUN = 400
 PAUSE = 0.005
 QUERY = b"\0\1\1\0\0\1\0\0\0\0\0\0\3web\7default\3svc\7cluster\5local\0\0\1\0\1"
 
 
+class EchoBody(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response_only(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
 def serve() -> None:
+    bodies = http.server.ThreadingHTTPServer(("0.0.0.0", 8000), EchoBody)
+    threading.Thread(target=bodies.serve_forever, daemon=True).start()
     echo = grpc.unary_unary_rpc_method_handler(lambda request, _: request)
     server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("test", {"Echo": echo})])
     server.add_insecure_port("0.0.0.0:50051")
@@ -43,10 +59,10 @@ def repeat(step: Callable[[], bool], stop: str) -> tuple[int, list[str]]:
     return count, failures
 
 
-def post(connection: http.client.HTTPConnection, keep: bool) -> bytes:
+def post(connection: http.client.HTTPConnection, keep: bool, sent: bytes | None = None) -> bytes:
     try:
-        # No body: nginx would answer ahead of it, and the connection would then be relayed as TCP.
-        connection.request("POST", "/")
+        # nginx is sent no body. It would answer ahead of it, and the connection would then be relayed as TCP.
+        connection.request("POST", "/", sent)
         body = connection.getresponse().read()
     except (OSError, http.client.HTTPException):
         connection.close()
@@ -66,9 +82,11 @@ def look_up(nameserver: str, address: str) -> bool:
 def call(web: str, echoes: str, nameserver: str, stop: str) -> None:
     kept, fresh = (http.client.HTTPConnection(web, timeout=10) for _ in range(2))
     echo = grpc.insecure_channel(f"{echoes}:50051").unary_unary("/test/Echo")
+    bodies, body = http.client.HTTPConnection(echoes, 8000, timeout=10), os.urandom(20_000)
     steps: dict[str, Callable[[], bool]] = {
         "keep-alive": lambda: post(kept, True).startswith(b"web-"),
         "new-connection": lambda: post(fresh, False).startswith(b"web-"),
+        "with-body": lambda: post(bodies, True, body) == body,
         "gRPC": lambda: echo(b"hello", timeout=10) == b"hello",
         "DNS": lambda: look_up(nameserver, web),
     }

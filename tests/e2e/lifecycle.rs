@@ -228,7 +228,12 @@ fn a_stopping_agent_asks_the_cluster_that_it_was_given_about_its_daemon_set() {
     let given = kubeconfig("given", 200, r#"{"metadata": {"name": "agent"}}"#);
     let flags = ["--daemon-set=rhumb-system/agent", "--kubeconfig", given.to_str().unwrap()];
     let mut agent = Agent::start(command, &network.cluster, &[&network.client], &flags).unwrap();
-    agent.process.terminate().and_then(|()| agent.process.0.wait()).unwrap();
+    let _replacement = {
+        agent.process.terminate().unwrap();
+        eventually("it has asked", || agent.log().contains("waiting for a replacement"));
+        enrol(&network, &[])
+    };
+    agent.process.0.wait().unwrap();
     assert!(!agent.log().contains("cannot tell"), "{}", agent.log());
     assert!(run(&network.cluster.node, "nft", &["list tables"]).contains("rhumb_node"));
 }

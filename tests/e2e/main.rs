@@ -31,4 +31,5 @@ mod supervise;
 mod support;
 mod tcp;
 mod tools;
+mod uninstall;
 mod upgrade;

@@ -85,9 +85,11 @@ impl Agent {
             Some(cni) => cni.uninstall().map_err(|error| Error::Cni(cni.binaries.clone(), error)),
             None => Ok(Vec::new()),
         };
+        // A pod that was named on the command line may have no mount or process to be found by.
+        let named = self.discovery.named.into_values().filter(|path| path.exists());
         // `cleanup` refuses to run while an agent's own tables are on the node.
         drop(self.reconciler);
-        let tables = rhumb_capture::cleanup(&[])?.len();
+        let tables = rhumb_capture::cleanup(&Vec::from_iter(named))?.len();
         tracing::info!(tables, "uninstalled from this node");
         unchained.map(drop)
     }
@@ -149,7 +151,10 @@ async fn find_cause(daemon_set: Option<Name>, cluster: Option<Access>) -> Cause 
     };
     match request.await {
         Ok(true) => Cause::Uninstall,
-        Ok(false) => Cause::Replacement,
+        Ok(false) => {
+            tracing::info!("waiting for a replacement");
+            Cause::Replacement
+        }
         Err(error) => {
             tracing::warn!(%error, "cannot tell whether this is an uninstall, so rhumb's rules stay on this node");
             Cause::Replacement

@@ -68,7 +68,7 @@ while_the_agent_is_down() {
   local sandbox
   is on-prem who shop/test 10.0.121.215
   has '^web-' who shop/test 10.0.1.1
-  is failed who shop/test web.default
+  has '^web-' who shop/test web.default
   { pod other/free node1; eager_pod shop/held; } | apply
   ready other free
   await has 'rhumb holds the pod' k get events -n shop --field-selector involvedObject.name=held

@@ -76,10 +76,26 @@ case_upgrade() {
 
 leftovers() { k get all,secrets,configmaps,roles,clusterroles,clusterrolebindings -n rhumb-system -o name | grep rhumb; }
 
+# A connection that has to end is named, before anything is done and again by Helm.
+uninstall_with_a_subscriber() {
+  local subscriber named='shop/test to 10.0.1.9:6379 \(default/echo\): 1 connection, relayed as TCP'
+  on node1 nsenter --net="$(netns_of node1 shop/test)" timeout 300 redis-cli -h 10.0.1.9 subscribe news &>/dev/null &
+  subscriber=$!
+  cp "$ROOT/target/image/root/rhumb" "$WORK/rhumb"
+  await has "$named" on control ./rhumb cleanup --daemon-set rhumb-system/rhumb-agent --dry-run
+  on control helm uninstall rhumb -n rhumb-system &>"$WORK/uninstalled"
+  is '' tables_on node1
+  has "$named" cat "$WORK/uninstalled"
+  wait $subscriber || :
+  sleep 2
+}
+
 case_uninstall() {
   local node
   has 'rhumb_agent rhumb_base .*rhumb_inbound rhumb_live rhumb_masquerade rhumb_node' tables_on node1
-  on control helm uninstall rhumb -n rhumb-system >/dev/null
+  be_strict
+  steadily uninstall_with_a_subscriber
+  k label namespace default rhumb.dev/mtls- rhumb.dev/mesh- >/dev/null
   for node in "${NODES[@]}"; do
     is '' tables_on "$node"
     is '' on "$node" find /etc/cni /opt /run/netns /var/lib/cni -iname '*rhumb*'

@@ -6,10 +6,14 @@ use std::{
     process::{Command, Stdio},
 };
 
+use rhumb_sandbox::{Agent, Host, Service, raise_descriptor_limit};
+
 use super::transfer::Transfer;
 use crate::{
-    mesh::{Layout, Mesh},
-    support::{APP, accept, carries, ending, eventually, expect, rhumb, run},
+    mesh::{Layout, Mesh, exits},
+    support::{
+        APP, Rig, abort, accept, carries, ending, eventually, expect, read_head, rhumb, run,
+    },
 };
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
@@ -125,7 +129,7 @@ fn a_reset_is_still_a_reset_after_a_hand_over() {
     mesh.upgrade(&[0], rhumb);
     let reset = Some(std::io::ErrorKind::ConnectionReset);
     carries(&first.0, &first.1, "moved");
-    crate::support::abort(first.0);
+    abort(first.0);
     assert_eq!(ending(&first.1), reset);
     mesh.agents.clear();
     assert_eq!((ending(&second.0), ending(&second.1)), (reset, reset));
@@ -136,12 +140,12 @@ fn a_grpc_stream_moves_with_its_servers_agent_and_ends_as_unavailable_with_its_c
     let mut mesh = Mesh::new(Layout::TwoNodes);
     mesh.flags = vec!["--drain-seconds=1"];
     mesh.cluster.services[0].port = 7100;
-    mesh.cluster.services.push(rhumb_sandbox::Service::new("other", APP, [&mesh.app]));
+    mesh.cluster.services.push(Service::new("other", APP, [&mesh.app]));
     mesh.cluster.services[0].cluster_ip = [10, 0, 2, 3].into();
     mesh.cluster.publish().unwrap();
     mesh.start_destination(rhumb(), &[]);
     mesh.start_agents(rhumb);
-    let rpc = |pod: &rhumb_sandbox::Host, arguments: &str| {
+    let rpc = |pod: &Host, arguments: &str| {
         let mut command = Command::new("/usr/bin/python3");
         command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/fidelity/apps/rpc.py"));
         pod.spawn(command.args(arguments.split(' ')).stdout(Stdio::piped())).unwrap()
@@ -160,7 +164,7 @@ fn a_grpc_stream_moves_with_its_servers_agent_and_ends_as_unavailable_with_its_c
 
 #[test]
 fn a_thousand_connections_move_though_there_is_no_time_to_drain() {
-    rhumb_sandbox::raise_descriptor_limit(8192).unwrap();
+    raise_descriptor_limit(8192).unwrap();
     let mut mesh = Mesh::new(Layout::Plaintext);
     mesh.flags = vec!["--drain-seconds=0"];
     mesh.start_destination(rhumb(), &[]);
@@ -171,5 +175,31 @@ fn a_thousand_connections_move_though_there_is_no_time_to_drain() {
     for (mut client, server) in all {
         client.write_all(b"!").unwrap();
         expect(&server, "!");
+    }
+}
+
+#[test]
+fn a_pod_keeps_its_endpoint_under_session_affinity() {
+    let mut rig = Rig::new(8, "http");
+    rig.cluster.services[0].spec = serde_json::json!({"sessionAffinity": "ClientIP"});
+    rig.publish();
+    rig.serve(|backend, mut stream| {
+        while read_head(&stream).is_some() {
+            write!(stream, "HTTP/1.1 200 OK\r\nBackend: {backend}\r\nContent-Length: 0\r\n\r\n")
+                .unwrap();
+        }
+    });
+    let mut client = rig.connect();
+    let mut ask = || {
+        client.write_all(GET.as_bytes()).unwrap();
+        read_head(&client).unwrap()
+    };
+    let first = ask();
+    for _ in 0..3 {
+        let new = Agent::start(rhumb(), &rig.cluster, &[&rig.client], &[]).unwrap();
+        let mut old = std::mem::replace(&mut rig.agent, new);
+        old.process.terminate().unwrap();
+        exits(&mut old);
+        assert_eq!(ask(), first);
     }
 }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod client;
+mod hand_over;
 mod payload;
 mod world;
 
@@ -116,6 +117,11 @@ fn soak(enrol_backends: bool) {
     for Flow { target, protocol, answered, failed, .. } in &flows {
         println!("{target} {protocol:?}: {answered:?} answered, {failed:?} failed");
     }
+    println!(
+        "of {} connections, these lived through each kill in a hand-over: {:?}",
+        hand_over::Held::COUNT,
+        world.survivors
+    );
     let handshakes = metric(&world.agent, &world.cluster, "handshakes_total");
     assert_eq!(handshakes > 0, enrol_backends, "mTLS is used between enrolled pods");
     let kibibytes = [fresh, first, second].map(|bytes| bytes >> 10);

@@ -1,16 +1,17 @@
 //! The cluster of a fault run, and the faults that it can have.
 
-use std::process::Stdio;
+use std::{net::TcpListener, process::Stdio, thread, time::Duration};
 
 use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Process, Service};
 
 use super::{
     backend::{Backend, PROTOCOLS},
+    hand_over::{Held, STEADY},
     payload::Ledger,
 };
 use crate::{
     pki::Issuer,
-    support::{eventually, rhumb, run},
+    support::{descriptors, eventually, listen, metric, rhumb, run},
 };
 
 /// Both the ClusterIP of `foo` and the address of `bar.onprem`.
@@ -28,6 +29,14 @@ pub enum Fault {
     KillAgent,
     /// A new agent starts, and the old one gets SIGTERM.
     HandOver,
+    /// One of the two is killed, once the new one has been sent about this many sockets.
+    KillInHandOver(Side, usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Side {
+    Old,
+    New,
 }
 
 /// The hosts, which no fault takes away.
@@ -37,6 +46,7 @@ pub struct Hosts {
     /// The pods of `app`, and last that of `foo`.
     backends: Vec<Host>,
     replicas: Vec<Host>,
+    steady: Host,
     /// What both replicas sign with.
     issuer: Issuer,
 }
@@ -51,6 +61,9 @@ pub struct World<'a> {
     backends: Vec<Option<Backend>>,
     replicas: Vec<Option<Process>>,
     _onprem: Backend,
+    steady: TcpListener,
+    /// How many of the held connections each kill in a hand-over has left.
+    pub survivors: Vec<usize>,
 }
 
 impl Fault {
@@ -63,7 +76,13 @@ impl Fault {
             Self::KillReplica(random.usize(..2)),
             Self::CutReplica(random.usize(..2)),
         ];
-        deck.extend([Self::KillAgent, Self::HandOver].into_iter().filter(|_| agents));
+        if agents {
+            deck.extend([Self::KillAgent, Self::HandOver]);
+            deck.extend(
+                [Side::Old, Side::New]
+                    .map(|side| Self::KillInHandOver(side, random.usize(10..Held::COUNT))),
+            );
+        }
         random.shuffle(&mut deck);
         deck
     }
@@ -77,11 +96,13 @@ impl Hosts {
         let names = (0..APPS).map(|n| format!("default/app-{n}")).chain(["default/foo".into()]);
         let backends: Vec<_> = names.map(&mut pod).collect();
         let replicas: Vec<_> = (0..2).map(|n| pod(format!("system/destination-{n}"))).collect();
+        let steady = pod("default/steady".into());
         for (n, protocol) in (1..).zip(PROTOCOLS) {
             let address = ([10, 0, 2, n], protocol as u16);
             cluster.services.push(Service::new(&format!("app{n}"), address, &backends[..APPS]));
         }
         cluster.services.push(Service::new("foo", (CONTESTED, 80), &backends[APPS..]));
+        cluster.services.push(Service::new("steady", STEADY, [&steady]));
         cluster.publish().unwrap();
         let names = &[("bar.onprem", CONTESTED), ("foo.default.svc.cluster.local", CONTESTED)];
         nameserver.serve_names(names).unwrap();
@@ -92,13 +113,13 @@ impl Hosts {
             format!("table ip t {{ chain c {{ type nat hook output priority -100; {rule}; }}; }}");
         run(&cluster.node, "nft", &[&table]);
         let issuer = Issuer::new(&cluster, "mesh");
-        (Self { client, nameserver, backends, replicas, issuer }, cluster)
+        (Self { client, nameserver, backends, replicas, steady, issuer }, cluster)
     }
 }
 
 impl<'a> World<'a> {
     pub fn new(hosts: &'a Hosts, cluster: Cluster, ledger: &Ledger, enrol_backends: bool) -> Self {
-        let backends = hosts.backends.iter().filter(|_| enrol_backends);
+        let backends = hosts.backends.iter().chain([&hosts.steady]).filter(|_| enrol_backends);
         let enrolled: Vec<_> = backends.chain([&hosts.client]).collect();
         Self {
             backends: hosts.backends.iter().map(|pod| Some(Backend::start(pod, ledger))).collect(),
@@ -106,6 +127,8 @@ impl<'a> World<'a> {
             _onprem: Backend::start(&cluster.onprem, ledger),
             agent: agent(&cluster, &enrolled),
             draining: Vec::new(),
+            steady: listen(&hosts.steady, STEADY.1),
+            survivors: Vec::new(),
             ledger: ledger.clone(),
             hosts,
             cluster,
@@ -122,7 +145,7 @@ impl<'a> World<'a> {
             Fault::KillReplica(n) => self.replicas[n] = None,
             Fault::CutReplica(n) => cut(&self.hosts.replicas[n]),
             // It waits for the healing, when a new agent is sure to find a replica.
-            Fault::HandOver => {}
+            Fault::HandOver | Fault::KillInHandOver(..) => {}
             Fault::KillAgent => drop(self.agent.process.kill().unwrap()),
         }
     }
@@ -141,17 +164,46 @@ impl<'a> World<'a> {
                     self.replicas[n] = Some(replica(&self.cluster, self.hosts, n));
                 }
                 Fault::CutReplica(n) => mend(&self.hosts.replicas[n]),
-                Fault::KillAgent | Fault::HandOver => {}
+                Fault::KillAgent | Fault::HandOver | Fault::KillInHandOver(..) => {}
             }
         }
         if faults.contains(&Fault::KillAgent) {
             self.agent = agent(&self.cluster, &self.enrolled);
         }
-        if faults.contains(&Fault::HandOver) {
-            let old = std::mem::replace(&mut self.agent, agent(&self.cluster, &self.enrolled));
-            old.process.terminate().unwrap();
+        for fault in faults {
+            match *fault {
+                Fault::HandOver => self.hand_over(None),
+                Fault::KillInHandOver(side, sockets) => self.hand_over(Some((side, sockets))),
+                _ => {}
+            }
+        }
+    }
+
+    /// Unless an agent is killed, every held connection must move.
+    fn hand_over(&mut self, kill: Option<(Side, usize)>) {
+        let held = Held::open(&self.hosts.client, &self.steady);
+        let mut old = std::mem::replace(&mut self.agent, agent(&self.cluster, &self.enrolled));
+        let before = descriptors(&self.agent);
+        old.process.terminate().unwrap();
+        let Some((side, sockets)) = kill else {
+            let adopted = || metric(&self.agent, &self.cluster, "adopted_connections_total");
+            eventually("they move", || adopted() >= Held::COUNT as u64);
+            assert_eq!(held.survivors(), Held::COUNT, "{}", old.log());
+            return self.draining.push(old);
+        };
+        let has_begun = (0..100_000).any(|_| {
+            thread::sleep(Duration::from_micros(200));
+            descriptors(&self.agent) >= before + sockets
+        });
+        assert!(has_begun, "{}", old.log());
+        if side == Side::Old {
+            old.process.kill().unwrap();
+        } else {
+            self.agent.process.kill().unwrap();
+            self.agent = agent(&self.cluster, &self.enrolled);
             self.draining.push(old);
         }
+        self.survivors.push(held.survivors());
     }
 
     /// Waits for the old agents to end, and restarts the backends, which empties the agent's pools.

@@ -35,7 +35,11 @@ pub struct Installation {
 impl Installation {
     /// Copies this program into place, and listens for it. Nothing runs it before [`Self::chain`].
     pub fn install(&self) -> io::Result<UnixListener> {
-        replace(&self.binaries.join(PLUGIN), File::open(env::current_exe()?)?, 0o755)?;
+        let (own, plugin) = (env::current_exe()?, self.binaries.join(PLUGIN));
+        // An agent that has restarted finds its own copy there, and has more urgent things to do.
+        if !is_copy(&own, &plugin).unwrap_or(false) {
+            replace(&plugin, File::open(own)?, 0o755)?;
+        }
         fs::create_dir_all(self.binaries.join(RECORDS))?;
         // Bound in a folder that only its owner can enter, since a socket starts out open to all.
         let private = tempfile::Builder::new()
@@ -170,6 +174,23 @@ fn edit(file: &Path, entries: usize) -> io::Result<bool> {
         return Err(io::Error::other(format!("{file:?} is being rewritten")));
     }
     draft.persist(target)?;
+    Ok(true)
+}
+
+/// Whether `copy` can be run, and has the same bytes. They are read a part at a time, since a program is large.
+fn is_copy(original: &Path, copy: &Path) -> io::Result<bool> {
+    let (mut original, mut copy) = (File::open(original)?, File::open(copy)?);
+    let found = copy.metadata()?;
+    if found.len() != original.metadata()?.len() || found.permissions().mode() & 0o100 == 0 {
+        return Ok(false);
+    }
+    let (mut wanted, mut got) = (vec![0; 64 << 10], vec![0; 64 << 10]);
+    while let count @ 1.. = original.read(&mut wanted)? {
+        copy.read_exact(&mut got[..count])?;
+        if wanted[..count] != got[..count] {
+            return Ok(false);
+        }
+    }
     Ok(true)
 }
 

@@ -61,6 +61,7 @@ pub(crate) struct Arrival {
     pub(crate) kind: Kind,
     pub(crate) dialled: SocketAddr,
     pub(crate) target_port: u16,
+    pub(crate) sticky_endpoint: Option<SocketAddr>,
     /// Each socket comes with the flow that reads from it.
     pub(crate) client: (Socket, HalfDuplex),
     pub(crate) server: Option<(Socket, HalfDuplex)>,
@@ -134,7 +135,8 @@ async fn read_offer(
     stream.set_nonblocking(true)?;
     let proofs = handover.key.proofs(workload.netns.id(), direction);
     let mut channel = Channel::accept(UnixStream::from_std(stream)?, &proofs).await?;
-    let (Moved { kind, dialled, target_port, ends }, sockets) = channel.receive().await?;
+    let (Moved { kind, dialled, target_port, ends, sticky_endpoint }, sockets) =
+        channel.receive().await?;
     // The kernel leaves out the sockets that this process has no descriptor for.
     if sockets.len() != ends.len() {
         return Err(io::ErrorKind::InvalidData.into());
@@ -155,6 +157,7 @@ async fn read_offer(
         kind: Kind::try_from(kind).map_err(io::Error::other)?,
         dialled: dialled.parse().map_err(io::Error::other)?,
         target_port: target_port.try_into().map_err(io::Error::other)?,
+        sticky_endpoint: sticky_endpoint.parse().ok(),
         client: ends.next().ok_or(io::ErrorKind::InvalidData)??,
         server: ends.next().transpose()?,
     };

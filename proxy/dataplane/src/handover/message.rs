@@ -21,6 +21,9 @@ pub(crate) struct Moved {
     /// The client's end, and then the server's if there is one. The sockets come in this order.
     #[prost(message, repeated, tag = 4)]
     pub(crate) ends: Vec<End>,
+    /// The endpoint that the pod has under session affinity, if it has one.
+    #[prost(string, tag = 5)]
+    pub(crate) sticky_endpoint: String,
 }
 
 /// What is being done with a connection.

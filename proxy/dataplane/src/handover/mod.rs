@@ -14,3 +14,6 @@ pub(crate) mod departure;
 pub(crate) mod key;
 pub(crate) mod message;
 pub(crate) mod traffic;
+
+#[cfg(test)]
+mod tests;

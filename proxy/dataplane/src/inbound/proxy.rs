@@ -162,7 +162,8 @@ impl InboundProxy {
     async fn resume(self: Rc<Self>, offer: impl Future<Output = io::Result<Offer>>) -> Option<()> {
         let _permit = self.workload.quota.permit(Limit::InboundConnections)?;
         let offer = offer.await.ok()?;
-        let Arrival { kind, dialled, target_port, client: (client, _), server } = &offer.arrival;
+        let Arrival { kind, dialled, target_port, client: (client, _), server, .. } =
+            &offer.arrival;
         // A socket that has closed both ways has no peer, but the delivery has the same address.
         let source = client.tcp.peer_address().or(server.as_ref()?.0.tcp.local_address())?;
         let ports = [dialled.port(), *target_port];

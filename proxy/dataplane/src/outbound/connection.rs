@@ -47,11 +47,18 @@ impl Connection {
         server: (&Socket, &mut HalfDuplex),
         observe: impl FnMut(RelayEvent<'_>),
     ) -> impl Future<Output = io::Result<()>> {
-        let describe = || Moved::new(Kind::Relay, self.dialled);
+        let describe = || self.describe(Kind::Relay);
         let counted = self.pod.workload.long_lived.count(&self.dialled, LongLivedKind::Relay);
         let relay = self.pod.departure.relay(describe, client, server, observe, || {});
         // An `async fn` would hold its arguments twice, in every idle connection's task.
         relay.inspect(move |_| drop(counted))
+    }
+
+    /// What the next agent is told of it, apart from its sockets.
+    pub(crate) fn describe(&self, kind: Kind) -> Moved {
+        let sticky = self.pod.picker.sticky_endpoint(&self.balancer);
+        let sticky_endpoint = sticky.map(|address| address.to_string()).unwrap_or_default();
+        Moved { sticky_endpoint, ..Moved::new(kind, self.dialled) }
     }
 
     /// Narrows a class of traffic to this connection's pod.

@@ -15,7 +15,7 @@ use crate::{
     detect::{DetectedProtocol, is_http2_settings},
     handover::{
         departure::HandedOver,
-        message::{End, Kind, Moved},
+        message::{End, Kind},
     },
     net::{
         options::FirstSpeaker,
@@ -72,7 +72,7 @@ pub(crate) async fn detect(
 
 /// Waits until either side speaks. That may take for ever, so the connection can move to the next agent meanwhile.
 async fn has_server_spoken_first(
-    Connection { pod, dialled, .. }: &Connection,
+    connection @ Connection { pod, .. }: &Connection,
     client: &Socket,
     server: &Socket,
 ) -> io::Result<bool> {
@@ -90,7 +90,7 @@ async fn has_server_spoken_first(
         };
         let send = async {
             let ends = vec![(client, End::default()), (server, End::default())];
-            pod.departure.send(turn?, Moved::new(Kind::Undetected, *dialled), ends).await
+            pod.departure.send(turn?, connection.describe(Kind::Undetected), ends).await
         };
         if Box::pin(send).await.is_ok() {
             return Err(io::Error::other(HandedOver));

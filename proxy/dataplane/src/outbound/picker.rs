@@ -70,6 +70,20 @@ impl EndpointPicker {
         Some(kept.endpoint.clone())
     }
 
+    /// The endpoint that the pod has under session affinity, if it has one.
+    pub(crate) fn sticky_endpoint(&self, balancer: &ServiceBalancer) -> Option<SocketAddr> {
+        Some(self.sticky.get(&balancer.address)?.endpoint.backend.address)
+    }
+
+    /// Gives the pod the endpoint that it had under the previous agent.
+    pub(crate) fn stick_to(&self, balancer: &ServiceBalancer, address: SocketAddr, now: Time) {
+        let set = balancer.endpoint_set();
+        if let Some((affinity, endpoint)) = set.options.affinity.zip(set.find(address)) {
+            let until = now + affinity.as_secs_f64();
+            self.sticky.insert(balancer.address, Affinity { endpoint, until });
+        }
+    }
+
     /// Keeps other calls away from an avoided endpoint, while one connect finds out whether it is back.
     pub(crate) fn connect_started(&self, endpoint: &Endpoint, timeout: Seconds, now: Time) {
         if let Some(mut avoidance) = self.avoided.get_mut(&endpoint.id) {

@@ -58,6 +58,9 @@ pub(crate) async fn resume(pod: Rc<WorkerPod>, offer: impl Future<Output = io::R
         None if has_server => direct(dialled, AppProtocol::Opaque),
         None => return,
     };
+    if let Some(endpoint) = offer.arrival.sticky_endpoint {
+        pod.picker.stick_to(&route.0, endpoint, now());
+    }
     let Ok(Arrival { kind, client: (client, up), server, .. }) = offer.confirm() else { return };
     let carry = async |connection: &Rc<Connection>, client| {
         Box::pin(proxy_moved(connection, kind, (client, up), server)).await

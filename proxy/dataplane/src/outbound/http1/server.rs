@@ -20,7 +20,7 @@ use crate::{
     clock::now,
     handover::{
         departure::{HandedOver, Turn},
-        message::{End, Kind, Moved},
+        message::{End, Kind},
     },
     http1::{body::Transfer, exchange::Client, head, head::Head},
     net::{relay::HalfDuplex, socket::Socket},
@@ -35,8 +35,9 @@ use crate::{
 
 /// While draining, a connection is closed if it starts no request for this long.
 const DRAIN_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
-/// In a hand-over, a request that is not over after this long moves with its server's connection.
-const PIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// In a hand-over, a request that is still under way at this many checks moves with its server's connection.
+const PIN_CHECKS: u8 = 4;
+const PIN_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a refused client may go on sending. Closing on unread bytes would reset the refusal away.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 /// From this length, an unfinished head counts against its pod.
@@ -152,11 +153,11 @@ impl ClientSession<'_> {
 
     /// Moves the client to the next agent, between two requests. If that fails, it is drained instead.
     async fn hand_over(&self, turn: io::Result<Box<Turn>>, unsent: &[u8]) -> io::Result<()> {
-        let Connection { pod, dialled, .. } = self.connection;
+        let pod = &self.connection.pod;
         self.has_tried_to_move.set(true);
         self.idle_after.set(None);
         let end = End { pending: unsent.to_vec().into(), ..End::default() };
-        let moved = Moved::new(Kind::Http1, *dialled);
+        let moved = self.connection.describe(Kind::Http1);
         if let Ok(turn) = turn
             && pod.departure.send(turn, moved, vec![(self.client, end)]).await.is_ok()
         {
@@ -169,7 +170,12 @@ impl ClientSession<'_> {
     /// Lets a long request, such as a download or a watch, move to the next agent as it is.
     async fn pin_if_slow(&self) -> Infallible {
         self.connection.pod.departure.announced().await;
-        Box::pin(tokio::time::sleep(PIN_TIMEOUT)).await;
+        // A request that ends from now on is the connection's last here, so these are all the same one.
+        let mut busy_checks = 0;
+        while busy_checks < PIN_CHECKS {
+            Box::pin(tokio::time::sleep(PIN_CHECK_INTERVAL)).await;
+            busy_checks += u8::from(self.idle_after.get().is_none());
+        }
         self.must_pin.set(!self.has_tried_to_move.get());
         // This has the request polled again.
         tokio::task::yield_now().await;

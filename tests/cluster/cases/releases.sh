@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# From the last release and back to it. It starts with rhumb uninstalled, and ends so.
+
+# What users and the release have stored.
+stored() {
+  k get secrets -n rhumb-system rhumb-issuer rhumb-destination -o json | jq -c '.items[] | [.metadata.uid, .data]'
+  k get outboundpolicies,authorizationpolicies -A -o json |
+    jq -c '.items[] | [.metadata.uid, .spec, (.status.conditions[] | .type, .status)]'
+}
+
+# The exclusion, strict mode and the policy are all in force.
+is_enforced() {
+  is 'on-prem foo' who shop/test 10.0.121.215 foo.default
+  is refused who other/plain "$(address_of default/foo)"
+  is failed who default/outsider foo.default
+  is enrolled status_of shop/test
+}
+
+there_and_back() {
+  local before
+  before=$(stored)
+  upgrade --reset-values
+  is_enforced
+  is "$before" stored
+  agents >"$WORK/old-agents"
+  on control helm rollback rhumb -n rhumb-system --wait --timeout 3m >/dev/null
+  await is '' old_agents
+  has ':previous' k get pods -n rhumb-system -o 'jsonpath={..image}'
+  is_enforced
+  is "$before" stored
+}
+
+case_previous_release() {
+  mkdir "$WORK/previous"
+  cp "$RHUMB_TOOLS/previous/bin/rhumb" "$WORK/previous"
+  "$ROOT/deploy/image.sh" "$WORK/previous" localhost/rhumb:previous /rhumb "$WORK/previous.tar"
+  import_image "$WORK/previous.tar"
+  cp -r "$RHUMB_TOOLS/previous/chart" "$WORK/previous-chart"
+  k delete crd {outbound,authorization}policies.rhumb.dev >/dev/null
+  CHART=$WORK/previous-chart helm_install --set image.tag=previous
+  pod default/outsider node1 | apply
+  policy on-prem '{exclude: [{cidr: 10.0.121.0/24}]}' | apply
+  echo '{apiVersion: rhumb.dev/v1alpha1, kind: AuthorizationPolicy, metadata: {name: shop-only}, spec: {allow: {namespaces: [shop]}}}' | apply
+  be_strict
+  ready default outsider
+  await is failed who default/outsider foo.default
+  await has 'on-prem .*True' k get outboundpolicies
+  await has 'shop-only .*True' k get authorizationpolicies
+  steadily there_and_back
+
+  k delete outboundpolicy/on-prem authorizationpolicy/shop-only pod/outsider >/dev/null
+  k label namespace default rhumb.dev/mtls- rhumb.dev/mesh- >/dev/null
+  on control helm uninstall rhumb -n rhumb-system --wait >/dev/null
+}
