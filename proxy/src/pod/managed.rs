@@ -12,7 +12,7 @@ use std::{
 
 use rhumb_capture::{
     BASE_TABLE, BaseRules, DnsRules, LiveRules, LogRules, Netns, OwnNetwork, PodNetwork,
-    forget_closed, netlink,
+    forget_closed, forget_reset, netlink,
     nft::{Nftables, Ports},
     refuses_lookups, route_to_loopback,
 };
@@ -163,6 +163,13 @@ impl ManagedPod {
             has_addresses,
         ) {
             tracing::debug!(pod = %self.name(), %error, "cannot read the pod's own rules");
+        }
+    }
+
+    /// Forgets the connections that another agent has reset, whose conntrack entries name its listeners.
+    pub(crate) fn forget_reset(&self, node: &NodeContext) {
+        if let Ok(Err(error)) = self.workload.netns.run_in(&node.host_netns, forget_reset) {
+            tracing::warn!(pod = %self.name(), %error, "cannot forget reset connections");
         }
     }
 

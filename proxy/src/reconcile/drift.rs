@@ -16,6 +16,9 @@ pub(crate) fn check(reconciler: &mut Reconciler) -> Drift {
     reconciler.refresh_leadership();
     // While another agent ran, its pods could not be told from abandoned ones.
     let peer_has_gone = reconciler.leadership.refresh_peer();
+    if peer_has_gone {
+        reconciler.forget_reset();
+    }
     let is_scan_due =
         reconciler.orphan_scan == OrphanScan::Pending && reconciler.leadership.is_leader();
     if peer_has_gone || is_scan_due {

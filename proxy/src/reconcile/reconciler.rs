@@ -111,6 +111,14 @@ impl Reconciler {
         self.orphan_scan = teardown::release_orphans(&self.pods, &self.context, named);
     }
 
+    /// Call it when another agent has gone.
+    pub(crate) fn forget_reset(&self) {
+        for pod in self.pods.current.values().filter(|pod| pod.is_adopted) {
+            self.context.heartbeat.beat();
+            pod.forget_reset(&self.context);
+        }
+    }
+
     /// What the operator should know about this node.
     pub(crate) fn warning(&self) -> Option<String> {
         let unsupported = self.node.platform.unsupported.map(|plane| plane.to_string());
@@ -135,7 +143,10 @@ impl Reconciler {
     pub(crate) fn reconcile(&mut self, planner: &Planner<'_>, desired: &DesiredPods, now: Instant) {
         self.node_error =
             self.try_reconcile(planner, desired, now).err().map(|error| error.to_string());
-        self.is_first_pass = false;
+        if self.is_first_pass {
+            self.is_first_pass = false;
+            self.forget_reset();
+        }
         if let Some(error) = &self.node_error {
             tracing::error!(error, "cannot write the node's rules");
         }

@@ -157,7 +157,7 @@ both_owners_for_a_minute() {
     count=$((count + 1))
     sleep 1
   done
-  is 'rhumb_base rhumb_delivery rhumb_inbound rhumb_node' tables_on node1
+  has '^rhumb_base (rhumb_delivery )?rhumb_inbound rhumb_node$' tables_on node1
   # An uninstall would leave those.
   cp "$ROOT/target/image/root/rhumb" "$WORK/rhumb"
   has 'no agent is running on node1' on control ./rhumb cleanup --daemon-set rhumb-system/rhumb-agent

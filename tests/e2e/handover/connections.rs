@@ -2,8 +2,9 @@
 
 use std::{
     io::{BufRead, BufReader, Write},
-    net::{Shutdown, TcpStream},
+    net::{Shutdown, SocketAddr, TcpStream},
     process::{Command, Stdio},
+    time::Duration,
 };
 
 use rhumb_sandbox::{Agent, Host, Service, raise_descriptor_limit};
@@ -202,4 +203,34 @@ fn a_pod_keeps_its_endpoint_under_session_affinity() {
         exits(&mut old);
         assert_eq!(ask(), first);
     }
+}
+
+/// A reset from the agent's side leaves a conntrack entry that the next connection from that port inherits, and
+/// the entry names the listener that the first was redirected to.
+#[test]
+fn a_port_can_be_used_again_at_once_after_a_reset_whichever_agent_took_its_last_connection() {
+    let mut mesh = Mesh::start(Layout::OneNode);
+    // For a privileged port the agent takes one too, always the same, so the inbound connection's repeats as well.
+    let open = |mesh: &Mesh| {
+        let new = || socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None);
+        let socket = mesh.client.run(new).unwrap();
+        eventually("the port is free", || {
+            socket.bind(&SocketAddr::from(([0; 4], 700)).into()).is_ok()
+        });
+        socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+        socket.connect(&SocketAddr::from(APP).into()).unwrap();
+        let (client, server) = (TcpStream::from(socket), accept(&mesh.listener));
+        carries(&server, &client, "hello");
+        (client, server)
+    };
+    let (client, server) = open(&mesh);
+    mesh.upgrade(&[0], rhumb);
+    abort(server);
+    assert_eq!(ending(&client), Some(std::io::ErrorKind::ConnectionReset));
+    drop(client);
+    let before_crash = open(&mesh);
+    mesh.agents.clear();
+    drop(before_crash);
+    mesh.start_agents(rhumb);
+    open(&mesh);
 }

@@ -29,7 +29,7 @@ pub enum Fault {
     KillAgent,
     /// A new agent starts, and the old one gets SIGTERM.
     HandOver,
-    /// One of the two is killed, once the new one has been sent about this many sockets.
+    /// One of the two is killed, once the new one has this many more descriptors. The first are its channels.
     KillInHandOver(Side, usize),
 }
 
@@ -78,10 +78,9 @@ impl Fault {
         ];
         if agents {
             deck.extend([Self::KillAgent, Self::HandOver]);
-            deck.extend(
-                [Side::Old, Side::New]
-                    .map(|side| Self::KillInHandOver(side, random.usize(10..Held::COUNT))),
-            );
+            deck.extend([Side::Old, Side::New].map(|side| {
+                Self::KillInHandOver(side, random.usize(Held::COUNT + 4..Held::COUNT + 30))
+            }));
         }
         random.shuffle(&mut deck);
         deck

@@ -29,6 +29,8 @@ const TIME_WAIT: &str = "06";
 // From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`.
 const CTA_PROTOINFO: u16 = 4;
 const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+const TCP_CONNTRACK_CLOSE: u8 = 8;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 /// Conntrack sets this on a connection that it first saw in mid-stream.
 const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x08;
@@ -69,6 +71,29 @@ pub fn forget_closed(affected: impl Fn(IpAddr) -> bool) -> io::Result<()> {
     Ok(())
 }
 
+/// Deletes the entries of translated TCP connections that have been reset, in the calling thread's namespace.
+///
+/// Those of an agent that has gone name its listeners, so a connection that took one over would be refused.
+pub fn forget_reset() -> io::Result<()> {
+    let socket = Socket::netfilter()?;
+    for entry in socket.execute(&conntrack::Request::new().op_get_dump(&Nfgenmsg::new()))? {
+        let (header, attributes) = OpGetDump::decode_reply(&entry);
+        let state = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_STATE];
+        let state = state.into_iter().try_fold(attributes.get_buf(), find_attr);
+        let (Ok(original), Ok(reply)) = (attributes.get_tuple_orig(), attributes.get_tuple_reply())
+        else {
+            continue;
+        };
+        let is_translated =
+            tcp_flow(original).map(|ends| ends.server) != tcp_flow(reply).map(|ends| ends.client);
+        if state == Some(&[TCP_CONNTRACK_CLOSE]) && is_translated {
+            // It may have expired meanwhile.
+            let _ = socket.call(&deletion(header.nfgen_family, original));
+        }
+    }
+    Ok(())
+}
+
 /// Where each open TCP connection of the calling thread's namespace was dialled to, and where NAT sends it.
 pub fn open_connections() -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
     let (all, open) = (connections()?.into_iter(), open_ports()?);
@@ -100,7 +125,19 @@ pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
 }
 
 /// A connection as its client sees it, given how its server does. `socket` is one for netfilter.
-pub(crate) fn dialled(socket: &Socket, Ends { client, server }: Ends) -> io::Result<Ends> {
+pub(crate) fn dialled(socket: &Socket, translated: Ends) -> io::Result<Ends> {
+    let ends = |entry: &Vec<u8>| tcp_flow(OpGetDump::decode_reply(entry).1.get_tuple_orig().ok()?);
+    let entries = socket.call(&about(GET, translated)?)?;
+    entries.first().and_then(ends).ok_or(io::ErrorKind::NotFound.into())
+}
+
+/// Deletes a connection's entry, given how its server sees it.
+pub(crate) fn forget(socket: &Socket, translated: Ends) -> io::Result<()> {
+    socket.call(&about(DELETE, translated)?).map(drop)
+}
+
+/// An operation on the connection that its server sees so.
+fn about(operation: u16, Ends { client, server }: Ends) -> io::Result<Request> {
     let family = if client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
     let mut payload = Nfgenmsg { nfgen_family: family, ..Nfgenmsg::new() }.as_slice().to_vec();
     let addresses = PushConntrackAttrs::new(&mut payload).nested_tuple_reply().nested_tuple_ip();
@@ -118,9 +155,8 @@ pub(crate) fn dialled(socket: &Socket, Ends { client, server }: Ends) -> io::Res
         .end_nested()
         .end_nested();
     let mut request = Request::default();
-    request.message(GET, 0, &payload, |m| m);
-    let ends = |entry: &Vec<u8>| tcp_flow(OpGetDump::decode_reply(entry).1.get_tuple_orig().ok()?);
-    socket.call(&request)?.first().and_then(ends).ok_or(io::ErrorKind::NotFound.into())
+    request.message(operation, 0, &payload, |m| m);
+    Ok(request)
 }
 
 fn deletion(family: u8, tuple: IterableTupleAttrs<'_>) -> Request {

@@ -15,7 +15,7 @@ use netlink_bindings::{
 };
 
 use super::{
-    conntrack::{Ends, dialled},
+    conntrack::{Ends, dialled, forget},
     request::{Request, octets},
     socket::Socket,
 };
@@ -79,6 +79,12 @@ impl SocketInspector {
     ) -> io::Result<SocketAddr> {
         let socket = self.conntrack.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(dialled(&socket, Ends { client: peer, server: listener })?.client)
+    }
+
+    /// Deletes conntrack's entry for the connection that was redirected to `listener`, which sees it as `peer`.
+    pub fn forget_redirected(&self, peer: SocketAddr, listener: SocketAddr) -> io::Result<()> {
+        let socket = self.conntrack.lock().unwrap_or_else(PoisonError::into_inner);
+        forget(&socket, Ends { client: peer, server: listener })
     }
 
     /// The options of the socket that is connected from `local` to `remote`.

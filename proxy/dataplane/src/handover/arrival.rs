@@ -54,6 +54,7 @@ pub(crate) struct Offer {
     pub(crate) arrival: Arrival,
     channel: Channel,
     received: Counter,
+    workload: Arc<Workload>,
 }
 
 /// A connection from the previous agent.
@@ -122,6 +123,12 @@ impl Offer {
     pub(crate) fn confirm(self) -> io::Result<Arrival> {
         self.channel.confirm()?;
         self.received.inc();
+        // Its conntrack entry names the previous agent's listener. After a reset, the client's next connection
+        // from the same port would inherit the entry, and be refused.
+        let (client, workload) = (&self.arrival.client.0, self.workload);
+        if let Some((peer, local)) = client.tcp.peer_address().zip(client.tcp.local_address()) {
+            client.set_after_reset(Some(Box::new(move || workload.sockets.forget(peer, local))));
+        }
         Ok(self.arrival)
     }
 }
@@ -161,5 +168,5 @@ async fn read_offer(
         client: ends.next().ok_or(io::ErrorKind::InvalidData)??,
         server: ends.next().transpose()?,
     };
-    Ok(Offer { arrival, channel, received: handover.received.clone() })
+    Ok(Offer { arrival, channel, received: handover.received.clone(), workload })
 }

@@ -115,6 +115,12 @@ impl AppSockets {
             .ok()
     }
 
+    /// Deletes conntrack's entry for a redirected connection, which the agent's socket knows by these addresses.
+    pub(crate) fn forget(&self, peer: SocketAddr, local: SocketAddr) {
+        // The entry expires by itself too.
+        let _ = self.inspector.forget_redirected(peer, local);
+    }
+
     /// Only what is not the default. None if there is no such socket.
     fn options(&self, local: SocketAddr, remote: SocketAddr) -> Option<SocketOptions> {
         let mut options = self.inspector.options(local, remote).ok()?;
