@@ -106,6 +106,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
     let mut extra = ExtraOptions::default();
     extra.is_supervised = supervised.is_some();
+    extra.is_stopping = supervised.as_ref().is_some_and(|supervised| supervised.is_stopping);
     let (files, settings) = (args.source.files.manifests.as_ref(), args.policy.settings()?);
     let feed = match (args.source.link()?, files) {
         (Some(link), _) => {

@@ -46,7 +46,8 @@ pub struct Args {
     #[arg(long, value_name = "ADDR")]
     admin: Option<SocketAddr>,
     /// Answer here, on UDP and TCP, what pods with no agent ask NAMESERVER. The Service must have the
-    /// same port (repeatable) [default NAMESERVER: the first in /etc/resolv.conf]
+    /// same UDP port. For TCP it may have another, with that one's name after `tcp-` (repeatable)
+    /// [default NAMESERVER: the first in /etc/resolv.conf]
     #[arg(long, value_name = "ADDR[=NAMESERVER]", value_parser = dns_flag)]
     dns: Vec<(SocketAddr, IpAddr)>,
     /// Lift the taint with this key from a node when its agent is ready, and put it back after a reboot

@@ -20,6 +20,8 @@ use crate::{
     terminal::{Progress, escaped, warn},
 };
 
+const CLEANUP: &str = "/opt/cni/bin/rhumb cleanup";
+
 pub async fn run(daemon_set: &Name, is_dry_run: bool) -> anyhow::Result<()> {
     let api = crate::kubeconfig::access().await.map_err(bad_input)?.api()?;
     name_connections(&api, daemon_set.namespace()).await?;
@@ -28,14 +30,24 @@ pub async fn run(daemon_set: &Name, is_dry_run: bool) -> anyhow::Result<()> {
         unserved.is_empty(),
         "no agent is running on {unserved}, so the pods there would keep rhumb's rules. Nothing has \
          been changed. Get the agent running, or else uninstall with --no-hooks and then run \
-         `/opt/cni/bin/rhumb cleanup` there"
+         `{CLEANUP}` there"
     );
-    if is_dry_run || api.uninstall(daemon_set).await? {
+    if is_dry_run {
         return Ok(());
     }
-    let unfinished = api.unfinished_nodes(daemon_set).await?.join(", ");
-    ensure!(unfinished.is_empty(), "the agent on {unfinished} has not finished; see its log");
-    warn("some nodes are down; if they come back with no reboot, run `rhumb cleanup` on them");
+    let unfinished = api.uninstall_nodes(daemon_set).await?;
+    let [down, up] = [false, true].map(|state| {
+        let nodes = unfinished.iter().filter(|(_, is_up)| **is_up == state);
+        nodes.map(|(node, _)| node.as_str()).collect::<Vec<_>>().join(", ")
+    });
+    if !down.is_empty() {
+        warn(&format!("down, and so not cleaned: {down}. Run `{CLEANUP}` on each that comes back"));
+    }
+    ensure!(
+        up.is_empty(),
+        "rhumb's rules may still be on {up}, since no agent there has said otherwise. Run \
+         `{CLEANUP}` there, and then uninstall again"
+    );
     Ok(())
 }
 

@@ -47,6 +47,8 @@ pub struct ExtraOptions {
     pub cluster: Option<Access>,
     /// Whether a [supervisor](crate::supervise) is to be told that the agent is alive.
     pub is_supervised: bool,
+    /// Whether to start as if SIGTERM had come, to finish what an agent that crashed was doing.
+    pub is_stopping: bool,
     /// Where to send the lookups that [`Options::refuse_lookups`] would refuse.
     pub dns_relays: Option<watch::Receiver<DnsRelays>>,
     /// Is told whether the agent is ready, so that the node's start-up taint can be lifted. With this, the agent

@@ -28,7 +28,7 @@ const GATES_IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 const GATES_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long an alias works after it was given, in an uninstall. The JVM and CoreDNS keep an answer this long.
 pub(crate) const UNINSTALL_ALIAS_GRACE: Duration = Duration::from_secs(30);
-/// How long the lookups and closes that are under way at the very end may hold it up.
+/// How long the lookups that are under way at the very end may hold it up.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why the agent was told to stop.
@@ -57,8 +57,10 @@ pub(crate) struct Facts {
     /// In either direction.
     pub(crate) has_connections: bool,
     pub(crate) holds_aliases: bool,
+    /// Whether any of the node's pods has a status annotation. The uninstall hook takes one for a node that is not done.
+    pub(crate) has_statuses: bool,
     pub(crate) has_peer_agent: bool,
-    pub(crate) has_unfinished_work: bool,
+    pub(crate) has_lookups: bool,
 }
 
 pub(crate) struct Shutdown {
@@ -106,21 +108,31 @@ impl Shutdown {
     }
 
     /// Makes the next transition, if the time and the facts call for one.
-    pub(crate) fn advance(&mut self, now: Instant, facts: Facts) {
+    pub(crate) fn advance(&mut self, now: Instant, mut facts: Facts) {
+        // A successor that has failed on one pod is better than none for the others.
+        if let Successor::Starting(key) = facts.successor
+            && (self.is_replaced || now >= self.started + SUCCESSOR_TIMEOUT)
+        {
+            facts.successor = Successor::Ready(key);
+        }
         let is_taken_over =
             matches!(facts.successor, Successor::Ready(_) | Successor::WithoutHandover);
         self.is_replaced |= is_taken_over && !self.is_uninstalling;
         self.extend_deadline(now, &facts);
         let is_late = now >= self.deadline;
         let expects_successor = facts.has_pods
-            && (facts.cause == Some(Cause::Replacement) || facts.successor == Successor::Starting);
+            && (facts.cause == Some(Cause::Replacement)
+                || matches!(facts.successor, Successor::Starting(_)));
         let (stage, deadline) = match self.stage {
             Stage::Waiting if is_taken_over => {
                 let handover = facts.key().map_or(Duration::ZERO, |_| HANDOVER_IDLE_TIMEOUT);
                 (Stage::Draining, now + self.drain.max(handover))
             }
-            Stage::Waiting if facts.cause == Some(Cause::Uninstall) => {
+            Stage::Waiting | Stage::Draining | Stage::Closing
+                if facts.cause == Some(Cause::Uninstall) && !self.is_replaced =>
+            {
                 self.is_uninstalling = true;
+                self.started = now;
                 (Stage::OpeningGates, now + GATES_IDLE_TIMEOUT)
             }
             Stage::Waiting if is_late || (facts.cause.is_some() && !expects_successor) => {
@@ -139,7 +151,7 @@ impl Shutdown {
             Stage::Unenrolling if self.is_unenrolled(now, &facts) => {
                 (Stage::Finishing, now + FINISH_TIMEOUT)
             }
-            Stage::Finishing if is_late || !facts.has_unfinished_work => (Stage::Done, now),
+            Stage::Finishing if is_late || !facts.has_lookups => (Stage::Done, now),
             unchanged => (unchanged, self.deadline),
         };
         self.stage = stage;
@@ -179,7 +191,8 @@ impl Shutdown {
         // The node cannot be cleaned while another agent runs.
         let is_drained = now >= self.deadline || !(facts.has_connections || facts.has_peer_agent);
         // A pod that left the mesh before the uninstall may hold an alias for much longer.
-        is_drained && (!facts.holds_aliases || now >= self.deadline + UNINSTALL_ALIAS_GRACE)
+        let is_held = facts.holds_aliases || facts.has_statuses;
+        is_drained && (!is_held || now >= self.deadline + UNINSTALL_ALIAS_GRACE)
     }
 
     /// Gives more time to a stage that is getting somewhere.
@@ -237,8 +250,9 @@ mod tests {
             has_outbound: true,
             has_connections: true,
             holds_aliases: false,
+            has_statuses: false,
             has_peer_agent: false,
-            has_unfinished_work: false,
+            has_lookups: false,
         }
     }
 
@@ -253,10 +267,27 @@ mod tests {
         assert_eq!(stages(|_| busy(Cause::Replacement)), drained(30, 40));
         let key = HandoverKey::generate().unwrap();
         let arriving = |second| Facts {
-            successor: if second < 7 { Successor::Starting } else { Successor::Ready(key) },
+            successor: if second < 7 { Successor::Starting(key) } else { Successor::Ready(key) },
             ..busy(Cause::Manual)
         };
         assert_eq!(stages(arriving), drained(7, 17));
+    }
+
+    #[test]
+    fn a_successor_that_never_gets_ready_is_handed_what_it_will_take() {
+        let (start, key) = (Instant::now(), HandoverKey::generate().unwrap());
+        let mut shutdown = Shutdown::new(start, DRAIN);
+        for (second, successor) in [(29, None), (30, Some(key))] {
+            let facts = Facts { successor: Successor::Starting(key), ..busy(Cause::Replacement) };
+            shutdown.advance(start + Duration::from_secs(second), facts);
+            assert!(shutdown.goal().successor() == successor, "at {second} s");
+        }
+    }
+
+    #[test]
+    fn an_uninstall_that_is_heard_of_late_is_still_carried_out() {
+        let facts = |second| busy(if second < 35 { Cause::Replacement } else { Cause::Uninstall });
+        assert_eq!(stages(facts)[..2], [(Stage::Draining, 30), (Stage::OpeningGates, 35)]);
     }
 
     #[test]

@@ -28,6 +28,8 @@ use crate::watchdog::CHECK_INTERVAL;
 
 /// Tells a child that it is one, and the paths of the two files.
 const VARIABLE: &str = "RHUMB_SUPERVISED";
+/// Tells a child that the last one had been asked to stop.
+const STOPPING_VARIABLE: &str = "RHUMB_STOPPING";
 /// An agent that is silent for this many of the watchdog's checks is killed.
 const MAX_SILENT_CHECKS: u32 = 10;
 /// The same, before it has first been heard from.
@@ -41,7 +43,10 @@ const BAD_INPUT: i32 = 2;
 
 /// What an agent has from its supervisor.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Supervised {
+    /// Whether the last agent died after it had been asked to stop. It may have had a node to clean up.
+    pub is_stopping: bool,
     /// They outlast the agent.
     pub snapshot_files: [File; 2],
 }
@@ -60,7 +65,8 @@ impl Supervised {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         let (first, second) = paths.split_once(':').ok_or(io::ErrorKind::InvalidInput)?;
         let open = |path| File::options().read(true).write(true).open(path);
-        Ok(Some(Self { snapshot_files: [open(first)?, open(second)?] }))
+        let is_stopping = env::var_os(STOPPING_VARIABLE).is_some();
+        Ok(Some(Self { is_stopping, snapshot_files: [open(first)?, open(second)?] }))
     }
 }
 
@@ -75,17 +81,22 @@ pub async fn supervise() -> io::Result<ExitCode> {
     command.process_group(0);
     let mut signals =
         [unix::signal(SignalKind::terminate())?, unix::signal(SignalKind::interrupt())?];
+    let mut is_last = false;
     loop {
         let started = Instant::now();
         let Ending { status, was_heard, was_asked_to_stop } =
             watch(command.spawn()?, &mut signals).await?;
         match status.code() {
-            Some(code) if matches!(code, 0 | BAD_INPUT) || !was_heard || was_asked_to_stop => {
+            Some(code) if matches!(code, 0 | BAD_INPUT) || !was_heard || is_last => {
                 return Ok(ExitCode::from(code as u8));
             }
-            None if was_asked_to_stop && was_heard => return Ok(ExitCode::FAILURE),
-            None if was_asked_to_stop => return Ok(ExitCode::SUCCESS),
+            None if is_last => return Ok(ExitCode::FAILURE),
             _ => tracing::error!("the agent has ended ({status}); starting another"),
+        }
+        if was_asked_to_stop {
+            is_last = true;
+            command.env(STOPPING_VARIABLE, "1");
+            continue;
         }
         let was_killed = status.signal() == Some(Signal::KILL.as_raw());
         if !was_killed && started.elapsed() < MIN_LIFETIME {

@@ -166,3 +166,22 @@ fn an_exclusion_that_is_removed_while_a_pod_has_no_agent_sends_no_call_to_the_wr
     drop(network.agent(&[]));
     assert_eq!(network.reached(FOO), ["foo"; 3]);
 }
+
+/// Its first request for a certificate goes unanswered, so the rest of the pod's rules wait for that.
+#[test]
+fn an_agent_that_takes_lookups_early_first_ends_the_exclusions_that_have_gone() {
+    let network = Network::new();
+    let Overlap { cluster, client, .. } = &network.overlap;
+    let destination = network.destination(&[DOMAIN, EXCLUSION].concat());
+    drop((network.agent(&[]), destination));
+    let _destination = network.destination(&DOMAIN);
+    // The service signs only for a pod that it knows, and waits for one that it does not.
+    let mut command = rhumb();
+    let url = format!("--destination=http://{}:8443", network.replica.addresses[0]);
+    let pod = format!("--pod=shop/unlisted={}", client.path().display());
+    let _agent = cluster
+        .node
+        .spawn(command.args(["agent", "--node-name=node1", &url, &pod]).stderr(Stdio::null()));
+    eventually("it takes lookups", || run(client, "nft", &["list tables"]).contains("live_dns"));
+    assert_eq!(network.reached(FOO), ["foo"; 3]);
+}

@@ -51,3 +51,13 @@ fn a_connection_with_an_agent_that_cannot_handshake_again_ends_with_its_certific
         assert!(upload.end().is_err());
     }
 }
+
+#[test]
+fn a_connection_follows_a_certificate_that_is_shorter_than_its_last() {
+    let mut mesh = Mesh::start(Layout::TwoNodes);
+    let (client, server) = mesh.open("\0");
+    mesh.start_destination(rhumb(), &[&format!("--certificate-lifetime={}s", LIFETIME.as_secs())]);
+    mesh.upgrade(&[0], rhumb);
+    thread::sleep(LIFETIME + Duration::from_secs(1));
+    carries(&client, &server, "authenticated again");
+}

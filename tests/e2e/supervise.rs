@@ -40,7 +40,7 @@ fn with_status(folder: &str, line: &str) -> Vec<Pid> {
         .collect()
 }
 
-fn children(supervisor: &Agent) -> Vec<Pid> {
+pub fn children(supervisor: &Agent) -> Vec<Pid> {
     with_status("/proc", &format!("PPid:\t{}", supervisor.process.0.id()))
 }
 

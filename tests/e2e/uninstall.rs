@@ -8,11 +8,13 @@ use std::{
     time::Duration,
 };
 
+use nix::sys::signal::{Signal, kill};
 use rhumb_sandbox::{Answer, Server, Service, Transport::Tcp};
 
 use crate::{
     mesh::{Layout, Mesh, exits},
-    support::{carries, ending, eventually, read_head, rhumb, run},
+    supervise::children,
+    support::{accept, carries, ending, eventually, listen, read_head, rhumb, run},
 };
 
 const WEB: ([u8; 4], u16) = ([10, 0, 2, 3], 80);
@@ -109,4 +111,40 @@ fn an_agent_whose_pod_is_deleted_serves_until_its_replacement_has_started() {
     calls_until(&mut mesh, |_| old.process.0.try_wait().unwrap().is_some());
     carries(&client, &server, "moved");
     assert_eq!(mesh.cluster.onprem.ask(Tcp, (mesh.app.addresses[0], 80)), Answer::Refused);
+}
+
+#[test]
+fn a_connection_through_an_exclusion_is_named_and_gets_the_whole_drain_time() {
+    let mut mesh = with_daemon_set(Layout::Plaintext, false);
+    mesh.flags[2] = "--drain-seconds=60";
+    mesh.agents.clear();
+    mesh.start_destination(rhumb(), &["--exclude-cidr=10.0.121.0/24"]);
+    mesh.flags.push("--alias-grace-seconds=0");
+    mesh.start_agents(rhumb);
+    let listener = listen(&mesh.cluster.onprem, 80);
+    let (client, server) =
+        (mesh.client.connect(([10, 0, 121, 215], 80)).unwrap(), accept(&listener));
+    let (_, listed) = mesh.agents[0].get(&mesh.cluster, "/connections").unwrap();
+    assert!(listed.contains(r#""10.0.121.215:80","service":null,"carrier":"kernel""#), "{listed}");
+    mesh.agents[0].process.terminate().unwrap();
+    eventually("it unenrols", || mesh.agents[0].log().contains("leaving the mesh"));
+    thread::sleep(Duration::from_secs(6));
+    carries(&client, &server, "still translated");
+    drop((client, server));
+    exits(&mut mesh.agents[0]);
+}
+
+#[test]
+fn an_agent_that_is_killed_in_an_uninstall_is_started_again_to_clean_its_node() {
+    let mut mesh = with_daemon_set(Layout::OneNode, false);
+    mesh.agents.clear();
+    mesh.flags.push("--supervise");
+    mesh.start_agents(rhumb);
+    mesh.agents[0].process.terminate().unwrap();
+    eventually("it has begun", || mesh.agents[0].log().contains("uninstalling"));
+    kill(children(&mesh.agents[0])[0], Signal::SIGKILL).unwrap();
+    exits(&mut mesh.agents[0]);
+    for host in [&*mesh.client, &mesh.app, mesh.node(0)] {
+        assert!(!run(host, "nft", &["list tables"]).contains("rhumb"), "{}", host.name);
+    }
 }

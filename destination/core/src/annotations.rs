@@ -9,6 +9,10 @@ use rhumb_policy::{Labels, MtlsMode, PortSet};
 use serde_json::Value;
 
 pub(crate) const MESH_LABEL: &str = "rhumb.dev/mesh";
+/// The annotation with a digest of the exclusions that a pod's rules are for. A pod with no exclusion has none.
+pub const EXCLUSIONS_ANNOTATION: &str = "rhumb.dev/exclusions";
+/// The key under which that is kept among the pod's labels. No real label has two slashes.
+pub(crate) const EXCLUSIONS_KEY: &str = "rhumb.dev/annotations/exclusions";
 const MTLS: &str = "rhumb.dev/mtls";
 const PLAINTEXT: [&str; 1] = ["rhumb.dev/plaintext-ports"];
 /// Each setting's keys. Where an object has both, the first counts.

@@ -11,8 +11,7 @@ use serde_json::Value;
 use smol_str::SmolStr;
 
 use crate::{
-    annotations::Overrides,
-    dns::exclusions::{EXCLUSIONS_ANNOTATION, EXCLUSIONS_KEY},
+    annotations::{EXCLUSIONS_ANNOTATION, EXCLUSIONS_KEY, Overrides},
     eligibility::RUNTIME_CLASS_KEY,
     name::Name,
     object::{

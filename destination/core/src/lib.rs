@@ -29,13 +29,12 @@ mod snapshot;
 mod status;
 
 pub use alias::{AliasError, AliasPrefixes, AliasRange, overlap};
-pub use annotations::{Annotations, Membership, Overrides};
+pub use annotations::{Annotations, EXCLUSIONS_ANNOTATION, Membership, Overrides};
 pub use authz::{Decision, DenyReason, Inbound, PlaintextRule};
 pub use classify::{Class, Disposition, Reason, Rule, Source, Target, Verdict, classify};
 pub use config::{Config, Problem};
 pub use decode::{API_VERSION, IDENTITY_ANNOTATION, STATUS_ANNOTATION};
 pub use dns::{
-    exclusions::EXCLUSIONS_ANNOTATION,
     message::{QueryAction, Rewritten, failure, refusal},
     resolv_conf::{Answer, ResolvConf},
     resolver::{Collision, DnsRewrite, Resolver, domain_for},

@@ -10,7 +10,7 @@ use std::{
 
 use prost::Message;
 use rhumb_destination_core::{
-    Change, Collision, Config, ExplainError, ExplainTarget, Explanation, Name, Uid,
+    Change, Collision, Config, EnrolmentStatus, ExplainError, ExplainTarget, Explanation, Name, Uid,
 };
 use tokio::{
     net::TcpListener,
@@ -174,7 +174,11 @@ impl generated::Destination for Service {
             }
             let status = status.as_deref();
             // An agent reports a pod whose digest is out of date once it has written the pod's rules.
-            let exclusions = status.and_then(|_| self.store.exclusions_of(&pod.name));
+            let exclusions = match status.map(EnrolmentStatus::from) {
+                None => None,
+                Some(EnrolmentStatus::Failed(_)) => pod.applied_exclusions().map(String::from),
+                Some(_) => self.store.exclusions_of(&pod.name),
+            };
             let exclusions = exclusions.as_deref();
             let annotated = (pod.status.as_deref(), pod.accepts_mtls, pod.applied_exclusions());
             match &self.authorizer {

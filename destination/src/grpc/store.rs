@@ -175,11 +175,15 @@ impl SnapshotStore {
         let snapshot = &self.state.borrow().snapshot;
         let reachable = self.relays.iter().filter_map(|(nameserver, service, port)| {
             let service = snapshot.service(service)?;
-            service.port(*port, Protocol::Udp)?;
+            let udp = service.port(*port, Protocol::Udp)?;
+            // A strategic merge patch loses one of two ports that have the same number, so the chart gives TCP another.
+            let named =
+                service.ports.iter().find(|tcp| tcp.name.strip_prefix("tcp-") == Some(&udp.name));
             let address =
                 service.cluster_ips.iter().find(|ip| ip.is_ipv4() == nameserver.is_ipv4())?;
-            let address = SocketAddr::new(*address, *port).to_string();
-            Some(DnsRelay { nameserver: nameserver.to_string(), address })
+            let [udp, tcp] = [udp, named.unwrap_or(udp)]
+                .map(|port| SocketAddr::new(*address, port.number).to_string());
+            Some(DnsRelay { nameserver: nameserver.to_string(), udp, tcp })
         });
         reachable.collect()
     }

@@ -33,8 +33,9 @@ use crate::feed::Update;
 /// A replica is left once it has been out of touch with its own source for this long.
 const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(30);
 
-/// For each nameserver, where the destination service answers in its place for a pod that has no agent.
-pub type DnsRelays = BTreeMap<IpAddr, SocketAddr>;
+/// For each nameserver, where the destination service answers in its place for a pod that has no agent:
+/// over UDP, and over TCP.
+pub type DnsRelays = BTreeMap<IpAddr, [SocketAddr; 2]>;
 
 pub(crate) struct WatchState {
     node: String,
@@ -150,7 +151,10 @@ impl WatchState {
         let settings = Arc::new(convert::decode_settings(&settings).map_err(ClientError::Service)?);
         let changes = self.commit(changes, response.snapshot.then_some(kept));
         let parse = |relay: &wire::DnsRelay| {
-            Some((relay.nameserver.parse().ok()?, relay.address.parse().ok()?))
+            Some((
+                relay.nameserver.parse().ok()?,
+                [relay.udp.parse().ok()?, relay.tcp.parse().ok()?],
+            ))
         };
         let relays: DnsRelays = response.dns_relays.iter().filter_map(parse).collect();
         if *self.dns_relays.borrow() != relays {
@@ -185,9 +189,10 @@ impl WatchState {
             self.record(&wire::WatchResponse { put, ..empty.clone() });
         }
         self.known = known;
-        let relay = |(nameserver, address): (&IpAddr, &SocketAddr)| wire::DnsRelay {
+        let relay = |(nameserver, [udp, tcp]): (&IpAddr, &[SocketAddr; 2])| wire::DnsRelay {
             nameserver: nameserver.to_string(),
-            address: address.to_string(),
+            udp: udp.to_string(),
+            tcp: tcp.to_string(),
         };
         let dns_relays = self.dns_relays.borrow().iter().map(relay).collect();
         self.record(&wire::WatchResponse {

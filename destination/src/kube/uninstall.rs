@@ -3,7 +3,10 @@
 //! A stopping agent asks here whether to remove its rules. The chart's uninstall hook drives the rest,
 //! through `rhumb cleanup`.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
@@ -26,6 +29,7 @@ use super::{
 
 /// How long the agents get to clean up, beyond their pods' grace period.
 const AGENT_EXIT_MARGIN: Duration = Duration::from_secs(60);
+const PAGE_PODS: u32 = 250;
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Api {
@@ -52,37 +56,23 @@ impl Api {
             containers.flatten().flat_map(|container| &container.state).any(|s| s.running.is_some())
         };
         let served = self.agents_nodes(daemon_set, is_running).await?;
-        let is_enrolled = |status: &String| {
-            !matches!(
-                status.as_str().into(),
-                EnrolmentStatus::Observed | EnrolmentStatus::Skipped(_)
-            )
-        };
-        let mut unserved = Vec::new();
-        for node in self.ready_nodes().await?.difference(&served) {
-            let running = format!("spec.nodeName={node},status.phase=Running");
-            let (pods, params) =
-                (kube::Api::<Pod>::all(self.0.clone()), ListParams::default().fields(&running));
-            let pods = call(pods.list_metadata(&params)).await?;
-            if pods
-                .iter()
-                .any(|pod| pod.annotations().get(STATUS_ANNOTATION).is_some_and(is_enrolled))
-            {
-                unserved.push(node.clone());
-            }
-        }
-        Ok(unserved)
+        let unserved = &self.ready_nodes().await? - &served;
+        let annotated = self.annotated_pods().await?.into_iter();
+        let enrolled: BTreeSet<_> = annotated.filter_map(|(_, node)| node).collect();
+        Ok(unserved.intersection(&enrolled).cloned().collect())
     }
 
-    /// The nodes that are up and still have an agent's pod. The agent of any other node cannot finish.
-    pub async fn unfinished_nodes(&self, daemon_set: &Name) -> Result<Vec<String>, Error> {
-        let with_agent = self.agents_nodes(daemon_set, |_| true).await?;
-        Ok(self.ready_nodes().await?.intersection(&with_agent).cloned().collect())
-    }
-
-    /// Deletes the DaemonSet, waits while its agents clean up, and removes the pods' annotations.
-    /// Returns whether every agent finished.
+    /// Like [`Self::uninstall_nodes`]. Returns whether every agent finished.
     pub async fn uninstall(&self, daemon_set: &Name) -> Result<bool, Error> {
+        Ok(self.uninstall_nodes(daemon_set).await?.is_empty())
+    }
+
+    /// Deletes the DaemonSet, waits while its agents clean up, and removes the pods' annotations. Returns the
+    /// nodes that may still have rhumb's rules, and whether each is up.
+    pub async fn uninstall_nodes(
+        &self,
+        daemon_set: &Name,
+    ) -> Result<BTreeMap<String, bool>, Error> {
         let daemon_sets = self.daemon_sets(daemon_set);
         let deleted =
             call(daemon_sets.delete(daemon_set.local(), &DeleteParams::foreground())).await;
@@ -95,22 +85,46 @@ impl Api {
         };
         let grace = Duration::from_secs(grace_seconds.unwrap_or(0).unsigned_abs());
         let deadline = Instant::now() + grace + AGENT_EXIT_MARGIN;
-        while Instant::now() < deadline && !self.unfinished_nodes(daemon_set).await?.is_empty() {
+        // The agent of a node that is down cannot finish.
+        let (mut unfinished, ready) = loop {
             sleep(POLL_INTERVAL).await;
-        }
-        let finished = self.agents_nodes(daemon_set, |_| true).await?.is_empty();
+            let (with_agent, ready) =
+                (self.agents_nodes(daemon_set, |_| true).await?, self.ready_nodes().await?);
+            if with_agent.is_disjoint(&ready) || Instant::now() >= deadline {
+                break (with_agent, ready);
+            }
+        };
         // A pod that refuses the change does not leave the others annotated.
         let mut result = Ok(());
-        let mut params = ListParams::default().limit(500);
+        for (pod, enrolled_on) in self.annotated_pods().await? {
+            // An agent that has done its work has had its pods' annotations removed.
+            unfinished.extend(enrolled_on);
+            result = result.and(self.annotate(&pod, None, None, None).await);
+        }
+        let with_state = unfinished.into_iter().map(|node| (node.clone(), ready.contains(&node)));
+        result.map(|()| with_state.collect())
+    }
+
+    /// The pods that have a status annotation, each with its node if it is running and has rules there.
+    async fn annotated_pods(&self) -> Result<Vec<(Name, Option<String>)>, Error> {
+        let (mut annotated, mut params) = (Vec::new(), ListParams::default().limit(PAGE_PODS));
         loop {
-            let page = call(kube::Api::<Pod>::all(self.0.clone()).list_metadata(&params)).await?;
-            for pod in page.iter().filter(|pod| pod.annotations().contains_key(STATUS_ANNOTATION)) {
+            let page = call(kube::Api::<Pod>::all(self.0.clone()).list(&params)).await?;
+            for pod in &page {
+                let Some(status) = pod.annotations().get(STATUS_ANNOTATION) else { continue };
+                let is_running = pod.status.as_ref().and_then(|status| status.phase.as_deref())
+                    == Some("Running");
+                let is_left_alone = matches!(
+                    status.as_str().into(),
+                    EnrolmentStatus::Observed | EnrolmentStatus::Skipped(_)
+                );
+                let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
                 let name = Name::new(&pod.namespace().unwrap_or_default(), &pod.name_any());
-                result = result.and(self.annotate(&name, None, None, None).await);
+                annotated.push((name, node.filter(|_| is_running && !is_left_alone)));
             }
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                return result.map(|()| finished);
+                return Ok(annotated);
             }
         }
     }

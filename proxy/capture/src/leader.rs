@@ -35,8 +35,8 @@ pub struct LeaderLock {
 pub enum Successor<Key = String> {
     /// Nobody.
     Absent,
-    /// A newer agent that is still enrolling them.
-    Starting,
+    /// A newer agent that does not serve all of them yet, and its key.
+    Starting(Key),
     /// An agent that serves them already, and takes connections over with this key.
     Ready(Key),
     /// A newer agent of release 0.1.0, which takes no connection over.
@@ -104,8 +104,9 @@ impl LeaderLock {
         }
         Ok(match ranks.keys().max().filter(|rank| Some(**rank) > self.rank) {
             None => Successor::Absent,
-            Some(rank) if key(rank).is_some() => Successor::Starting,
-            Some(_) => Successor::WithoutHandover,
+            Some(rank) => {
+                key(rank).map_or(Successor::WithoutHandover, |key| Successor::Starting(key.into()))
+            }
         })
     }
 

@@ -241,9 +241,14 @@ impl Workers {
         })
     }
 
-    /// Whether any lookup is still being answered, or any connection is still closing.
-    pub fn has_unfinished_work(&self) -> bool {
-        !self.dns_servers.is_empty() || !CLOSING.is_empty()
+    /// Whether any pod's DNS is still being served, if only to finish the lookups under way.
+    pub fn is_serving_dns(&self) -> bool {
+        !self.dns_servers.is_empty()
+    }
+
+    /// Whether any connection that has ended is still delivering its last bytes.
+    pub fn is_closing(&self) -> bool {
+        !CLOSING.is_empty()
     }
 
     fn any_queue(&self) -> &mpsc::UnboundedSender<Job> {

@@ -2,12 +2,13 @@
 //!
 //! The workers count those that they carry. Conntrack has those that only the kernel's rules carry.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
-use rhumb_capture::{Netns, open_connections};
+use rhumb_capture::Netns;
 use rhumb_dataplane::{ClusterState, LongLivedKind, Workload};
 
 use super::types::{Carrier, Connections};
+use crate::pod::translated::translated;
 
 /// It enters each pod, so it must have a thread of its own.
 pub(crate) fn list(
@@ -15,10 +16,6 @@ pub(crate) fn list(
     ClusterState { snapshot, config }: &ClusterState,
     host_netns: &Netns,
 ) -> Vec<Connections> {
-    let is_alias = |address: SocketAddr| {
-        let mut ranges = config.aliases.iter().flat_map(|range| [range.external, range.service]);
-        ranges.any(|range| range.contains(&address.ip()))
-    };
     let mut all = Vec::new();
     for workload in workloads {
         let mut counts = BTreeMap::new();
@@ -26,12 +23,8 @@ pub(crate) fn list(
             let carrier = if kind == LongLivedKind::Http2 { Carrier::Http2 } else { Carrier::Tcp };
             counts.insert((dialled, carrier), count);
         }
-        // A pod that cannot be entered has gone, and has no connections.
-        let tracked = workload.netns.run_in(host_netns, open_connections).into_iter().flatten();
-        for (dialled, translated) in tracked.flatten() {
-            if (is_alias(dialled) || is_alias(translated)) && !translated.ip().is_loopback() {
-                *counts.entry((dialled, Carrier::Kernel)).or_default() += 1;
-            }
+        for dialled in translated(workload, config, host_netns) {
+            *counts.entry((dialled, Carrier::Kernel)).or_default() += 1;
         }
         all.extend(counts.into_iter().map(|((dialled, carrier), count)| {
             let unaliased = config.aliases.iter().find_map(|range| range.cluster_ip(dialled.ip()));

@@ -93,6 +93,9 @@ impl Agent {
         let (mut drift_poll, mut cni_poll) = (every(DRIFT_POLL), every(CNI_POLL));
         let mut shutdown_poll = every(SHUTDOWN_POLL);
         tokio::spawn(self.reconciler.context.heartbeat.clone().keep_beating());
+        if self.extra.is_stopping {
+            self.start_shutdown();
+        }
         let certificate_changed = self.reconciler.context.certificate_changed.clone();
         loop {
             // A pass that failed early leaves deadlines in the past. The drift check tries those again.
@@ -272,7 +275,7 @@ impl Agent {
         for add in std::mem::take(&mut self.enrolling_adds) {
             match self.reconciler.error_of(&add.pod()) {
                 Some(error) => add.answer(CniAddReply::Failed(error)),
-                None if self.reconciler.pods.is_enrolling(&add.pod()) => {
+                None if self.reconciler.pods.is_waiting(&add.pod()) => {
                     self.enrolling_adds.push(add)
                 }
                 None => add.answer(CniAddReply::Start),
@@ -376,7 +379,6 @@ impl Agent {
         let finished = self.progress.finish_updates(&self.reconciler.pods.waiting());
         if !was_synced && self.progress.state == SyncState::Synced {
             tracing::info!(services = self.cache.state.snapshot.services().len(), "synced");
-            self.reconciler.leadership.set_ready(self.shutdown.is_none());
         }
         self.metrics.updates.inc_by(finished);
         // An agent that is not ready stays so while a running pod is on its way in, since that can still
@@ -390,6 +392,7 @@ impl Agent {
         };
         if readiness.is_err() || !is_undecided {
             let is_ready = readiness.is_ok();
+            self.reconciler.leadership.set_ready(is_ready);
             let _ = self.readiness.send_replace(readiness);
             if let Some(lifts_taint) =
                 self.extra.lifts_taint.as_ref().filter(|was| *was.borrow() != is_ready)

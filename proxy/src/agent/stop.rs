@@ -2,7 +2,10 @@
 //!
 //! [`Shutdown`] makes the decisions. This module gathers its facts, and does what each stage calls for.
 
-use std::{ops::ControlFlow, time::Instant};
+use std::{
+    ops::ControlFlow,
+    time::{Duration, Instant},
+};
 
 use rhumb_capture::{Successor, cni::CniAddReply};
 use rhumb_destination::{Name, kube::Access};
@@ -11,35 +14,51 @@ use tokio::sync::watch;
 use super::{Agent, Inbox};
 use crate::{
     options::Error,
-    pod::managed::ManagedPod,
+    pod::{managed::ManagedPod, translated::translated},
     reconcile::reconciler::Goal,
     shutdown::{Cause, Facts, Shutdown, UNINSTALL_ALIAS_GRACE},
 };
+
+/// How often an uninstall reads the pods' conntrack tables.
+const TRANSLATED_POLL: Duration = Duration::from_secs(1);
+/// How often the API server is asked whether rhumb is being uninstalled.
+const CAUSE_POLL: Duration = Duration::from_secs(2);
 
 /// A shutdown that is under way.
 pub(crate) struct Stop {
     shutdown: Shutdown,
     cause: watch::Receiver<Option<Cause>>,
+    /// When conntrack was last read, and whether it had a connection through an exclusion or an alias.
+    translated: Option<(Instant, bool)>,
 }
 
 impl Agent {
     pub(super) fn start_shutdown(&mut self) {
-        self.reconciler.leadership.set_ready(false);
         let (answer, cause) = watch::channel(None);
         let (daemon_set, cluster) = (self.options.daemon_set.clone(), self.extra.cluster.clone());
-        tokio::spawn(async move { answer.send(Some(find_cause(daemon_set, cluster).await)) });
+        tokio::spawn(follow_cause(daemon_set, cluster, answer));
         let shutdown = Shutdown::new(Instant::now(), self.options.drain);
-        self.shutdown = Some(Stop { shutdown, cause });
+        self.shutdown = Some(Stop { shutdown, cause, translated: None });
         tracing::info!("stopping");
     }
 
     /// Breaks once the agent can exit.
     pub(super) fn advance_shutdown(&mut self, inbox: &mut Inbox) -> ControlFlow<()> {
-        let Some(Stop { shutdown, cause }) = &mut self.shutdown else {
+        let Some(Stop { shutdown, cause, translated: last_read }) = &mut self.shutdown else {
             return ControlFlow::Continue(());
         };
         let reconciler = &mut self.reconciler;
         let pods = &reconciler.pods;
+        // Such a connection needs no agent, but it does need the rules that an uninstall removes.
+        if reconciler.goal == Goal::Unenrol
+            && last_read.is_none_or(|(at, _)| at.elapsed() >= TRANSLATED_POLL)
+        {
+            let (config, host_netns) = (&self.cache.state.config, &reconciler.context.host_netns);
+            let has_any =
+                |pod: &ManagedPod| !translated(&pod.workload, config, host_netns).is_empty();
+            let has_any = pods.all().any(has_any);
+            *last_read = Some((Instant::now(), has_any));
+        }
         let facts = Facts {
             cause: *cause.borrow(),
             successor: reconciler.leadership.successor(),
@@ -47,10 +66,13 @@ impl Agent {
             announced: self.cache.announced(),
             has_pods: pods.all().next().is_some(),
             has_outbound: !pods.all().all(ManagedPod::outbound_drained),
-            has_connections: !pods.all().all(ManagedPod::all_drained),
+            has_connections: !pods.all().all(ManagedPod::all_drained)
+                || reconciler.context.workers.is_closing()
+                || matches!(last_read, Some((_, true))),
+            has_statuses: self.cache.local_pods().any(|pod| pod.status.is_some()),
             holds_aliases: pods.all().any(|pod| pod.lifecycle.holds_aliases()),
             has_peer_agent: reconciler.leadership.had_peer_agent(),
-            has_unfinished_work: reconciler.context.workers.has_unfinished_work(),
+            has_lookups: reconciler.context.workers.is_serving_dns(),
         };
         // Such a successor would take the copy for the network's own configuration, and never update it.
         if facts.successor == Successor::WithoutHandover
@@ -139,25 +161,35 @@ impl Agent {
     }
 }
 
-/// In doubt it is no uninstall, and the rules stay: they are what keeps flows from the wrong host.
-async fn find_cause(daemon_set: Option<Name>, cluster: Option<Access>) -> Cause {
-    let Some(daemon_set) = daemon_set else { return Cause::Manual };
-    let request = async {
-        let access = match cluster {
+/// In doubt it is no uninstall, and the rules stay: they are what keeps flows from the wrong host. It asks again and
+/// again, since an uninstall may come later, or the API server may answer only then.
+async fn follow_cause(
+    daemon_set: Option<Name>,
+    cluster: Option<Access>,
+    cause: watch::Sender<Option<Cause>>,
+) {
+    let Some(daemon_set) = daemon_set else {
+        cause.send_replace(Some(Cause::Manual));
+        return;
+    };
+    let ask = async || {
+        let access = match cluster.clone() {
             Some(named) => named,
             None => Access::infer().await?,
         };
         access.api()?.is_uninstalling(&daemon_set).await
     };
-    match request.await {
-        Ok(true) => Cause::Uninstall,
-        Ok(false) => {
-            tracing::info!("waiting for a replacement");
-            Cause::Replacement
+    loop {
+        match ask().await {
+            Ok(true) => break,
+            _ if cause.borrow().is_some() => {}
+            Ok(false) => tracing::info!("waiting for a replacement"),
+            Err(error) => {
+                tracing::warn!(%error, "cannot tell whether this is an uninstall, so rhumb's rules stay on this node");
+            }
         }
-        Err(error) => {
-            tracing::warn!(%error, "cannot tell whether this is an uninstall, so rhumb's rules stay on this node");
-            Cause::Replacement
-        }
+        cause.send_replace(Some(Cause::Replacement));
+        tokio::time::sleep(CAUSE_POLL).await;
     }
+    cause.send_replace(Some(Cause::Uninstall));
 }

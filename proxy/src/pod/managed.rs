@@ -144,11 +144,18 @@ impl ManagedPod {
 
     /// For an agent that has just started: captures lookups at once, without waiting for the pod's certificate.
     /// That is safe only where an earlier agent has left rules for the aliases.
-    pub(crate) fn restore_dns(&mut self, plan: &PodPlan, node: &NodeContext) -> Result<(), Error> {
+    pub(crate) fn restore_dns(
+        &mut self,
+        plan: &PodPlan,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+    ) -> Result<(), Error> {
         let had_overlap_rule = refuses_lookups(&self.nftables) || !node.refuse_lookups;
         if self.is_adopted && had_overlap_rule && plan.has_overlap_rule {
             self.plan.sidecar = plan.sidecar;
             self.capture_dns(node)?;
+            // An exclusion may have ended since, and a Service's name must not lead to an address that is still excluded.
+            self.apply_base(plan, planner, node)?;
         }
         Ok(())
     }
@@ -302,10 +309,7 @@ impl ManagedPod {
         if captures_dns && is_serving {
             self.capture_dns(node)?;
         }
-        let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
-        let base = BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) };
-        self.nftables.apply_ruleset(self.network.base(base, plan.sidecar, &node.dns_relays))?;
-        self.set_bypass(plan.bypass.clone(), node)?;
+        self.apply_base(plan, planner, node)?;
         if captures_dns { Ok(()) } else { self.release_dns() }
     }
 
@@ -422,6 +426,18 @@ impl ManagedPod {
         }
         self.inbound.set_phase(self.lifecycle.inbound_phase());
         result
+    }
+
+    fn apply_base(
+        &mut self,
+        plan: &PodPlan,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+    ) -> Result<(), Error> {
+        let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
+        let base = BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) };
+        self.nftables.apply_ruleset(self.network.base(base, plan.sidecar, &node.dns_relays))?;
+        self.set_bypass(plan.bypass.clone(), node)
     }
 
     fn apply_flow_log(&mut self, rules: &Inbound, outbound: bool, node: &NodeContext) {

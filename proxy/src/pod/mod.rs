@@ -12,3 +12,4 @@ pub(crate) mod inbound;
 pub(crate) mod lifecycle;
 pub(crate) mod managed;
 pub(crate) mod renewal;
+pub(crate) mod translated;

@@ -49,7 +49,9 @@ impl Leadership {
     pub(crate) fn successor(&self) -> Successor<HandoverKey> {
         match self.lock.successor() {
             Ok(Successor::Absent) | Err(_) => Successor::Absent,
-            Ok(Successor::Starting) => Successor::Starting,
+            Ok(Successor::Starting(key)) => {
+                key.parse().map_or(Successor::WithoutHandover, Successor::Starting)
+            }
             Ok(Successor::Ready(key)) => {
                 key.parse().map_or(Successor::WithoutHandover, Successor::Ready)
             }

@@ -66,6 +66,11 @@ impl PodSet {
         self.current.get(name).is_some_and(|pod| pod.lifecycle.is_enrolling())
     }
 
+    /// Whether any of its rules are being held back. In a draining agent, that can be so of a pod that is not enrolling.
+    pub(crate) fn is_waiting(&self, name: &Name) -> bool {
+        self.current.get(name).is_some_and(|pod| pod.lifecycle.is_waiting())
+    }
+
     /// Starts the wait of each pod that has asked for its first certificate since the last call.
     pub(crate) fn start_certificate_timers(&mut self, now: Instant) {
         self.current.values_mut().for_each(|pod| pod.lifecycle.start_certificate_timer(now));

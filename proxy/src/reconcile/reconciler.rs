@@ -162,6 +162,10 @@ impl Reconciler {
         self.refresh_leadership();
         let is_leader = self.leadership.is_leader();
         teardown::remove_unwanted(&mut self.pods, desired, is_leader, planner, &self.context, now);
+        // An uninstall removes every pod's tables at its end, so the connections that only those carry can drain too.
+        if self.goal != Goal::Unenrol {
+            teardown::reap_drained(&mut self.pods, is_leader, &self.context);
+        }
         self.node.apply_masquerade(planner, is_leader)?;
         self.publish_trust(&planner.config.settings);
 
@@ -225,7 +229,7 @@ impl Reconciler {
             let mode = desired.mode_of(name);
             let intent = self.intent(planner, name, mode);
             if !self.pods.current.contains_key(name)
-                && let Err(error) = self.add_pod(name, path, mode, &intent.plan)
+                && let Err(error) = self.add_pod(name, path, mode, &intent.plan, planner)
             {
                 failures.insert(name.clone(), error.to_string());
             }
@@ -263,6 +267,7 @@ impl Reconciler {
         path: &Path,
         mode: EnrolmentMode,
         plan: &PodPlan,
+        planner: &Planner<'_>,
     ) -> Result<(), PodError> {
         let netns = Netns::open(path)?;
         if let Some(other) =
@@ -273,7 +278,7 @@ impl Reconciler {
         let mut pod = ManagedPod::new(name, path, netns, mode, plan, &self.context)?;
         pod.set_standby(!self.leadership.is_leader());
         if self.is_first_pass {
-            pod.restore_dns(plan, &self.context)?;
+            pod.restore_dns(plan, planner, &self.context)?;
         }
         let what = if mode == EnrolmentMode::Observed { "observing" } else { "enrolling" };
         tracing::info!(pod = %name, addresses = ?pod.addresses(), "{what}");

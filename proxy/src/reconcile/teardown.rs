@@ -80,11 +80,10 @@ pub(crate) fn remove_unwanted(
             tracing::warn!(pod = %pod.name(), %error, "cannot keep its aliases");
         }
     }
-    reap_drained(pods, is_leader, node);
 }
 
 /// Finishes with the terminating pods that have no connection or alias left, or no namespace.
-fn reap_drained(pods: &mut PodSet, is_leader: bool, node: &NodeContext) {
+pub(crate) fn reap_drained(pods: &mut PodSet, is_leader: bool, node: &NodeContext) {
     let is_finished = |pod: &mut ManagedPod| {
         (pod.all_drained() && !pod.lifecycle.holds_aliases()) || !pod.is_current()
     };

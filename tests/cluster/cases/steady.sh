@@ -157,6 +157,7 @@ both_owners_for_a_minute() {
     count=$((count + 1))
     sleep 1
   done
+  has '^242.0.121.215$' on node1 nsenter --net="$(netns_of node1 shop/test)" dig +short +tcp @10.0.0.10 foo.default.svc.cluster.local
   has '^rhumb_base (rhumb_delivery )?rhumb_inbound rhumb_node$' tables_on node1
   # An uninstall would leave those.
   cp "$ROOT/target/image/root/rhumb" "$WORK/rhumb"

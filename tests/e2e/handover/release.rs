@@ -12,9 +12,9 @@ use rhumb_sandbox::{Answer, Host, Server, Service, Transport::Tcp};
 
 use crate::{
     authorization::policy,
-    mesh::{Layout, Mesh, previous_release},
+    mesh::{Layout, Mesh, exits, previous_release},
     pki::edit_pod,
-    support::{Stop, eventually, read_head, rhumb, run},
+    support::{Stop, accept, carries, eventually, expect, read_head, rhumb, run},
 };
 
 const WEB: ([u8; 4], u16) = ([10, 0, 2, 3], 80);
@@ -103,4 +103,22 @@ fn an_upgrade_from_the_last_release_and_a_rollback_lose_no_request_and_open_no_g
         }
     });
     assert!(mesh.metric(0, "rhumb_requests_total") > 0 && mesh.metric(1, "handshakes_total") > 0);
+}
+
+#[test]
+fn a_slow_request_to_an_agent_of_the_last_release_ends_here_and_its_client_then_moves() {
+    let mut mesh = Mesh::new(Layout::TwoNodes);
+    mesh.start_destination(rhumb(), &[]);
+    mesh.agents = vec![mesh.start_agent(0, rhumb()), mesh.start_agent(1, previous_release())];
+    mesh.wait_for_mtls();
+    let request = "POST / HTTP/1.1\r\n\r\n";
+    let (mut client, server) = mesh.open(request);
+    let mut old = mesh.surge(&[0], rhumb).remove(0);
+    old.process.terminate().unwrap();
+    // Long enough that it would move with its server's connection, if that could.
+    thread::sleep(Duration::from_secs(4));
+    carries(&server, &client, "HTTP/1.1 204 No Content\r\n\r\n");
+    exits(&mut old);
+    client.write_all(request.as_bytes()).unwrap();
+    expect(&accept(&mesh.listener), request);
 }

@@ -38,9 +38,10 @@ spec:
   selector: {{- include "rhumb.selector" "destination" | nindent 4 }}
   ports:
     - {name: tls-grpc, port: 8443, targetPort: grpc}
+    {{- /* A strategic merge patch would lose one of two ports that had the same number. */}}
     {{- range $index, $_ := $nameservers }}
-    - {name: dns-{{ $index }}, port: {{ add 8053 $index }}, targetPort: dns-{{ $index }}, protocol: UDP}
-    - {name: tcp-dns-{{ $index }}, port: {{ add 8053 $index }}, targetPort: tcp-dns-{{ $index }}, protocol: TCP}
+    - {name: dns-{{ $index }}, port: {{ add 8053 $index }}, targetPort: {{ add 8053 $index }}, protocol: UDP}
+    - {name: tcp-dns-{{ $index }}, port: {{ add 8153 $index }}, targetPort: {{ add 8053 $index }}, protocol: TCP}
     {{- end }}
 ---
 apiVersion: policy/v1
@@ -125,10 +126,6 @@ spec:
           ports:
             - {name: grpc, containerPort: 8443}
             - {name: admin, containerPort: 9440}
-            {{- range $index, $_ := $nameservers }}
-            - {name: dns-{{ $index }}, containerPort: {{ add 8053 $index }}, protocol: UDP}
-            - {name: tcp-dns-{{ $index }}, containerPort: {{ add 8053 $index }}, protocol: TCP}
-            {{- end }}
           readinessProbe:
             httpGet: {path: /ready, port: admin}
             periodSeconds: 2

@@ -16,7 +16,8 @@ metadata:
   {{- include "rhumb.namespaced" (list $ "uninstall") | nindent 2 }}
   annotations: {{- merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-succeeded,hook-failed") $hook | toYaml | nindent 4 }}
 spec:
-  backoffLimit: 1
+  # A second attempt would find nothing left to report.
+  backoffLimit: 0
   template:
     {{- include "rhumb.pod" (list $ "uninstall" .Values.destination) | nindent 4 }}
       restartPolicy: Never

@@ -7,12 +7,7 @@
 use rhumb_policy::IpSet;
 
 use super::resolver::Resolver;
-use crate::{name::Uid, object::Pod};
-
-/// The annotation that holds the digest. A pod with no exclusion has none.
-pub const EXCLUSIONS_ANNOTATION: &str = "rhumb.dev/exclusions";
-/// The key under which it is kept among the pod's labels. No real label has two slashes.
-pub(crate) const EXCLUSIONS_KEY: &str = "rhumb.dev/annotations/exclusions";
+use crate::{annotations::EXCLUSIONS_KEY, name::Uid, object::Pod};
 
 impl Resolver<'_> {
     /// The digest of the exclusions that apply to the pod now. None if none does.

@@ -32,18 +32,20 @@ impl PodNetwork {
     pub(super) fn relay_lookups(
         self,
         ruleset: &mut Ruleset,
-        relays: &BTreeMap<IpAddr, SocketAddr>,
+        relays: &BTreeMap<IpAddr, [SocketAddr; 2]>,
     ) {
         let served = [UPSTREAM_MARK, LOOPBACK_MARK]
             .map(|mark| Rule(vec![Match::Mark(mark)], Action::Accept));
         let mut separate =
             [&[Rule(vec![Match::Protocol(TCP)], Action::Accept)], &served[..]].concat();
         let mut translate = [&[accept_non_syn()], &served[..]].concat();
-        for (&nameserver, &relay) in relays {
+        for (&nameserver, &[udp, tcp]) in relays {
             let asks = |protocol| [lookup(protocol), vec![Match::To(nameserver.into())]].concat();
             separate.push(Rule(asks(UDP), Action::Zone(RELAY_ZONE)));
-            translate
-                .extend([UDP, TCP].map(|protocol| Rule(asks(protocol), Action::Translate(relay))));
+            translate.extend([
+                Rule(asks(UDP), Action::Translate(udp)),
+                Rule(asks(TCP), Action::Translate(tcp)),
+            ]);
             ruleset.lead("lookups", &asks(UDP), &[], Action::Accept);
         }
         let for_guests = Chain::new(

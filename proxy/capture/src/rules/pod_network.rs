@@ -57,12 +57,13 @@ impl PodNetwork {
 
     /// The base table. `has_other_mesh` says that another mesh redirects the pod's traffic.
     ///
-    /// `dns_relays` says, for some nameservers, where to send a lookup that would otherwise be refused.
+    /// `dns_relays` says, for some nameservers, where to send a lookup that would otherwise be refused: over UDP,
+    /// and over TCP.
     pub fn base(
         self,
         rules: BaseRules,
         has_other_mesh: bool,
-        dns_relays: &BTreeMap<IpAddr, SocketAddr>,
+        dns_relays: &BTreeMap<IpAddr, [SocketAddr; 2]>,
     ) -> Ruleset {
         let (aliases, has_bypass) = (rules.aliases.clone(), !rules.bypass.is_empty());
         let refuses_lookups = rules.refuse_lookups;

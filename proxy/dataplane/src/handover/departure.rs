@@ -17,6 +17,7 @@ use std::{
 use prometheus_client::metrics::counter::Counter;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    task::unconstrained,
     time::{sleep, timeout},
 };
 
@@ -162,7 +163,8 @@ impl Departure {
             }
             Ok(Box::new(turn))
         };
-        Box::pin(prepare).await
+        // A busy relay may leave the task none of its budget.
+        Box::pin(unconstrained(prepare)).await
     }
 
     /// A turn with no wait, for a plaintext connection that is free to move only now.

@@ -199,7 +199,12 @@ impl InboundProxy {
             follow_options(&self.workload.sockets, ends, client).await;
             keep_authenticated(client).await
         };
-        tokio::select! { biased; result = relay => result, error = look_after => Err(error) }
+        // A busy relay may leave the task none of its budget.
+        tokio::select! {
+            biased;
+            result = relay => result,
+            error = task::unconstrained(look_after) => Err(error),
+        }
     }
 
     /// Returns the client's socket and the application's, or None if the client was turned away.

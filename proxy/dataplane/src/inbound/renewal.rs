@@ -4,7 +4,9 @@
 //! agent takes part when it is asked to, and passes no byte once a certificate has ended.
 
 use std::{
+    future::poll_fn,
     io,
+    task::Poll,
     time::{Duration, SystemTime},
 };
 
@@ -25,9 +27,13 @@ pub(crate) async fn keep_authenticated(client: &Socket) -> io::Error {
         };
         // Jitter keeps a pool's connections from all making their handshakes at once.
         let share = if left > LAST_ATTEMPT { 0.5 + fastrand::f64() / 8.0 } else { 1.0 };
-        sleep(left.mul_f64(share)).await;
-        if client.expires() != expires {
-            continue;
+        // Handshakes are made in this same task, so it needs no waker to see that one has finished.
+        let has_moved =
+            poll_fn(|_| if client.expires() == expires { Poll::Pending } else { Poll::Ready(()) });
+        tokio::select! {
+            biased;
+            () = has_moved => continue,
+            () = sleep(left.mul_f64(share)) => {}
         }
         match client.can_pause() {
             true => client.renew(),

@@ -189,7 +189,8 @@ impl Session {
     pub(crate) fn wants_read(&self) -> bool {
         match self.phase {
             Phase::Handshaking => true,
-            Phase::Open if self.stream.state.has_peer_ended && !self.can_renew => false,
+            // With `rhumb/1` there is no window, and no handshake to listen for.
+            Phase::Open if !self.can_renew => !self.stream.is_readable(),
             Phase::Open => self.stream.has_room(false),
             Phase::Closing => self.stream.has_room(true),
             Phase::Paused | Phase::Disconnected | Phase::Failed(_) => false,
@@ -197,6 +198,10 @@ impl Session {
     }
 
     pub(crate) fn wants_write(&self) -> bool {
+        // What is unsent may have been given to another agent to send.
+        if self.is_held && matches!(self.phase, Phase::Paused) {
+            return false;
+        }
         !self.unsent.is_empty() || self.rustls.as_ref().is_some_and(|rustls| rustls.wants_write())
     }
 

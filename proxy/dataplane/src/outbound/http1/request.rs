@@ -71,7 +71,7 @@ enum NoResponse {
 /// Takes the request at the front of what the client has sent to an endpoint, and the response back.
 /// The result says whether the client's connection can take another request.
 ///
-/// Once `must_pin` is set, the rest of the connection is relayed as TCP, which can move to the next agent.
+/// Once `must_pin` is set, the rest of the connection is relayed as TCP, if that lets it move to the next agent.
 pub(crate) async fn forward(
     connection: &Connection,
     last_server: &LastServer<'_>,
@@ -140,7 +140,7 @@ fn send_body(
     // A client that ended its stream before the head came has only closed its own direction.
     let had_ended = exchange.client_has_ended();
     poll_fn(move |cx| {
-        if must_pin.get() {
+        if must_pin.get() && exchange.server.can_pause() {
             exchange.pin();
         }
         let end = exchange.poll_end(cx, client);
@@ -226,7 +226,7 @@ impl Message for Http1Request<'_> {
         let answer = poll_fn(|cx| {
             let client = &mut *self.client.borrow_mut();
             let before = client.request.progress();
-            if self.must_pin.get() {
+            if self.must_pin.get() && exchange.server.can_pause() {
                 exchange.pin();
             }
             let answer = exchange.poll_head(cx, client, self.pod.drain.has_started());

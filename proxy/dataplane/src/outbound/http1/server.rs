@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use tokio::task::unconstrained;
 use tracing::Instrument;
 
 use super::{last_server::LastServer, request::forward};
@@ -120,6 +121,7 @@ impl ClientSession<'_> {
                     read = poll_fn(|cx| self.client.poll_append(cx, &mut inbox.bytes)) => read?,
                     server = self.last_server.spoke(), if seen == 0 => return Box::pin(self.follow(server)).await,
                     turn = departure.turn([], false), if !self.has_tried_to_move.get() => {
+                        upstream.take().inspect(|unused| unused.socket.disarm_reset());
                         Box::pin(self.hand_over(turn, &inbox.bytes)).await?;
                         continue;
                     }
@@ -169,13 +171,19 @@ impl ClientSession<'_> {
 
     /// Lets a long request, such as a download or a watch, move to the next agent as it is.
     async fn pin_if_slow(&self) -> Infallible {
-        self.connection.pod.departure.announced().await;
-        // A request that ends from now on is the connection's last here, so these are all the same one.
-        let mut busy_checks = 0;
-        while busy_checks < PIN_CHECKS {
-            Box::pin(tokio::time::sleep(PIN_CHECK_INTERVAL)).await;
-            busy_checks += u8::from(self.idle_after.get().is_none());
-        }
+        let departure = &self.connection.pod.departure;
+        departure.announced().await;
+        let is_due = async {
+            // A request that ends from now on is the connection's last here, so these are all the same one.
+            let mut busy_checks = 0u8;
+            // A pinned connection cannot be drained, so the successor must be there to take it.
+            while busy_checks < PIN_CHECKS || departure.turn_now().await.is_err() {
+                tokio::time::sleep(PIN_CHECK_INTERVAL).await;
+                busy_checks = busy_checks.saturating_add(self.idle_after.get().is_none().into());
+            }
+        };
+        // A busy transfer may leave the task none of its budget.
+        Box::pin(unconstrained(is_due)).await;
         self.must_pin.set(!self.has_tried_to_move.get());
         // This has the request polled again.
         tokio::task::yield_now().await;

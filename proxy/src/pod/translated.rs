@@ -1,0 +1,25 @@
+//! Finds a pod's open connections that go through an exclusion or an alias.
+//!
+//! The kernel carries them with no agent, but they end when rhumb's rules are removed.
+
+use std::net::SocketAddr;
+
+use rhumb_capture::{Netns, open_connections};
+use rhumb_dataplane::Workload;
+use rhumb_destination::Config;
+
+/// Where each was dialled to. A pod that cannot be entered has gone, and has none.
+pub(crate) fn translated(
+    workload: &Workload,
+    config: &Config,
+    host_netns: &Netns,
+) -> Vec<SocketAddr> {
+    let is_alias = |address: &SocketAddr| {
+        let mut ranges = config.aliases.iter().flat_map(|range| [range.external, range.service]);
+        ranges.any(|range| range.contains(&address.ip()))
+    };
+    let all = workload.netns.run_in(host_netns, open_connections).into_iter().flatten().flatten();
+    all.filter(|(dialled, sent)| (is_alias(dialled) || is_alias(sent)) && !sent.ip().is_loopback())
+        .map(|(dialled, _)| dialled)
+        .collect()
+}
