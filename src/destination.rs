@@ -72,7 +72,7 @@ fn dns_flag(text: &str) -> Result<(SocketAddr, IpAddr), String> {
             let mut lines = own.lines().filter_map(|line| line.strip_prefix("nameserver"));
             let first =
                 lines.next().ok_or("/etc/resolv.conf has no nameserver; give one after =")?;
-            (text, first.trim().to_owned())
+            (text, first.split_whitespace().next().unwrap_or_default().to_owned())
         }
     };
     let address = address.parse().map_err(|_| "expected an address such as [::]:8053")?;

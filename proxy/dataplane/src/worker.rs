@@ -31,7 +31,6 @@ use crate::{
     },
     handover::{
         arrival::{Arrivals, Handover},
-        departure::Departure,
         key::{Direction, HandoverKey},
         traffic,
     },
@@ -128,11 +127,7 @@ impl Workers {
             spawn(queue, &handle.accept_loops, async move || {
                 let name = workload.name.clone();
                 let pod = WorkerPod {
-                    departure: Departure::new(
-                        workload.clone(),
-                        Direction::Outbound,
-                        handover.sent.clone(),
-                    ),
+                    departure: handover.departure(&workload, Direction::Outbound),
                     workload,
                     picker,
                     budgets,
@@ -175,8 +170,7 @@ impl Workers {
             let (handover, moved) = (self.context.handover.clone(), moved.clone());
             spawn(queue, &handle.accept_loops, async move || {
                 let name = workload.name.clone();
-                let departure =
-                    Departure::new(workload.clone(), Direction::Inbound, handover.sent.clone());
+                let departure = handover.departure(&workload, Direction::Inbound);
                 let proxy = InboundProxy::new(workload, config, table_writer, departure);
                 let run = async {
                     proxy.run(listeners, Arrivals::new(moved, handover, Direction::Inbound)?).await
@@ -195,9 +189,17 @@ impl Workers {
     ) -> io::Result<DnsHandle> {
         let (server, handle) = DnsServer::bind()?;
         let (cluster, reporting) = (self.context.cluster.clone(), self.context.dns.clone());
-        let lookups =
-            Lookups { workload, observer, cluster, reporting, in_flight: TaskTracker::new() };
-        spawn(self.any_queue(), &self.dns_servers, move || server.run(lookups))?;
+        let handover = self.context.handover.clone();
+        let moved = handover.listen(workload.netns.id(), Direction::Dns)?;
+        let departure = handover.departure(&workload, Direction::Dns);
+        let in_flight = TaskTracker::new();
+        let lookups = Lookups { workload, observer, cluster, reporting, departure, in_flight };
+        spawn(self.any_queue(), &self.dns_servers, async move || {
+            match Arrivals::new(moved, handover, Direction::Dns) {
+                Ok(arrivals) => server.run(lookups, arrivals).await,
+                Err(error) => log_failure(&lookups.workload.name, Err(error)),
+            }
+        })?;
         Ok(handle)
     }
 

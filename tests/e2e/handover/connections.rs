@@ -1,7 +1,7 @@
 //! Every kind of connection, in every state, lives through upgrades.
 
 use std::{
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream},
     process::{Command, Stdio},
     time::Duration,
@@ -12,8 +12,9 @@ use rhumb_sandbox::{Agent, Host, Service, raise_descriptor_limit};
 use super::transfer::Transfer;
 use crate::{
     mesh::{Layout, Mesh, exits},
+    names::{DOMAIN, company},
     support::{
-        APP, Rig, abort, accept, carries, ending, eventually, expect, read_head, rhumb, run,
+        APP, Rig, abort, accept, carries, ending, enrol, eventually, expect, read_head, rhumb, run,
     },
 };
 
@@ -233,4 +234,22 @@ fn a_port_can_be_used_again_at_once_after_a_reset_whichever_agent_took_its_last_
     drop(before_crash);
     mesh.start_agents(rhumb);
     open(&mesh);
+}
+
+#[test]
+fn a_connection_to_a_nameserver_moves_in_the_middle_of_a_query() {
+    const QUERY: &[u8] = b"\0\x1c\0\x01\x01\0\0\x01\0\0\0\0\0\0\x03bar\x06onprem\0\0\x01\0\x01";
+    let (network, _server) = company();
+    let mut agent = enrol(&network, &DOMAIN);
+    let mut client = network.client.connect(([10, 1, 0, 2], 53)).unwrap();
+    for _ in 0..3 {
+        client.write_all(&QUERY[..9]).unwrap();
+        let mut old = std::mem::replace(&mut agent, enrol(&network, &DOMAIN));
+        old.process.terminate().unwrap();
+        exits(&mut old);
+        client.write_all(&QUERY[9..]).unwrap();
+        let mut reply = [0; QUERY.len() + 16];
+        client.read_exact(&mut reply).unwrap();
+        assert!(reply.ends_with(&[241, 0, 121, 215]), "{reply:?}");
+    }
 }

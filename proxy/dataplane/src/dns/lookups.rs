@@ -14,8 +14,8 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    cluster::ClusterState, sync::Subscriber, telemetry::tap::observer::FlowObserver,
-    workload::Workload,
+    cluster::ClusterState, handover::departure::Departure, sync::Subscriber,
+    telemetry::tap::observer::FlowObserver, workload::Workload,
 };
 
 /// How long a response waits for the snapshot to show a Service that it names.
@@ -51,6 +51,7 @@ pub(crate) struct Lookups {
     pub(crate) observer: Arc<FlowObserver>,
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) reporting: DnsReporting,
+    pub(crate) departure: Departure,
     /// Has a token for each UDP lookup and each TCP connection that is being served.
     pub(crate) in_flight: TaskTracker,
 }

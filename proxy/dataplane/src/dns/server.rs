@@ -15,7 +15,10 @@ use super::{
     lookups::{Lookups, NAMESERVER_TIMEOUT},
     tcp, udp,
 };
-use crate::net::listener::{listen, loopbacks, set_transparent};
+use crate::{
+    handover::{arrival::Arrivals, key::HandoverKey},
+    net::listener::{listen, loopbacks, set_transparent},
+};
 
 /// How long a query that was captured just before the end may take to arrive.
 const DRAIN_POLL: Duration = Duration::from_millis(50);
@@ -24,14 +27,22 @@ const DRAIN_POLL: Duration = Duration::from_millis(50);
 pub(crate) struct DnsServer {
     udp: Vec<udp::Listener>,
     tcp: Vec<socket2::Socket>,
-    stop: oneshot::Receiver<()>,
+    stop: oneshot::Receiver<HandoverKey>,
 }
 
 /// A running DNS server. Dropping this stops it, once the lookups under way are answered.
 pub struct DnsHandle {
     /// The rules that send the pod's lookups to it.
     pub rules: DnsRules,
-    _stop: oneshot::Sender<()>,
+    stop: oneshot::Sender<HandoverKey>,
+}
+
+impl DnsHandle {
+    /// Stops it, and moves its TCP connections to the agent that has this key.
+    pub fn hand_over(self, successor: HandoverKey) {
+        // It may have stopped already, on an error.
+        let _ = self.stop.send(successor);
+    }
 }
 
 impl DnsServer {
@@ -42,19 +53,19 @@ impl DnsServer {
         let tcp: Vec<_> = rules.tcp.iter_mut().map(listen).collect::<io::Result<_>>()?;
         // For the lookups of the pod's guests.
         tcp.iter().try_for_each(set_transparent)?;
-        let (_stop, stop) = oneshot::channel();
-        Ok((Self { udp, tcp, stop }, DnsHandle { rules, _stop }))
+        let (stop, stopped) = oneshot::channel();
+        Ok((Self { udp, tcp, stop: stopped }, DnsHandle { rules, stop }))
     }
 
-    pub(crate) async fn run(self, lookups: Lookups) {
+    pub(crate) async fn run(self, lookups: Lookups, arrivals: Arrivals) {
         let lookups = Rc::new(lookups);
         let mut listeners = JoinSet::new();
         for listener in self.udp {
             listeners.spawn_local(listener.serve(lookups.clone()));
         }
-        listeners.spawn_local(tcp::serve(self.tcp, lookups.clone()));
+        listeners.spawn_local(tcp::serve(self.tcp, arrivals, lookups.clone()));
         tokio::select! {
-            _ = self.stop => {}
+            successor = self.stop => lookups.departure.announce(successor.ok()),
             Some(Ok(Err(error))) = listeners.join_next() => {
                 return tracing::error!(pod = %lookups.workload.name, %error, "cannot serve DNS");
             }

@@ -2,16 +2,30 @@
 //!
 //! Each message passes through [`super::lookups`] on its way.
 
-use std::{cell::RefCell, collections::HashMap, future::poll_fn, io, net::SocketAddr, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    future::{pending, poll_fn},
+    io,
+    net::SocketAddr,
+    rc::Rc,
+    time::Duration,
+};
 
 use rhumb_destination_core::{QueryAction, Resolver};
 use tokio::{
     sync::{Mutex, SetOnce},
     task::JoinSet,
+    time::sleep,
 };
 
 use super::lookups::{Lookups, MAX_OPEN_LOOKUPS};
 use crate::{
+    handover::{
+        arrival::{Arrival, Arrivals, Offer},
+        departure::Turn,
+        message::{End, Kind, Moved},
+    },
     net::{
         listener::{accept, register_all},
         options::tcp_socket,
@@ -20,40 +34,98 @@ use crate::{
     quota::Limit,
 };
 
-pub(crate) async fn serve(listeners: Vec<socket2::Socket>, lookups: Rc<Lookups>) -> io::Result<()> {
+/// How often a connection that is to move is checked for being between messages.
+const MOVE_POLL: Duration = Duration::from_millis(2);
+
+/// One client's connection.
+struct Connection {
+    lookups: Rc<Lookups>,
+    nameserver: SocketAddr,
+    client: Peer,
+    /// Connected at the first query that the agent cannot answer itself. None if there never is one.
+    server: SetOnce<Option<Peer>>,
+    /// The pod's own query, by its id, where another was sent in its place.
+    mapped: RefCell<HashMap<Option<[u8; 2]>, Vec<u8>>>,
+    /// Both directions write to the client, and one message must not be cut by another.
+    write_lock: Mutex<()>,
+}
+
+/// The client or the nameserver.
+struct Peer {
+    socket: Socket,
+    unread: RefCell<Vec<u8>>,
+    /// Whether all that it has sent has been dealt with, or else is in `unread`.
+    is_waiting: Cell<bool>,
+}
+
+pub(crate) async fn serve(
+    listeners: Vec<socket2::Socket>,
+    arrivals: Arrivals,
+    lookups: Rc<Lookups>,
+) -> io::Result<()> {
     let listeners = register_all(listeners)?;
     let mut open = JoinSet::new();
     loop {
+        let takes_over = open.len() < MAX_OPEN_LOOKUPS && !lookups.departure.has_successor();
         tokio::select! {
             Some(_) = open.join_next() => {}
             // What was dialled to the listener itself was not captured, and has no nameserver.
             (client, nameserver) = accept(&listeners) => if open.len() >= MAX_OPEN_LOOKUPS {
                 lookups.workload.quota.refused(Limit::Lookups);
             } else if !nameserver.ip().is_loopback() {
-                let connection = proxy(lookups.clone(), client, nameserver);
-                open.spawn_local(lookups.in_flight.track_future(connection));
+                let connection = Connection::new(lookups.clone(), nameserver, Peer::new(client, Vec::new()));
+                open.spawn_local(lookups.in_flight.track_future(connection.serve()));
             },
+            offer = arrivals.accept(&lookups.workload), if takes_over => {
+                open.spawn_local(lookups.in_flight.track_future(resume(lookups.clone(), offer)));
+            }
         }
     }
 }
 
-async fn proxy(lookups: Rc<Lookups>, client: Socket, nameserver: SocketAddr) -> io::Result<()> {
-    // Connected at the first query that the agent cannot answer itself. None if there never is one.
-    let server = SetOnce::<Option<Socket>>::new();
-    // The pod's own query, by its id, where another was sent in its place.
-    let mapped = RefCell::new(HashMap::new());
-    // Both directions write to the client, and one message must not be cut by another.
-    let write_lock = Mutex::new(());
-    let reply = async |message: &[u8]| {
-        let _writing = write_lock.lock().await;
-        write(&client, message).await
-    };
-    let queries = async {
-        let mut unread = Vec::new();
-        while let Some(query) = read(&client, &mut unread).await? {
+/// Takes a connection over from the previous agent.
+async fn resume(
+    lookups: Rc<Lookups>,
+    offer: impl Future<Output = io::Result<Offer>>,
+) -> io::Result<()> {
+    let Arrival { dialled, client: (client, mut queries), server, .. } = offer.await?.confirm()?;
+    let connection =
+        Connection::new(lookups, dialled, Peer::new(client, queries.pending()?.into()));
+    if let Some((server, mut replies)) = server {
+        let _ = connection.server.set(Some(Peer::new(server, replies.pending()?.into())));
+    }
+    connection.serve().await
+}
+
+impl Connection {
+    fn new(lookups: Rc<Lookups>, nameserver: SocketAddr, client: Peer) -> Self {
+        let (server, mapped, write_lock) = Default::default();
+        Self { lookups, nameserver, client, server, mapped, write_lock }
+    }
+
+    async fn serve(self) -> io::Result<()> {
+        let mut is_retry = false;
+        loop {
+            let turn = tokio::select! {
+                result = self.pass_queries() => break result?,
+                result = self.pass_replies() => break result?,
+                turn = self.turn(is_retry) => turn,
+            };
+            if self.hand_over(turn).await.is_ok() {
+                return Ok(());
+            }
+            is_retry = true;
+        }
+        self.client.socket.disarm_reset();
+        Ok(())
+    }
+
+    async fn pass_queries(&self) -> io::Result<()> {
+        let Self { lookups, nameserver, client, server, mapped, .. } = self;
+        while let Some(query) = client.read().await? {
             let query = match lookups.on_query(&query, false) {
                 QueryAction::Answered(answer) => {
-                    reply(&answer).await?;
+                    self.reply(&answer).await?;
                     continue;
                 }
                 QueryAction::Mapped(other) => {
@@ -63,55 +135,99 @@ async fn proxy(lookups: Rc<Lookups>, client: Socket, nameserver: SocketAddr) -> 
                 QueryAction::Forward => query,
             };
             if !server.initialized() {
-                let socket = lookups.workload.socket(|| tcp_socket(nameserver))?;
-                let _ = server.set(Some(Socket::connect(socket, nameserver).await?));
+                let socket = lookups.workload.socket(|| tcp_socket(*nameserver))?;
+                let _ = server
+                    .set(Some(Peer::new(Socket::connect(socket, *nameserver).await?, Vec::new())));
             }
             if let Some(server) = server.wait().await {
-                write(server, &query).await?;
+                server.write(&query).await?;
             }
         }
         let _ = server.set(None);
         if let Some(server) = server.wait().await {
-            server.shutdown_write();
+            server.socket.shutdown_write();
         }
-        std::future::pending::<io::Result<()>>().await
-    };
-    let replies = async {
-        let Some(server) = server.wait().await else { return Ok(()) };
-        let mut unread = Vec::new();
-        while let Some(message) = read(server, &mut unread).await? {
-            let own = mapped.borrow_mut().remove(&id(&message));
+        pending().await
+    }
+
+    async fn pass_replies(&self) -> io::Result<()> {
+        let Some(server) = self.server.wait().await else { return Ok(()) };
+        while let Some(message) = server.read().await? {
+            let own = self.mapped.borrow_mut().remove(&id(&message));
             let rewritten = match own {
                 Some(query) => Resolver::unmap(&query, &message, false),
-                None => lookups.rewrite_response(message, nameserver).await,
+                None => self.lookups.rewrite_response(message, self.nameserver).await,
             };
-            reply(&rewritten.ok_or(io::ErrorKind::InvalidData)?).await?;
+            self.reply(&rewritten.ok_or(io::ErrorKind::InvalidData)?).await?;
         }
-        server.disarm_reset();
-        io::Result::Ok(())
-    };
-    tokio::select! { result = queries => result?, result = replies => result? }
-    client.disarm_reset();
-    Ok(())
+        server.socket.disarm_reset();
+        Ok(())
+    }
+
+    async fn reply(&self, message: &[u8]) -> io::Result<()> {
+        let _writing = self.write_lock.lock().await;
+        self.client.write(message).await
+    }
+
+    /// Ends when there is a successor, at a moment when both directions can be dropped with nothing lost.
+    async fn turn(&self, mut is_retry: bool) -> Box<Turn> {
+        loop {
+            if let Ok(turn) = self.lookups.departure.turn([], is_retry).await {
+                while !(self.peers().all(|peer| peer.is_waiting.get())
+                    && self.mapped.borrow().is_empty())
+                {
+                    sleep(MOVE_POLL).await;
+                }
+                return turn;
+            }
+            is_retry = true;
+        }
+    }
+
+    async fn hand_over(&self, turn: Box<Turn>) -> io::Result<()> {
+        let end =
+            |peer: &Peer| End { pending: peer.unread.borrow().clone().into(), ..End::default() };
+        let ends = self.peers().map(|peer| (&peer.socket, end(peer))).collect();
+        self.lookups.departure.send(turn, Moved::new(Kind::Dns, self.nameserver), ends).await
+    }
+
+    fn peers(&self) -> impl Iterator<Item = &Peer> {
+        [&self.client].into_iter().chain(self.server.get().into_iter().flatten())
+    }
+}
+
+impl Peer {
+    fn new(socket: Socket, unread: Vec<u8>) -> Self {
+        Self { socket, unread: RefCell::new(unread), is_waiting: Cell::new(false) }
+    }
+
+    /// The next message, or None at the end of the stream.
+    async fn read(&self) -> io::Result<Option<Vec<u8>>> {
+        loop {
+            if let Some(message) = take_message(&mut self.unread.borrow_mut()) {
+                return Ok(Some(message));
+            }
+            self.is_waiting.set(true);
+            let read =
+                poll_fn(|cx| self.socket.poll_append(cx, &mut self.unread.borrow_mut())).await;
+            self.is_waiting.set(false);
+            if read? == 0 {
+                return Ok(None);
+            }
+        }
+    }
+
+    async fn write(&self, message: &[u8]) -> io::Result<()> {
+        self.socket.send_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+    }
 }
 
 fn id(message: &[u8]) -> Option<[u8; 2]> {
     message.first_chunk().copied()
 }
 
-/// The next message, or None at the end of the stream.
-async fn read(from: &Socket, unread: &mut Vec<u8>) -> io::Result<Option<Vec<u8>>> {
-    loop {
-        let end = unread.first_chunk().map(|length| 2 + usize::from(u16::from_be_bytes(*length)));
-        if let Some(end) = end.filter(|end| *end <= unread.len()) {
-            return Ok(Some(unread.drain(..end).skip(2).collect()));
-        }
-        if poll_fn(|cx| from.poll_append(cx, unread)).await? == 0 {
-            return Ok(None);
-        }
-    }
-}
-
-async fn write(to: &Socket, message: &[u8]) -> io::Result<()> {
-    to.send_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+/// The first message, if it is whole.
+fn take_message(unread: &mut Vec<u8>) -> Option<Vec<u8>> {
+    let end = 2 + usize::from(u16::from_be_bytes(*unread.first_chunk()?));
+    (end <= unread.len()).then(|| unread.drain(..end).skip(2).collect())
 }

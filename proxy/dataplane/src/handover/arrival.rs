@@ -1,6 +1,6 @@
 //! The successor's side of a hand-over.
 //!
-//! Each pod has one listener for each direction, which all workers share. So whichever worker is free takes
+//! Each pod has one listener for each [`Direction`], which all workers share. So whichever worker is free takes
 //! the next connection.
 
 use std::{
@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     channel::Channel,
+    departure::Departure,
     key::{Direction, HandoverKey},
     message::{Kind, Moved},
 };
@@ -73,6 +74,11 @@ impl Handover {
     pub fn new() -> io::Result<Self> {
         let (sent, received, listeners) = Default::default();
         Ok(Self { key: HandoverKey::generate()?, sent, received, listeners })
+    }
+
+    /// One worker's way to move one pod's connections in one direction.
+    pub(crate) fn departure(&self, workload: &Arc<Workload>, direction: Direction) -> Departure {
+        Departure::new(workload.clone(), direction, self.sent.clone())
     }
 
     /// Listens in the calling thread's network namespace, whose id is `netns`.

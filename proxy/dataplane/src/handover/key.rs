@@ -26,6 +26,8 @@ pub(crate) enum Direction {
     Outbound,
     /// One that it has accepted.
     Inbound,
+    /// A connection to a nameserver.
+    Dns,
     /// The counts of the whole node's traffic.
     Traffic,
 }
@@ -55,7 +57,7 @@ impl HandoverKey {
     /// `netns` is the id of the pod's network namespace.
     pub(crate) fn proofs(self, netns: u64, direction: Direction) -> Proofs {
         let key = hmac::Key::new(hmac::HMAC_SHA256, &self.0);
-        let direction = ["outbound", "inbound", "traffic"][direction as usize];
+        let direction = ["outbound", "inbound", "dns", "traffic"][direction as usize];
         let derive = |purpose: &str| {
             let mut value = [0; PROOF_BYTES];
             let tag = hmac::sign(&key, format!("{purpose} {direction} {netns}").as_bytes());

@@ -36,6 +36,8 @@ pub(crate) enum Kind {
     Http1 = 2,
     /// Neither of its ends has spoken yet.
     Undetected = 3,
+    /// It carries DNS, and has a server's end only once a query has needed one.
+    Dns = 4,
 }
 
 /// One socket.

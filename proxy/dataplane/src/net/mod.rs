@@ -10,6 +10,7 @@ pub(crate) mod error;
 pub(crate) mod frame;
 pub(crate) mod listener;
 pub(crate) mod options;
+mod record;
 pub(crate) mod relay;
 pub(crate) mod session;
 pub(crate) mod socket;

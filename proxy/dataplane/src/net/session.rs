@@ -19,14 +19,12 @@ use rhumb_policy::Identity;
 
 use super::{
     frame::{ControlFrame, FrameReader, HEAD_BYTES, data_frame},
+    record::RecordReader,
     stream::{Stream, StreamState},
 };
 
 /// The versions of the frames, the preferred first. Only that one can handshake again.
 pub(crate) const ALPN: [&[u8]; 2] = [b"rhumb/2", b"rhumb/1"];
-
-/// The length of a TLS record's header, which ends with the length of the rest.
-const RECORD_HEAD_BYTES: usize = 5;
 
 /// One side's part in each handshake of a connection.
 pub(crate) trait Authenticator {
@@ -54,6 +52,8 @@ pub(crate) struct Session {
     pub(crate) is_send_waiting: bool,
     /// Whether the connection is to stay paused.
     is_held: bool,
+    /// Whether another agent may have it by now, and so be sending what is unsent.
+    is_saved: bool,
     authenticator: Box<dyn Authenticator>,
     /// None between two sessions.
     rustls: Option<rustls::Connection>,
@@ -100,15 +100,6 @@ pub(crate) struct SavedSession {
     is_disconnected: bool,
 }
 
-/// Finds the ends of TLS records. rustls discards what it is given beyond a close_notify.
-#[derive(Default)]
-struct RecordReader {
-    head: [u8; RECORD_HEAD_BYTES],
-    head_length: usize,
-    /// What is left of the record, once its header is whole.
-    left: usize,
-}
-
 impl Session {
     /// Starts the first handshake.
     pub(crate) fn new(authenticator: Box<dyn Authenticator>) -> io::Result<Self> {
@@ -139,9 +130,10 @@ impl Session {
         Ok(session)
     }
 
-    /// None unless it [is paused](Self::is_paused).
-    pub(crate) fn save(&self) -> Option<SavedSession> {
+    /// None unless it [is paused](Self::is_paused). It then writes nothing until it is resumed.
+    pub(crate) fn save(&mut self) -> Option<SavedSession> {
         self.is_paused().then_some(())?;
+        self.is_saved = true;
         Some(SavedSession {
             peer: self.peer.as_ref()?.to_string(),
             expires_seconds: self.expires.duration_since(UNIX_EPOCH).ok()?.as_secs(),
@@ -178,6 +170,7 @@ impl Session {
 
     pub(crate) fn resume(&mut self) {
         self.is_held = false;
+        self.is_saved = false;
         if matches!(self.phase, Phase::Paused)
             && let Err(error) = self.start_handshake()
         {
@@ -198,8 +191,7 @@ impl Session {
     }
 
     pub(crate) fn wants_write(&self) -> bool {
-        // What is unsent may have been given to another agent to send.
-        if self.is_held && matches!(self.phase, Phase::Paused) {
+        if self.is_saved {
             return false;
         }
         !self.unsent.is_empty() || self.rustls.as_ref().is_some_and(|rustls| rustls.wants_write())
@@ -325,6 +317,7 @@ impl Session {
             can_renew: false,
             is_send_waiting: false,
             is_held: false,
+            is_saved: false,
             authenticator,
             rustls: None,
             frames: FrameReader::default(),
@@ -414,25 +407,4 @@ impl Session {
 /// The error of a connection that was not authenticated again in time.
 pub(crate) fn expired() -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, "a certificate of the connection has expired")
-}
-
-impl RecordReader {
-    /// How many of these bytes belong to the current record.
-    fn take(&mut self, wire: &[u8]) -> usize {
-        let of_head = wire.len().min(RECORD_HEAD_BYTES - self.head_length);
-        self.head[self.head_length..][..of_head].copy_from_slice(&wire[..of_head]);
-        self.head_length += of_head;
-        if self.head_length < RECORD_HEAD_BYTES {
-            return of_head;
-        }
-        if of_head > 0 {
-            self.left = usize::from(u16::from_be_bytes([self.head[3], self.head[4]]));
-        }
-        let of_rest = self.left.min(wire.len() - of_head);
-        self.left -= of_rest;
-        if self.left == 0 {
-            self.head_length = 0;
-        }
-        of_head + of_rest
-    }
 }

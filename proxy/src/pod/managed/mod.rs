@@ -3,6 +3,9 @@
 //! The reconciler calls `apply_inbound` and then `apply_outbound` in each pass. This module does the
 //! I/O, and the lifecycle makes the decisions.
 
+mod dns;
+mod leaving;
+
 use std::{
     net::IpAddr,
     path::{Path, PathBuf},
@@ -11,20 +14,21 @@ use std::{
 };
 
 use rhumb_capture::{
-    BASE_TABLE, BaseRules, DnsRules, LiveRules, LogRules, Netns, OwnNetwork, PodNetwork,
-    forget_closed, forget_reset, netlink,
+    BASE_TABLE, BaseRules, LogRules, Netns, OwnNetwork, PodNetwork, forget_closed, forget_reset,
+    netlink,
     nft::{Nftables, Ports},
-    refuses_lookups, route_to_loopback,
+    route_to_loopback,
 };
-use rhumb_dataplane::{DnsHandle, FlowObserver, HandoverKey, OutboundHandle, Workload};
+use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
 use rhumb_destination::{Inbound, Name};
 use rhumb_policy::{Identity, IpSet, MtlsMode};
 
+pub(crate) use self::leaving::DrainPlan;
 use super::{
     context::NodeContext,
     error::Error,
     flow_log::FlowLogState,
-    inbound::{InboundState, no_rules, plaintext_filters},
+    inbound::{InboundState, plaintext_filters},
     lifecycle::{Facts, Lifecycle},
     renewal::Renewal,
 };
@@ -36,15 +40,6 @@ pub(crate) enum EnrolmentMode {
     Enrolled,
     /// Its flows and lookups are reported, and none is changed.
     Observed,
-}
-
-/// What a stopping agent still does for its pods.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct DrainPlan {
-    /// The agent that open connections move to.
-    pub(crate) successor: Option<HandoverKey>,
-    pub(crate) accepts_mtls: bool,
-    pub(crate) captures_dns: bool,
 }
 
 pub(crate) struct ManagedPod {
@@ -140,24 +135,6 @@ impl ManagedPod {
         };
         pod.inspect_own_network(node);
         Ok(pod)
-    }
-
-    /// For an agent that has just started: captures lookups at once, without waiting for the pod's certificate.
-    /// That is safe only where an earlier agent has left rules for the aliases.
-    pub(crate) fn restore_dns(
-        &mut self,
-        plan: &PodPlan,
-        planner: &Planner<'_>,
-        node: &NodeContext,
-    ) -> Result<(), Error> {
-        let had_overlap_rule = refuses_lookups(&self.nftables) || !node.refuse_lookups;
-        if self.is_adopted && had_overlap_rule && plan.has_overlap_rule {
-            self.plan.sidecar = plan.sidecar;
-            self.capture_dns(node)?;
-            // An exclusion may have ended since, and a Service's name must not lead to an address that is still excluded.
-            self.apply_base(plan, planner, node)?;
-        }
-        Ok(())
     }
 
     /// Looks at what the pod has done to its own network. If that cannot be read, the last findings stand.
@@ -310,93 +287,7 @@ impl ManagedPod {
             self.capture_dns(node)?;
         }
         self.apply_base(plan, planner, node)?;
-        if captures_dns { Ok(()) } else { self.release_dns() }
-    }
-
-    /// Takes the pod out of the mesh: ends its exclusions, its DNS capture and its redirects.
-    ///
-    /// Conntrack and NAT stay on, for the connections that are open.
-    pub(crate) fn unenrol(
-        &mut self,
-        planner: &Planner<'_>,
-        node: &NodeContext,
-        now: Instant,
-    ) -> Result<(), Error> {
-        let last_alias_at = self.workload.last_alias_at.load_full();
-        self.lifecycle.leave(now, last_alias_at.map(|given| *given + node.alias_grace));
-        let mut restore = || {
-            self.nftables.apply(conntrack_only(node).table())?;
-            self.set_bypass(IpSet::default(), node)?;
-            self.release_dns()?;
-            self.reconcile_terminating(planner, node, now)
-        };
-        let restored = restore();
-        // Only now: idle listeners close soon after, and would refuse what was still redirected.
-        self.outbound.drain();
-        restored
-    }
-
-    /// For a pod that has left: keeps its Service aliases up to date while it may hold one, and accepts
-    /// mTLS until its callers know better.
-    pub(crate) fn reconcile_terminating(
-        &mut self,
-        planner: &Planner<'_>,
-        node: &NodeContext,
-        now: Instant,
-    ) -> Result<(), Error> {
-        self.lifecycle.advance(now, self.facts(planner));
-        if self.lifecycle.holds_aliases() {
-            self.nftables.apply(planner.live(&self.plan, self.live_id, &[], None).table())?;
-        } else {
-            self.remove_live_table()?;
-        }
-        // If the pod is enrolled again, its new `ManagedPod` is the one to log its flows.
-        self.apply_flow_log(&no_rules(), false, node);
-        let written = self.inbound.write_tables(&no_rules(), &mut self.nftables);
-        self.follow_mtls_state(written, node)
-    }
-
-    /// For a stopping agent: gives new connections to its successor or to kube-proxy, and has the open ones
-    /// move or end.
-    pub(crate) fn drain(&mut self, plan: DrainPlan) -> Result<(), Error> {
-        self.lifecycle.drain();
-        let mut result = Ok(());
-        // The redirects go first, since idle listeners close soon after they are told.
-        if self.lifecycle.is_draining() {
-            result = self.remove_live_table();
-        }
-        if !plan.accepts_mtls {
-            self.lifecycle.close();
-            result = result.and(self.inbound.stop_accepting(&mut self.nftables));
-        }
-        if !plan.captures_dns {
-            result = result.and(self.release_dns());
-        }
-        match plan.successor {
-            Some(successor) => self.outbound.hand_over(successor),
-            None => self.outbound.drain(),
-        }
-        self.inbound.set_successor(plan.successor);
-        self.inbound.set_phase(self.lifecycle.inbound_phase());
-        result
-    }
-
-    /// Captures no more lookups. Those under way are still answered.
-    fn release_dns(&mut self) -> Result<(), Error> {
-        if let Some(dns) = self.dns.take() {
-            self.nftables.remove(&dns.rules.name())?;
-        }
-        Ok(())
-    }
-
-    /// Whether the connections that it made have all ended.
-    pub(crate) fn outbound_drained(&self) -> bool {
-        self.outbound.is_drained()
-    }
-
-    /// Whether the connections that it made, and those that it accepted, have all ended.
-    pub(crate) fn all_drained(&self) -> bool {
-        self.outbound.is_drained() && self.inbound.is_drained()
+        if captures_dns { Ok(()) } else { self.release_dns(None) }
     }
 
     fn facts(&self, planner: &Planner<'_>) -> Facts {
@@ -459,19 +350,6 @@ impl ManagedPod {
         );
     }
 
-    fn capture_dns(&mut self, node: &NodeContext) -> Result<(), Error> {
-        let dns = match &self.dns {
-            Some(dns) => dns,
-            None => {
-                let serve = || node.workers.serve_dns(self.workload.clone(), self.observer.clone());
-                let dns = self.workload.netns.run_in(&node.host_netns, serve)?;
-                self.dns.insert(dns.map_err(Error::Dns)?)
-            }
-        };
-        let rules = DnsRules { sidecar: self.plan.sidecar, ..dns.rules.clone() };
-        Ok(self.nftables.apply_ruleset(self.network.dns(rules, node.rank))?)
-    }
-
     /// Records what a new base table bypasses, and forgets the closed connections to addresses that
     /// now lead to their other owner.
     fn set_bypass(&mut self, bypass: IpSet, node: &NodeContext) -> Result<(), Error> {
@@ -483,14 +361,6 @@ impl ManagedPod {
                 tracing::warn!(pod = %self.name(), %error, "cannot forget closed connections");
             }
             self.bypassed = bypass;
-        }
-        Ok(())
-    }
-
-    fn remove_live_table(&mut self) -> Result<(), Error> {
-        let name = LiveRules { id: self.live_id, ..LiveRules::default() }.name();
-        if self.nftables.manages(&name) {
-            self.nftables.remove(&name)?;
         }
         Ok(())
     }

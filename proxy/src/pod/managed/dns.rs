@@ -1,0 +1,53 @@
+//! Starts and ends the capture of a pod's lookups.
+
+use rhumb_capture::{DnsRules, refuses_lookups};
+use rhumb_dataplane::HandoverKey;
+
+use super::ManagedPod;
+use crate::{
+    plan::{Planner, PodPlan},
+    pod::{context::NodeContext, error::Error},
+};
+
+impl ManagedPod {
+    /// For an agent that has just started: captures lookups at once, without waiting for the pod's certificate.
+    /// That is safe only where an earlier agent has left rules for the aliases.
+    pub(crate) fn restore_dns(
+        &mut self,
+        plan: &PodPlan,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+    ) -> Result<(), Error> {
+        let had_overlap_rule = refuses_lookups(&self.nftables) || !node.refuse_lookups;
+        if self.is_adopted && had_overlap_rule && plan.has_overlap_rule {
+            self.plan.sidecar = plan.sidecar;
+            self.capture_dns(node)?;
+            // An exclusion may have ended since, and a Service's name must not lead to an address that is still excluded.
+            self.apply_base(plan, planner, node)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn capture_dns(&mut self, node: &NodeContext) -> Result<(), Error> {
+        let dns = match &self.dns {
+            Some(dns) => dns,
+            None => {
+                let serve = || node.workers.serve_dns(self.workload.clone(), self.observer.clone());
+                let dns = self.workload.netns.run_in(&node.host_netns, serve)?;
+                self.dns.insert(dns.map_err(Error::Dns)?)
+            }
+        };
+        let rules = DnsRules { sidecar: self.plan.sidecar, ..dns.rules.clone() };
+        Ok(self.nftables.apply_ruleset(self.network.dns(rules, node.rank))?)
+    }
+
+    /// Captures no more lookups. Those under way are still answered.
+    pub(super) fn release_dns(&mut self, successor: Option<HandoverKey>) -> Result<(), Error> {
+        let Some(dns) = self.dns.take() else { return Ok(()) };
+        self.nftables.remove(&dns.rules.name())?;
+        if let Some(successor) = successor {
+            dns.hand_over(successor);
+        }
+        Ok(())
+    }
+}
