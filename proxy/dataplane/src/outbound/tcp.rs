@@ -4,6 +4,7 @@
 
 use std::{
     convert::Infallible,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -134,8 +135,11 @@ pub(crate) async fn serve(
         FirstExchange { in_flight, probe: Some(probe), connected_at, servers_greet };
     let (mut up, mut down) = (HalfDuplex::new(unsent), HalfDuplex::new(Vec::new()));
     let observe = |event: RelayEvent<'_>| first_exchange.observe(event);
-    let relay = connection.relay((client, &mut up), (&server, &mut down), observe);
-    let result = following_options(connection, client, &server, relay).await;
+    let result = {
+        // Pinned here, since each function that took it by value would hold a copy, in every idle connection's task.
+        let relay = pin!(connection.relay((client, &mut up), (&server, &mut down), observe));
+        following_options(connection, client, &server, relay).await
+    };
     if result.as_ref().is_err_and(HandedOver::is) {
         first_exchange.handed_over();
     }
