@@ -19,6 +19,8 @@ use netlink_bindings::{
 
 use super::{request::Request, socket::Socket};
 
+/// `IPCTNL_MSG_CT_NEW`, which without `NLM_F_CREATE` changes an entry.
+const UPDATE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
 /// `IPCTNL_MSG_CT_GET`.
 const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 /// netlink-bindings has no operation for `IPCTNL_MSG_CT_DELETE`.
@@ -32,6 +34,8 @@ const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const TCP_CONNTRACK_CLOSE: u8 = 8;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
+/// Conntrack sets this on the side that first sends a FIN.
+const IP_CT_TCP_FLAG_CLOSE_INIT: u8 = 0x04;
 /// Conntrack sets this on a connection that it first saw in mid-stream.
 const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x08;
 
@@ -127,17 +131,30 @@ pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
 /// A connection as its client sees it, given how its server does. `socket` is one for netfilter.
 pub(crate) fn dialled(socket: &Socket, translated: Ends) -> io::Result<Ends> {
     let ends = |entry: &Vec<u8>| tcp_flow(OpGetDump::decode_reply(entry).1.get_tuple_orig().ok()?);
-    let entries = socket.call(&about(GET, translated)?)?;
+    let entries = socket.call(&about(GET, translated, |m| m)?)?;
     entries.first().and_then(ends).ok_or(io::ErrorKind::NotFound.into())
 }
 
-/// Deletes a connection's entry, given how its server sees it.
-pub(crate) fn forget(socket: &Socket, translated: Ends) -> io::Result<()> {
-    socket.call(&about(DELETE, translated)?).map(drop)
+/// Has conntrack start afresh when a new connection has the ports of this one, however this one ends. By itself it
+/// does that only after a FIN, or a reset from the client.
+pub(crate) fn prevent_reuse(socket: &Socket, translated: Ends) -> io::Result<()> {
+    let flag_and_mask = [IP_CT_TCP_FLAG_CLOSE_INIT; 2];
+    let update = about(UPDATE, translated, |m| {
+        m.nested(CTA_PROTOINFO, |m| {
+            m.nested(CTA_PROTOINFO_TCP, |m| {
+                m.bytes(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &flag_and_mask)
+            })
+        })
+    });
+    socket.call(&update?).map(drop)
 }
 
 /// An operation on the connection that its server sees so.
-fn about(operation: u16, Ends { client, server }: Ends) -> io::Result<Request> {
+fn about(
+    operation: u16,
+    Ends { client, server }: Ends,
+    attributes: impl FnOnce(&mut Request) -> &mut Request,
+) -> io::Result<Request> {
     let family = if client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
     let mut payload = Nfgenmsg { nfgen_family: family, ..Nfgenmsg::new() }.as_slice().to_vec();
     let addresses = PushConntrackAttrs::new(&mut payload).nested_tuple_reply().nested_tuple_ip();
@@ -155,7 +172,7 @@ fn about(operation: u16, Ends { client, server }: Ends) -> io::Result<Request> {
         .end_nested()
         .end_nested();
     let mut request = Request::default();
-    request.message(operation, 0, &payload, |m| m);
+    request.message(operation, 0, &payload, attributes);
     Ok(request)
 }
 

@@ -15,7 +15,7 @@ use netlink_bindings::{
 };
 
 use super::{
-    conntrack::{Ends, dialled, forget},
+    conntrack::{Ends, dialled, prevent_reuse},
     request::{Request, octets},
     socket::Socket,
 };
@@ -81,10 +81,10 @@ impl SocketInspector {
         Ok(dialled(&socket, Ends { client: peer, server: listener })?.client)
     }
 
-    /// Deletes conntrack's entry for the connection that was redirected to `listener`, which sees it as `peer`.
-    pub fn forget_redirected(&self, peer: SocketAddr, listener: SocketAddr) -> io::Result<()> {
+    /// Keeps a later connection from inheriting the redirect of the one that `listener` sees as `peer`.
+    pub fn prevent_reuse(&self, peer: SocketAddr, listener: SocketAddr) -> io::Result<()> {
         let socket = self.conntrack.lock().unwrap_or_else(PoisonError::into_inner);
-        forget(&socket, Ends { client: peer, server: listener })
+        prevent_reuse(&socket, Ends { client: peer, server: listener })
     }
 
     /// The options of the socket that is connected from `local` to `remote`.

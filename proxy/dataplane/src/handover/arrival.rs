@@ -131,10 +131,7 @@ impl Offer {
         self.received.inc();
         // Its conntrack entry names the previous agent's listener. After a reset, the client's next connection
         // from the same port would inherit the entry, and be refused.
-        let (client, workload) = (&self.arrival.client.0, self.workload);
-        if let Some((peer, local)) = client.tcp.peer_address().zip(client.tcp.local_address()) {
-            client.set_after_reset(Some(Box::new(move || workload.sockets.forget(peer, local))));
-        }
+        self.workload.sockets.prevent_reuse(&self.arrival.client.0);
         Ok(self.arrival)
     }
 }

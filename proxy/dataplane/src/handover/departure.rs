@@ -186,8 +186,6 @@ impl Departure {
         for (socket, end) in ends {
             let saved = socket.peer().map(|_| socket.save().ok_or(io::ErrorKind::ResourceBusy));
             moved.ends.push(End { session: saved.transpose()?, ..end });
-            // Dropping it will no longer end the connection.
-            socket.set_after_reset(None);
             sockets.push(socket.tcp.as_fd());
         }
         turn.channel.send(&moved, &sockets).await?;

@@ -115,10 +115,12 @@ impl AppSockets {
             .ok()
     }
 
-    /// Deletes conntrack's entry for a redirected connection, which the agent's socket knows by these addresses.
-    pub(crate) fn forget(&self, peer: SocketAddr, local: SocketAddr) {
-        // The entry expires by itself too.
-        let _ = self.inspector.forget_redirected(peer, local);
+    /// Keeps the next connection from the same port from being redirected to where `client` was.
+    pub(crate) fn prevent_reuse(&self, client: &Socket) {
+        if let Some((peer, local)) = client.tcp.peer_address().zip(client.tcp.local_address()) {
+            // A connection that was not redirected has no such entry, and needs nothing.
+            let _ = self.inspector.prevent_reuse(peer, local);
+        }
     }
 
     /// Only what is not the default. None if there is no such socket.

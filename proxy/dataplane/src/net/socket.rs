@@ -35,12 +35,7 @@ thread_local! {
 pub(crate) struct Socket {
     pub(crate) tcp: TcpSocket,
     mtls: Option<Box<Mtls>>,
-    /// It comes last, so that it is dropped once the reset has been sent.
-    after_reset: AfterReset,
 }
-
-#[derive(Default)]
-struct AfterReset(Cell<Option<Box<dyn FnOnce()>>>);
 
 struct Mtls {
     session: RefCell<Session>,
@@ -51,15 +46,11 @@ struct Mtls {
 
 impl Socket {
     pub(crate) fn new(socket: socket2::Socket) -> io::Result<Self> {
-        Ok(Self { tcp: TcpSocket::new(socket)?, mtls: None, after_reset: AfterReset::default() })
+        Ok(Self { tcp: TcpSocket::new(socket)?, mtls: None })
     }
 
     pub(crate) async fn connect(socket: socket2::Socket, to: SocketAddr) -> io::Result<Self> {
-        Ok(Self {
-            tcp: TcpSocket::connect(socket, to).await?,
-            mtls: None,
-            after_reset: AfterReset::default(),
-        })
+        Ok(Self { tcp: TcpSocket::connect(socket, to).await?, mtls: None })
     }
 
     /// Makes the first mTLS handshake.
@@ -307,15 +298,9 @@ impl Socket {
     /// Makes the coming close deliver what was written, and then the end of the stream.
     pub(crate) fn disarm_reset(&self) {
         let _ = self.tcp.get_ref().set_linger(None);
-        self.set_after_reset(None);
         if let Some(mtls) = &self.mtls {
             mtls.ends_on_drop.set(true);
         }
-    }
-
-    /// Sets what is done after dropping it has reset the connection.
-    pub(crate) fn set_after_reset(&self, action: Option<Box<dyn FnOnce()>>) {
-        self.after_reset.0.set(action);
     }
 
     fn with_session(mut self, session: Session) -> io::Result<Self> {
@@ -334,14 +319,6 @@ impl Drop for Socket {
     fn drop(&mut self) {
         if let Some(mtls) = self.mtls.take_if(|mtls| mtls.ends_on_drop.get()) {
             mtls.session.into_inner().close(&self.tcp);
-        }
-    }
-}
-
-impl Drop for AfterReset {
-    fn drop(&mut self) {
-        if let Some(action) = self.0.take() {
-            action();
         }
     }
 }
