@@ -37,7 +37,7 @@ case_opting_out() {
 
   k label namespace shop rhumb.dev/mesh- >/dev/null
   await is '20 null 0 1' shop_summary
-  await is 'rhumb_agent rhumb_node' tables_on node2
+  await is 'rhumb_agent rhumb_node rhumb_ready' tables_on node2
   is 'foo on-prem on-prem refused' cells shop/test
   k label namespace shop rhumb.dev/mesh=enabled >/dev/null
   await is enrolled status_of shop/test
