@@ -102,15 +102,16 @@ netns_of() {
 
 # Stops node1's agent, as a crash that lasts would, while a command runs.
 without_agent() {
-  local away='{key: kubernetes.io/hostname, operator: NotIn, values: [node1]}' affinity
+  local away='{key: kubernetes.io/hostname, operator: NotIn, values: [node1]}' affinity strategy
   local own=(-n rhumb-system -l app.kubernetes.io/component=agent --field-selector spec.nodeName=node1)
   affinity="{nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [{matchExpressions: [$away]}]}}}"
+  strategy=$(k get -n rhumb-system daemonset rhumb-agent -o 'jsonpath={.spec.updateStrategy}')
   k patch -n rhumb-system daemonset rhumb-agent -p "spec: {updateStrategy: {type: OnDelete, rollingUpdate: null}, template: {spec: {affinity: $affinity}}}" >/dev/null
   # It would wait half a minute for a replacement.
   k delete pod "${own[@]}" --grace-period 1 &>/dev/null
   await is '' k get pod "${own[@]}" -o name
   "$@"
-  k patch -n rhumb-system daemonset rhumb-agent --field-manager helm -p 'spec: {updateStrategy: {type: RollingUpdate}, template: {spec: {affinity: null}}}' >/dev/null
+  k patch -n rhumb-system daemonset rhumb-agent --field-manager helm -p "spec: {updateStrategy: $strategy, template: {spec: {affinity: null}}}" >/dev/null
   await is ready on node1 curl -s 127.0.0.1:9440/ready
 }
 
