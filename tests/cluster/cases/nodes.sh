@@ -43,6 +43,10 @@ case_startup_taint() {
   on control helm uninstall rhumb -n rhumb-system --ignore-not-found --wait >/dev/null
   k delete outboundpolicies --all >/dev/null
   k label namespace shop rhumb.dev/mesh=enabled --overwrite >/dev/null
+  # The reboot takes foo down, and kube-proxy refuses calls to the address of a Service that has no endpoint.
+  pod default/spare node1 | apply
+  ready default spare
+  k label pod -n default spare app=foo --overwrite >/dev/null
   k taint nodes --all "$STARTUP_TAINT:NoSchedule" >/dev/null
   # It says whom its first call has reached, at each start.
   echo '{apiVersion: v1, kind: Pod, metadata: {namespace: shop, name: eager}, spec: {nodeSelector: {kubernetes.io/hostname: node2},
