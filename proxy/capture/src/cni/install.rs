@@ -87,16 +87,15 @@ impl Installation {
     /// plugin then, and so holds back the node's labelled pods.
     pub fn keep_copy(&self, is_wanted: bool) -> io::Result<()> {
         let copy = self.configurations.join(COPY);
-        let original = self.files()?.into_iter().next().filter(|_| is_wanted);
+        let original = if is_wanted { self.files()?.into_iter().next() } else { None };
         let Some(original) = original else {
             return if copy.exists() { fs::remove_file(copy) } else { Ok(()) };
         };
         let contents = fs::read(&original)?;
         // It may have been rewritten since it was chained, and is then chained and copied at the next look.
         let is_chained = serde_json::from_slice::<Value>(&contents).is_ok_and(|list| {
-            let plugins = list["plugins"].as_array().into_iter().flatten();
-            plugins.into_iter().any(|plugin| plugin["type"] == PLUGIN)
-                == self.binaries.join(PLUGIN).exists()
+            let mut plugins = list["plugins"].as_array().into_iter().flatten();
+            plugins.any(|plugin| plugin["type"] == PLUGIN) == self.binaries.join(PLUGIN).exists()
         });
         if is_chained && fs::read(&copy).ok().as_ref() != Some(&contents) {
             replace(&copy, &*contents, fs::metadata(original)?.permissions().mode())?;
