@@ -48,7 +48,7 @@ pub use dns::{
     lookups::{DnsMetrics, DnsReporting},
     server::DnsHandle,
 };
-pub use handover::{arrival::Handover, key::HandoverKey};
+pub use handover::{key::HandoverKey, receiver::Handover};
 pub use identity::{
     credentials::{Credentials, TrustBundle},
     peers::{PeerMap, Peers},

@@ -30,8 +30,8 @@ use crate::{
         server::{DnsHandle, DnsServer},
     },
     handover::{
-        arrival::{Arrivals, Handover},
         key::{Direction, HandoverKey},
+        receiver::{Handover, HandoverListener},
         traffic,
     },
     http1::pool::Pool,
@@ -127,7 +127,7 @@ impl Workers {
             spawn(queue, &handle.accept_loops, async move || {
                 let name = workload.name.clone();
                 let pod = WorkerPod {
-                    departure: handover.departure(&workload, Direction::Outbound),
+                    handover_sender: handover.sender(&workload, Direction::Outbound),
                     workload,
                     picker,
                     budgets,
@@ -137,8 +137,9 @@ impl Workers {
                     drain: Drain::default(),
                 };
                 let run = async {
-                    let arrivals = Arrivals::new(moved, handover, Direction::Outbound)?;
-                    outbound::listener::run(pod, listeners, arrivals, phase).await
+                    let handover_listener =
+                        HandoverListener::new(moved, handover, Direction::Outbound)?;
+                    outbound::listener::run(pod, listeners, handover_listener, phase).await
                 };
                 log_failure(&name, run.await);
             })?;
@@ -170,10 +171,12 @@ impl Workers {
             let (handover, moved) = (self.context.handover.clone(), moved.clone());
             spawn(queue, &handle.accept_loops, async move || {
                 let name = workload.name.clone();
-                let departure = handover.departure(&workload, Direction::Inbound);
-                let proxy = InboundProxy::new(workload, config, table_writer, departure);
+                let handover_sender = handover.sender(&workload, Direction::Inbound);
+                let proxy = InboundProxy::new(workload, config, table_writer, handover_sender);
                 let run = async {
-                    proxy.run(listeners, Arrivals::new(moved, handover, Direction::Inbound)?).await
+                    proxy
+                        .run(listeners, HandoverListener::new(moved, handover, Direction::Inbound)?)
+                        .await
                 };
                 log_failure(&name, run.await);
             })?;
@@ -191,12 +194,13 @@ impl Workers {
         let (cluster, reporting) = (self.context.cluster.clone(), self.context.dns.clone());
         let handover = self.context.handover.clone();
         let moved = handover.listen(workload.netns.id(), Direction::Dns)?;
-        let departure = handover.departure(&workload, Direction::Dns);
+        let handover_sender = handover.sender(&workload, Direction::Dns);
         let in_flight = TaskTracker::new();
-        let lookups = Lookups { workload, observer, cluster, reporting, departure, in_flight };
+        let lookups =
+            Lookups { workload, observer, cluster, reporting, handover_sender, in_flight };
         spawn(self.any_queue(), &self.dns_servers, async move || {
-            match Arrivals::new(moved, handover, Direction::Dns) {
-                Ok(arrivals) => server.run(lookups, arrivals).await,
+            match HandoverListener::new(moved, handover, Direction::Dns) {
+                Ok(handover_listener) => server.run(lookups, handover_listener).await,
                 Err(error) => log_failure(&lookups.workload.name, Err(error)),
             }
         })?;

@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    cluster::ClusterState, handover::departure::Departure, sync::Subscriber,
+    cluster::ClusterState, handover::sender::HandoverSender, sync::Subscriber,
     telemetry::tap::observer::FlowObserver, workload::Workload,
 };
 
@@ -51,7 +51,7 @@ pub(crate) struct Lookups {
     pub(crate) observer: Arc<FlowObserver>,
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) reporting: DnsReporting,
-    pub(crate) departure: Departure,
+    pub(crate) handover_sender: HandoverSender,
     /// Has a token for each UDP lookup and each TCP connection that is being served.
     pub(crate) in_flight: TaskTracker,
 }

@@ -16,7 +16,7 @@ use super::{
     tcp, udp,
 };
 use crate::{
-    handover::{arrival::Arrivals, key::HandoverKey},
+    handover::{key::HandoverKey, receiver::HandoverListener},
     net::listener::{listen, loopbacks, set_transparent},
 };
 
@@ -57,15 +57,15 @@ impl DnsServer {
         Ok((Self { udp, tcp, stop: stopped }, DnsHandle { rules, stop }))
     }
 
-    pub(crate) async fn run(self, lookups: Lookups, arrivals: Arrivals) {
+    pub(crate) async fn run(self, lookups: Lookups, handover_listener: HandoverListener) {
         let lookups = Rc::new(lookups);
         let mut listeners = JoinSet::new();
         for listener in self.udp {
             listeners.spawn_local(listener.serve(lookups.clone()));
         }
-        listeners.spawn_local(tcp::serve(self.tcp, arrivals, lookups.clone()));
+        listeners.spawn_local(tcp::serve(self.tcp, handover_listener, lookups.clone()));
         tokio::select! {
-            successor = self.stop => lookups.departure.announce(successor.ok()),
+            successor = self.stop => lookups.handover_sender.announce(successor.ok()),
             Some(Ok(Err(error))) = listeners.join_next() => {
                 return tracing::error!(pod = %lookups.workload.name, %error, "cannot serve DNS");
             }

@@ -22,9 +22,9 @@ use tokio::{
 use super::lookups::{Lookups, MAX_OPEN_LOOKUPS};
 use crate::{
     handover::{
-        arrival::{Arrival, Arrivals, Offer},
-        departure::Turn,
         message::{End, Kind, Moved},
+        receiver::{HandoverListener, Offer, ReceivedConnection},
+        sender::Turn,
     },
     net::{
         listener::{accept, register_all},
@@ -60,13 +60,13 @@ struct Peer {
 
 pub(crate) async fn serve(
     listeners: Vec<socket2::Socket>,
-    arrivals: Arrivals,
+    handover_listener: HandoverListener,
     lookups: Rc<Lookups>,
 ) -> io::Result<()> {
     let listeners = register_all(listeners)?;
     let mut open = JoinSet::new();
     loop {
-        let takes_over = open.len() < MAX_OPEN_LOOKUPS && !lookups.departure.has_successor();
+        let takes_over = open.len() < MAX_OPEN_LOOKUPS && !lookups.handover_sender.has_successor();
         tokio::select! {
             Some(_) = open.join_next() => {}
             // What was dialled to the listener itself was not captured, and has no nameserver.
@@ -76,7 +76,7 @@ pub(crate) async fn serve(
                 let connection = Connection::new(lookups.clone(), nameserver, Peer::new(client, Vec::new()));
                 open.spawn_local(lookups.in_flight.track_future(connection.serve()));
             },
-            offer = arrivals.accept(&lookups.workload), if takes_over => {
+            offer = handover_listener.accept(&lookups.workload), if takes_over => {
                 open.spawn_local(lookups.in_flight.track_future(resume(lookups.clone(), offer)));
             }
         }
@@ -88,7 +88,8 @@ async fn resume(
     lookups: Rc<Lookups>,
     offer: impl Future<Output = io::Result<Offer>>,
 ) -> io::Result<()> {
-    let Arrival { dialled, client: (client, mut queries), server, .. } = offer.await?.confirm()?;
+    let ReceivedConnection { dialled, client: (client, mut queries), server, .. } =
+        offer.await?.confirm()?;
     let connection =
         Connection::new(lookups, dialled, Peer::new(client, queries.pending()?.into()));
     if let Some((server, mut replies)) = server {
@@ -172,7 +173,7 @@ impl Connection {
     /// Ends when there is a successor, at a moment when both directions can be dropped with nothing lost.
     async fn turn(&self, mut is_retry: bool) -> Box<Turn> {
         loop {
-            if let Ok(turn) = self.lookups.departure.turn([], is_retry).await {
+            if let Ok(turn) = self.lookups.handover_sender.turn([], is_retry).await {
                 while !(self.peers().all(|peer| peer.is_waiting.get())
                     && self.mapped.borrow().is_empty())
                 {
@@ -188,7 +189,7 @@ impl Connection {
         let end =
             |peer: &Peer| End { pending: peer.unread.borrow().clone().into(), ..End::default() };
         let ends = self.peers().map(|peer| (&peer.socket, end(peer))).collect();
-        self.lookups.departure.send(turn, Moved::new(Kind::Dns, self.nameserver), ends).await
+        self.lookups.handover_sender.send(turn, Moved::new(Kind::Dns, self.nameserver), ends).await
     }
 
     fn peers(&self) -> impl Iterator<Item = &Peer> {

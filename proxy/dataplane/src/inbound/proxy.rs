@@ -29,9 +29,9 @@ use super::{
 use crate::{
     clock::{Seconds, Time, now},
     handover::{
-        arrival::{Arrival, Arrivals, Offer},
-        departure::Departure,
         message::{Kind, Moved},
+        receiver::{HandoverListener, Offer, ReceivedConnection},
+        sender::HandoverSender,
     },
     identity::{
         handshake::{ConnectStatus, PodAuthenticator},
@@ -67,7 +67,7 @@ pub(crate) struct InboundProxy {
     workload: Arc<Workload>,
     config: Subscriber<InboundConfig>,
     table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
-    departure: Departure,
+    handover_sender: HandoverSender,
     /// A new config is applied to these from the accept loop, so that no connection has to watch for it.
     connections: RefCell<HashMap<task::Id, InboundConn>>,
     has_logged_table_error: Cell<bool>,
@@ -96,13 +96,13 @@ impl InboundProxy {
         workload: Arc<Workload>,
         config: Subscriber<InboundConfig>,
         table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
-        departure: Departure,
+        handover_sender: HandoverSender,
     ) -> Self {
         Self {
             workload,
             config,
             table_writer,
-            departure,
+            handover_sender,
             connections: RefCell::default(),
             has_logged_table_error: Cell::new(false),
             ports: Vec::new(),
@@ -113,7 +113,7 @@ impl InboundProxy {
     pub(crate) async fn run(
         mut self,
         listeners: Vec<socket2::Socket>,
-        arrivals: Arrivals,
+        handover_listener: HandoverListener,
     ) -> io::Result<()> {
         self.ports = listeners
             .iter()
@@ -134,7 +134,7 @@ impl InboundProxy {
                     proxy.connections.borrow_mut().insert(task.id(), InboundConn { task, admitted: None });
                     proxy.shed_handshakes(&mut pending_handshakes);
                 }
-                offer = arrivals.accept(&proxy.workload), if proxy.phase() < InboundPhase::Closing => {
+                offer = handover_listener.accept(&proxy.workload), if proxy.phase() < InboundPhase::Closing => {
                     let span = tracing::debug_span!("inbound", pod = %proxy.workload.name);
                     let task = spawn_in_span(&mut tasks, span, proxy.clone().resume(offer));
                     proxy.connections.borrow_mut().insert(task.id(), InboundConn { task, admitted: None });
@@ -162,8 +162,8 @@ impl InboundProxy {
     async fn resume(self: Rc<Self>, offer: impl Future<Output = io::Result<Offer>>) -> Option<()> {
         let _permit = self.workload.quota.permit(Limit::InboundConnections)?;
         let offer = offer.await.ok()?;
-        let Arrival { kind, dialled, target_port, client: (client, _), server, .. } =
-            &offer.arrival;
+        let ReceivedConnection { kind, dialled, target_port, client: (client, _), server, .. } =
+            &offer.connection;
         // A socket that has closed both ways has no peer, but the delivery has the same address.
         let source = client.tcp.peer_address().or(server.as_ref()?.0.tcp.local_address())?;
         let ports = [dialled.port(), *target_port];
@@ -171,7 +171,8 @@ impl InboundProxy {
         if *kind != Kind::Relay || client.peer().is_none() || is_refused {
             return None;
         }
-        let Arrival { dialled, client: (client, mut up), server, .. } = offer.confirm().ok()?;
+        let ReceivedConnection { dialled, client: (client, mut up), server, .. } =
+            offer.confirm().ok()?;
         let (client, (application, mut down)) = (Rc::new(client), server?);
         let admitted = Admitted { socket: Rc::downgrade(&client), source, ports };
         self.connections.borrow_mut().get_mut(&task::id())?.admitted = Some(admitted);
@@ -192,8 +193,13 @@ impl InboundProxy {
             Moved { target_port: target_port.into(), ..Moved::new(Kind::Relay, dialled) }
         };
         let ask_to_leave = || client.send_control(ControlFrame::Leaving, 0);
-        let relay =
-            self.departure.relay(describe, (client, up), (application, down), |_| {}, ask_to_leave);
+        let relay = self.handover_sender.relay(
+            describe,
+            (client, up),
+            (application, down),
+            |_| {},
+            ask_to_leave,
+        );
         let look_after = async {
             let ends = || Some((application.tcp.peer_address()?, application.tcp.local_address()?));
             follow_options(&self.workload.sockets, ends, client).await;
@@ -322,7 +328,7 @@ impl InboundProxy {
     }
 
     fn follow_config(&self) {
-        self.departure.announce(self.config.load().successor);
+        self.handover_sender.announce(self.config.load().successor);
         self.connections.borrow().values().for_each(|open| self.recheck(open));
     }
 

@@ -49,7 +49,7 @@ impl Connection {
     ) -> impl Future<Output = io::Result<()>> {
         let describe = || self.describe(Kind::Relay);
         let counted = self.pod.workload.long_lived.count(&self.dialled, LongLivedKind::Relay);
-        let relay = self.pod.departure.relay(describe, client, server, observe, || {});
+        let relay = self.pod.handover_sender.relay(describe, client, server, observe, || {});
         // An `async fn` would hold its arguments twice, in every idle connection's task.
         relay.inspect(move |_| drop(counted))
     }

@@ -14,8 +14,8 @@ use super::{
 use crate::{
     detect::{DetectedProtocol, is_http2_settings},
     handover::{
-        departure::HandedOver,
         message::{End, Kind},
+        sender::HandedOver,
     },
     net::{
         options::FirstSpeaker,
@@ -86,11 +86,11 @@ async fn has_server_spoken_first(
             biased;
             () = client.readable() => return spoke(false),
             () = server_speaks_first(server) => return spoke(true),
-            turn = pod.departure.turn([server], is_retry) => turn,
+            turn = pod.handover_sender.turn([server], is_retry) => turn,
         };
         let send = async {
             let ends = vec![(client, End::default()), (server, End::default())];
-            pod.departure.send(turn?, connection.describe(Kind::Undetected), ends).await
+            pod.handover_sender.send(turn?, connection.describe(Kind::Undetected), ends).await
         };
         if Box::pin(send).await.is_ok() {
             return Err(io::Error::other(HandedOver));

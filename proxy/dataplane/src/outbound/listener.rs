@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     clock::now,
-    handover::arrival::Arrivals,
+    handover::receiver::HandoverListener,
     net::listener::{DRAIN_GRACE, accept, register_all},
     span::spawn_in_span,
 };
@@ -27,7 +27,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) async fn run(
     pod: WorkerPod,
     listeners: Vec<socket2::Socket>,
-    arrivals: Arrivals,
+    handover_listener: HandoverListener,
     mut phase: watch::Receiver<OutboundPhase>,
 ) -> io::Result<()> {
     let (pod, listeners) = (Rc::new(pod), register_all(listeners)?);
@@ -44,7 +44,7 @@ pub(crate) async fn run(
                 let span = tracing::debug_span!("connection", pod = %pod.workload.name, %dialled);
                 spawn_in_span(&mut connections, span, serve(pod.clone(), client, dialled));
             }
-            offer = arrivals.accept(&pod.workload), if is_serving => {
+            offer = handover_listener.accept(&pod.workload), if is_serving => {
                 let span = tracing::debug_span!("connection", pod = %pod.workload.name);
                 spawn_in_span(&mut connections, span, resume(pod.clone(), offer));
             }

@@ -12,7 +12,7 @@ use crate::{
     balance::{endpoint::Endpoint, table::ServiceTable},
     clock::Time,
     cluster::ClusterState,
-    handover::{departure::Departure, key::HandoverKey},
+    handover::{key::HandoverKey, sender::HandoverSender},
     http1::pool::Pool,
     sync::Subscriber,
     workload::Workload,
@@ -27,7 +27,7 @@ pub(crate) struct WorkerPod {
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) drain: Drain,
-    pub(crate) departure: Departure,
+    pub(crate) handover_sender: HandoverSender,
 }
 
 /// What the control loop has asked to be done with a pod's open connections.
@@ -52,9 +52,9 @@ impl WorkerPod {
     pub(crate) fn enter(&self, phase: OutboundPhase) {
         match phase {
             OutboundPhase::Serving => {}
-            OutboundPhase::HandingOver(successor) => self.departure.announce(Some(successor)),
+            OutboundPhase::HandingOver(successor) => self.handover_sender.announce(Some(successor)),
             OutboundPhase::Draining => {
-                self.departure.announce(None);
+                self.handover_sender.announce(None);
                 self.drain.start();
             }
         }

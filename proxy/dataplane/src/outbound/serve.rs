@@ -26,8 +26,8 @@ use crate::{
     clock::{Time, now},
     detect::DetectedProtocol,
     handover::{
-        arrival::{Arrival, Offer},
         message::Kind,
+        receiver::{Offer, ReceivedConnection},
     },
     net::{relay::HalfDuplex, socket::Socket},
     quota::Limit,
@@ -51,17 +51,19 @@ pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAdd
 pub(crate) async fn resume(pod: Rc<WorkerPod>, offer: impl Future<Output = io::Result<Offer>>) {
     let Some(_permit) = pod.workload.quota.permit(Limit::Connections) else { return };
     let Ok(offer) = offer.await else { return };
-    let (dialled, has_server) = (offer.arrival.dialled, offer.arrival.server.is_some());
+    let (dialled, has_server) = (offer.connection.dialled, offer.connection.server.is_some());
     let route = match route(&pod, dialled) {
         Some(route) => route,
         // A connection to an endpoint outlasts its Service.
         None if has_server => direct(dialled, AppProtocol::Opaque),
         None => return,
     };
-    if let Some(endpoint) = offer.arrival.sticky_endpoint {
+    if let Some(endpoint) = offer.connection.sticky_endpoint {
         pod.picker.stick_to(&route.0, endpoint, now());
     }
-    let Ok(Arrival { kind, client: (client, up), server, .. }) = offer.confirm() else { return };
+    let Ok(ReceivedConnection { kind, client: (client, up), server, .. }) = offer.confirm() else {
+        return;
+    };
     let carry = async |connection: &Rc<Connection>, client| {
         Box::pin(proxy_moved(connection, kind, (client, up), server)).await
     };

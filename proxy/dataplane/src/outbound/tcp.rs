@@ -25,7 +25,7 @@ use crate::{
         outcome::{Outcome, is_failure_status},
     },
     clock::{Seconds, Time, now},
-    handover::departure::HandedOver,
+    handover::sender::HandedOver,
     net::{
         app_socket::{alongside, follow_options},
         error::ConnectError,

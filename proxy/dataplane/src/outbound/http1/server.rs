@@ -20,8 +20,8 @@ use crate::{
     balance::in_flight::InFlight,
     clock::now,
     handover::{
-        departure::{HandedOver, Turn},
         message::{End, Kind},
+        sender::{HandedOver, Turn},
     },
     http1::{body::Transfer, exchange::Client, head, head::Head},
     net::{relay::HalfDuplex, socket::Socket},
@@ -115,12 +115,12 @@ impl ClientSession<'_> {
                     }
                 }
                 self.idle_after.set((seen == 0).then_some(count));
-                let departure = &self.connection.pod.departure;
+                let handover_sender = &self.connection.pod.handover_sender;
                 let read = tokio::select! {
                     biased;
                     read = poll_fn(|cx| self.client.poll_append(cx, &mut inbox.bytes)) => read?,
                     server = self.last_server.spoke(), if seen == 0 => return Box::pin(self.follow(server)).await,
-                    turn = departure.turn([], false), if !self.has_tried_to_move.get() => {
+                    turn = handover_sender.turn([], false), if !self.has_tried_to_move.get() => {
                         upstream.take().inspect(|unused| unused.socket.disarm_reset());
                         Box::pin(self.hand_over(turn, &inbox.bytes)).await?;
                         continue;
@@ -144,10 +144,12 @@ impl ClientSession<'_> {
                 break;
             }
             // A busy client might never be idle for long enough to get its turn above.
-            let departure = &self.connection.pod.departure;
-            if departure.has_successor() && !self.has_tried_to_move.get() {
-                Box::pin(async { self.hand_over(departure.turn_now().await, &inbox.bytes).await })
-                    .await?;
+            let handover_sender = &self.connection.pod.handover_sender;
+            if handover_sender.has_successor() && !self.has_tried_to_move.get() {
+                Box::pin(async {
+                    self.hand_over(handover_sender.turn_now().await, &inbox.bytes).await
+                })
+                .await?;
             }
         }
         Ok(())
@@ -161,7 +163,7 @@ impl ClientSession<'_> {
         let end = End { pending: unsent.to_vec().into(), ..End::default() };
         let moved = self.connection.describe(Kind::Http1);
         if let Ok(turn) = turn
-            && pod.departure.send(turn, moved, vec![(self.client, end)]).await.is_ok()
+            && pod.handover_sender.send(turn, moved, vec![(self.client, end)]).await.is_ok()
         {
             return Err(io::Error::other(HandedOver));
         }
@@ -171,13 +173,13 @@ impl ClientSession<'_> {
 
     /// Lets a long request, such as a download or a watch, move to the next agent as it is.
     async fn pin_if_slow(&self) -> Infallible {
-        let departure = &self.connection.pod.departure;
-        departure.announced().await;
+        let handover_sender = &self.connection.pod.handover_sender;
+        handover_sender.announced().await;
         let is_due = async {
             // A request that ends from now on is the connection's last here, so these are all the same one.
             let mut busy_checks = 0u8;
             // A pinned connection cannot be drained, so the successor must be there to take it.
-            while busy_checks < PIN_CHECKS || departure.turn_now().await.is_err() {
+            while busy_checks < PIN_CHECKS || handover_sender.turn_now().await.is_err() {
                 tokio::time::sleep(PIN_CHECK_INTERVAL).await;
                 busy_checks = busy_checks.saturating_add(self.idle_after.get().is_none().into());
             }

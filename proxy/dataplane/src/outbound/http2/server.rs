@@ -108,7 +108,7 @@ async fn look_after(session: Rc<Session>, goaway: oneshot::Sender<GoAway>) {
             frame = session.keep_connected() => drop(goaway.send(frame)),
             () = session.connection.pod.drain.started() => drop(goaway),
             // h2 cannot export a connection's state, so it cannot move.
-            () = session.connection.pod.departure.announced() => drop(goaway),
+            () = session.connection.pod.handover_sender.announced() => drop(goaway),
         }
     };
     let pings = session.pool.client().answer_pings(async || session.pool.ping_servers().await);

@@ -48,7 +48,7 @@ thread_local! {
 }
 
 /// Moves one pod's connections in one direction, on one worker.
-pub(crate) struct Departure {
+pub(crate) struct HandoverSender {
     workload: Arc<Workload>,
     direction: Direction,
     /// The node's count of the connections that have moved.
@@ -82,7 +82,7 @@ impl HandedOver {
     }
 }
 
-impl Departure {
+impl HandoverSender {
     pub(crate) fn new(workload: Arc<Workload>, direction: Direction, sent: Counter) -> Self {
         Self { workload, direction, sent, successor: Cell::new(None), announced: Notify::new() }
     }

@@ -20,9 +20,9 @@ use tokio::{
 
 use super::{
     channel::Channel,
-    departure::Departure,
     key::{Direction, HandoverKey},
     message::{Kind, Moved},
+    sender::HandoverSender,
 };
 use crate::{
     identity::{handshake::PodAuthenticator, store::Side},
@@ -44,7 +44,7 @@ pub struct Handover {
 }
 
 /// One worker's way to take one pod's connections in one direction.
-pub(crate) struct Arrivals {
+pub(crate) struct HandoverListener {
     listener: AsyncFd<Arc<net::UnixListener>>,
     handover: Arc<Handover>,
     direction: Direction,
@@ -52,14 +52,14 @@ pub(crate) struct Arrivals {
 
 /// A connection that is offered. Its sockets are not to be used before [`Offer::confirm`] has succeeded.
 pub(crate) struct Offer {
-    pub(crate) arrival: Arrival,
+    pub(crate) connection: ReceivedConnection,
     channel: Channel,
     received: Counter,
     workload: Arc<Workload>,
 }
 
 /// A connection from the previous agent.
-pub(crate) struct Arrival {
+pub(crate) struct ReceivedConnection {
     pub(crate) kind: Kind,
     pub(crate) dialled: SocketAddr,
     pub(crate) target_port: u16,
@@ -77,8 +77,8 @@ impl Handover {
     }
 
     /// One worker's way to move one pod's connections in one direction.
-    pub(crate) fn departure(&self, workload: &Arc<Workload>, direction: Direction) -> Departure {
-        Departure::new(workload.clone(), direction, self.sent.clone())
+    pub(crate) fn sender(&self, workload: &Arc<Workload>, direction: Direction) -> HandoverSender {
+        HandoverSender::new(workload.clone(), direction, self.sent.clone())
     }
 
     /// Listens in the calling thread's network namespace, whose id is `netns`.
@@ -99,7 +99,7 @@ impl Handover {
     }
 }
 
-impl Arrivals {
+impl HandoverListener {
     /// Registers the listener with the calling worker's runtime.
     pub(crate) fn new(
         listener: Arc<net::UnixListener>,
@@ -126,13 +126,13 @@ impl Arrivals {
 
 impl Offer {
     /// Takes the connection, unless the other agent has stopped waiting.
-    pub(crate) fn confirm(self) -> io::Result<Arrival> {
+    pub(crate) fn confirm(self) -> io::Result<ReceivedConnection> {
         self.channel.confirm()?;
         self.received.inc();
         // Its conntrack entry names the previous agent's listener. After a reset, the client's next connection
         // from the same port would inherit the entry, and be refused.
-        self.workload.sockets.prevent_reuse(&self.arrival.client.0);
-        Ok(self.arrival)
+        self.workload.sockets.prevent_reuse(&self.connection.client.0);
+        Ok(self.connection)
     }
 }
 
@@ -163,7 +163,7 @@ async fn read_offer(
         }
         io::Result::Ok((socket, HalfDuplex::resumed(end.pending, end.has_ended)))
     });
-    let arrival = Arrival {
+    let connection = ReceivedConnection {
         kind: Kind::try_from(kind).map_err(io::Error::other)?,
         dialled: dialled.parse().map_err(io::Error::other)?,
         target_port: target_port.try_into().map_err(io::Error::other)?,
@@ -171,5 +171,5 @@ async fn read_offer(
         client: ends.next().ok_or(io::ErrorKind::InvalidData)??,
         server: ends.next().transpose()?,
     };
-    Ok(Offer { arrival, channel, received: handover.received.clone(), workload })
+    Ok(Offer { connection, channel, received: handover.received.clone(), workload })
 }
