@@ -36,10 +36,10 @@ pub use rhumb_destination_core::{
     Backend, Change, Class, Collision, Config, Decision, DenyReason, Disposition, DnsRewrite,
     EndpointSlice, EnrolmentStatus, ExplainError, ExplainTarget, Explanation, HandledBy, Hints,
     Inbound, Key, Kind, Membership, Name, Namespace, Node, Object, OutboundPolicy, Overrides,
-    PlaintextRule, Pod, PodDetails, Problem, Protocol, QueryAction, Reason, ResolvConf, Resolver,
-    Rewritten, Rule, Service, ServiceCidr, ServicePort, Settings, SliceEndpoint, SlicePort,
-    Snapshot, Source, Target, Topology, Trust, Uid, UnknownPod, Verdict, classify, explain,
-    failure,
+    PlaintextRule, Pod, PodDetails, PodPolicy, PolicySet, Problem, Protocol, QueryAction, Reason,
+    ResolvConf, Resolver, Rewritten, Rule, Service, ServiceCidr, ServicePort, Settings,
+    SliceEndpoint, SlicePort, Snapshot, Source, Target, Topology, Trust, Uid, UnknownPod, Verdict,
+    classify, explain, failure,
 };
 pub use shared::SharedSnapshot;
 pub use signer::{Chain, SignError, Signer};

@@ -3,15 +3,19 @@
 //! Exclusions and masquerade are worked out as an [`IpSet`], which then becomes a set in nftables.
 
 use std::{
+    cmp::Ordering,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     ops::RangeInclusive,
+    sync::Arc,
 };
 
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
 /// A set of addresses, held as sorted ranges that neither overlap nor touch.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct IpSet(Vec<(IpAddr, IpAddr)>);
+///
+/// A clone shares the ranges, and is compared or intersected with its original in constant time.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct IpSet(Arc<Vec<(IpAddr, IpAddr)>>);
 
 impl IpSet {
     /// Whether the set has no address.
@@ -46,18 +50,25 @@ impl IpSet {
 
     /// The addresses in either set.
     pub fn union(&self, other: &Self) -> Self {
-        Self::normalised([self.0.as_slice(), &other.0].concat())
+        Self::union_of([self.clone(), other.clone()])
+    }
+
+    /// The addresses in any of the sets. It sorts once, where a chain of unions would sort for each.
+    pub fn union_of(sets: impl IntoIterator<Item = Self>) -> Self {
+        let mut ranges = Vec::new();
+        sets.into_iter().for_each(|set| ranges.extend_from_slice(&set.0));
+        Self::normalised(ranges)
     }
 
     /// The addresses in both sets.
     pub fn intersection(&self, other: &Self) -> Self {
-        self.without(&self.without(other))
+        if self == other { self.clone() } else { self.without(&self.without(other)) }
     }
 
     /// The addresses of this set that `other` lacks.
     pub fn without(&self, other: &Self) -> Self {
         let mut kept = Vec::new();
-        for &(first, last) in &self.0 {
+        for &(first, last) in self.0.iter() {
             let mut rest = Some(first);
             let from = other.0.partition_point(|(_, end)| *end < first);
             for &(start, end) in other.0[from..].iter().take_while(|(start, _)| *start <= last) {
@@ -66,7 +77,7 @@ impl IpSet {
             }
             kept.extend(rest.filter(|from| *from <= last).map(|from| (from, last)));
         }
-        Self(kept)
+        Self(kept.into())
     }
 
     fn normalised(mut ranges: Vec<(IpAddr, IpAddr)>) -> Self {
@@ -78,7 +89,19 @@ impl IpSet {
             }
             joins
         });
-        Self(ranges)
+        Self(ranges.into())
+    }
+}
+
+impl Ord for IpSet {
+    fn cmp(&self, other: &Self) -> Ordering {
+        if Arc::ptr_eq(&self.0, &other.0) { Ordering::Equal } else { self.0.cmp(&other.0) }
+    }
+}
+
+impl PartialOrd for IpSet {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

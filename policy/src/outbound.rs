@@ -71,7 +71,7 @@ impl OutboundSpec {
 
     /// Every address that the policy excludes.
     pub fn excluded(&self) -> IpSet {
-        self.exclude.iter().fold(IpSet::default(), |all, one| all.union(&one.addresses()))
+        IpSet::union_of(self.exclude.iter().map(Exclusion::addresses))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{cidr::lookalike, error::FieldError};
 pub type Labels = BTreeMap<SmolStr, SmolStr>;
 
 /// A label selector. An empty one matches everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Selector {
     /// Labels that must all be present, with these values.
@@ -24,7 +24,7 @@ pub struct Selector {
 }
 
 /// One requirement on one label.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a map with key, operator and values")]
 pub struct Requirement {
     /// The label's key.
@@ -37,7 +37,7 @@ pub struct Requirement {
 }
 
 /// How a label relates to a requirement's values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[allow(missing_docs, reason = "Kubernetes defines them")]
 pub enum Operator {
     In,

@@ -18,7 +18,11 @@ use rhumb_destination::{
 
 use crate::{
     metrics::Metrics,
-    plan::{Planner, ServicePorts},
+    plan::{
+        Planner,
+        ports::{ServicePorts, SetEdit},
+    },
+    policies::PolicyCache,
 };
 
 pub(crate) struct ClusterCache {
@@ -26,16 +30,19 @@ pub(crate) struct ClusterCache {
     pub(crate) state: ClusterState,
     published: Publisher<ClusterState>,
     ports: ServicePorts,
+    policies: PolicyCache,
     node: String,
+    /// The pods that are this node's whatever the snapshot says.
+    named: BTreeSet<Name>,
     /// The pods on this node.
     local: BTreeSet<Name>,
     services: Arc<ServiceTable>,
     pub(crate) peers: Arc<Peers>,
     /// The pods that are announced as accepting mTLS.
     announced: PeerMap,
-    /// The endpoints outside the pod network, by EndpointSlice, with its Service. If a Service
-    /// is given the address of one, that one is left to kube-proxy.
-    outside_endpoints: BTreeMap<Name, (Name, Vec<IpAddr>)>,
+    /// The Service of each endpoint outside the pod network, by its address and EndpointSlice. If another
+    /// Service is given that address, this one is left to kube-proxy.
+    outside_endpoints: BTreeMap<(IpAddr, Name), Name>,
     /// What has been logged, so that each thing is said once.
     warnings: BTreeSet<String>,
 }
@@ -48,24 +55,28 @@ struct Touched {
     services: BTreeSet<Name>,
     /// Namespaces where an annotation may have changed what a port speaks.
     namespaces: BTreeSet<String>,
+    /// Namespaces whose mTLS mode may have changed.
+    modes_in: BTreeSet<String>,
     /// The addresses of pods, which may have started or stopped accepting mTLS.
     peers: BTreeSet<IpAddr>,
     /// Whether the mTLS mode of any number of pods may have changed.
     modes: bool,
     /// Whether the policy in force has to be worked out again.
     config: bool,
-    /// Whether kernel rules may have to change.
+    /// Whether any table may have to change. The shared sets are edited without that.
     rules: bool,
 }
 
 impl ClusterCache {
-    pub(crate) fn new(node: &str, services: Arc<ServiceTable>) -> Self {
+    pub(crate) fn new(node: &str, named: BTreeSet<Name>, services: Arc<ServiceTable>) -> Self {
         Self {
             state: ClusterState::default(),
             published: Publisher::default(),
             announced: PeerMap::default(),
             ports: ServicePorts::default(),
+            policies: PolicyCache::default(),
             node: node.into(),
+            named,
             local: BTreeSet::new(),
             services,
             peers: Arc::default(),
@@ -88,25 +99,25 @@ impl ClusterCache {
     }
 
     pub(crate) fn planner(&self) -> Planner<'_> {
-        Planner { snapshot: &self.state.snapshot, config: &self.state.config, ports: &self.ports }
+        let ClusterState { snapshot, config, policies } = &self.state;
+        Planner { snapshot, config, ports: &self.ports, policies }
     }
 
-    /// Applies changes and publishes the result to the workers. Returns whether kernel rules may have
-    /// to follow. `is_local` names the pods that are this node's whatever the snapshot says.
-    pub(crate) fn apply(
-        &mut self,
-        settings: &Settings,
-        changes: Vec<Change>,
-        is_local: impl Fn(&Name) -> bool,
-    ) -> bool {
+    /// The edits that the shared sets need for the changes since the last call.
+    pub(crate) fn take_set_edits(&mut self) -> Vec<SetEdit> {
+        self.ports.take_edits()
+    }
+
+    /// Applies changes and publishes the result to the workers. Returns whether any table may have to follow.
+    pub(crate) fn apply(&mut self, settings: &Settings, changes: Vec<Change>) -> bool {
         let config = *settings != self.state.config.settings;
         let mut touched = Touched { config, modes: config, ..Touched::default() };
-        let old_zone = self.zone();
+        let (old_zone, lacked_slices) = (self.zone(), self.state.snapshot.missing_slices());
         let mut old_services = Vec::new();
         let mut new_slices = BTreeMap::new();
         for change in changes {
             if let Change::Put(new) = &change {
-                self.note(new, &mut touched, &is_local);
+                self.note(new, &mut touched);
             }
             let new =
                 if let Change::Put(Object::Pod(pod)) = &change { Some(pod.clone()) } else { None };
@@ -116,14 +127,16 @@ impl ClusterCache {
                 None
             };
             if let Some(old) = self.state.snapshot.apply(change) {
-                self.note(&old, &mut touched, &is_local);
+                self.note(&old, &mut touched);
                 match old {
                     Object::Service(service) => old_services.push(service),
                     Object::Pod(pod) => {
                         self.local.remove(&pod.name);
                     }
                     Object::Slice(slice) => {
-                        self.outside_endpoints.remove(&slice.name);
+                        for endpoint in &slice.endpoints {
+                            self.outside_endpoints.remove(&(endpoint.address, slice.name.clone()));
+                        }
                         new_slices.remove(&slice.name);
                     }
                     _ => {}
@@ -136,20 +149,23 @@ impl ClusterCache {
             self.state.config = Config::resolve(settings, &self.state.snapshot).into();
             self.services.set_aliases(&self.state.config.aliases);
         }
-        if !touched.namespaces.is_empty() {
-            let names = self.state.snapshot.services().map(|service| &service.name);
-            touched.services.extend(
-                names.filter(|name| touched.namespaces.contains(name.namespace())).cloned(),
-            );
+        if touched.config || touched.rules {
+            let ClusterState { snapshot, config, policies } = &mut self.state;
+            *policies =
+                self.policies.refresh(config, snapshot, self.local.union(&self.named)).into();
+        }
+        for namespace in &touched.namespaces {
+            let services = self.state.snapshot.services_of(namespace);
+            touched.services.extend(services.map(|service| service.name.clone()));
         }
         // Only now is the Service range known.
         for slice in new_slices.values() {
             self.note_outside_endpoints(slice);
         }
-        for (service, addresses) in self.outside_endpoints.values() {
-            if addresses.iter().any(|address| touched.cluster_ips.contains(address)) {
-                touched.services.insert(service.clone());
-            }
+        for &address in &touched.cluster_ips {
+            let from = self.outside_endpoints.range((address, Name::default())..);
+            let slices = from.take_while(|((other, _), _)| *other == address);
+            touched.services.extend(slices.map(|(_, service)| service.clone()));
         }
         // Topology hints depend on the zone, so a new zone can change any Service's endpoints.
         let changed_services: Vec<_> = match self.zone() == old_zone {
@@ -167,10 +183,13 @@ impl ClusterCache {
         old_services.iter().for_each(|old| self.remove_balancers(old));
         for address in touched.cluster_ips {
             self.put_balancers(address);
-            touched.rules |= self.ports.refresh(&self.state.snapshot, address, &self.node);
+            let changed = self.ports.refresh(&self.state.snapshot, address, &self.node);
+            touched.rules |= changed.base
+                || (changed.any && self.policies.excludes(address))
+                || (changed.empty && self.policies.has_cloak());
         }
         self.published.publish(self.state.clone());
-        touched.rules || touched.config
+        touched.rules || touched.config || self.state.snapshot.missing_slices() != lacked_slices
     }
 
     fn note_outside_endpoints(&mut self, slice: &EndpointSlice) {
@@ -180,32 +199,34 @@ impl ClusterCache {
             endpoint.uid == Uid::from("")
                 || ranges.iter().any(|range| range.contains(&endpoint.address))
         });
-        let addresses: Vec<_> = outside.map(|endpoint| endpoint.address).collect();
-        if !addresses.is_empty() {
-            self.outside_endpoints.insert(slice.name.clone(), (slice.service.clone(), addresses));
+        for endpoint in outside {
+            self.outside_endpoints
+                .insert((endpoint.address, slice.name.clone()), slice.service.clone());
         }
     }
 
     fn refresh_peers(&mut self, touched: &mut Touched) {
-        let ClusterState { snapshot, config } = &self.state;
+        let ClusterState { snapshot, config, .. } = &self.state;
         if touched.modes {
             touched.peers.extend(self.announced.keys());
             touched.peers.extend(snapshot.mtls_peers(&config.settings).map(|(address, _)| address));
         }
+        let pods = touched.modes_in.iter().flat_map(|namespace| snapshot.pods_of(namespace));
+        touched.peers.extend(pods.flat_map(|pod| &pod.addresses));
         for &address in &touched.peers {
             let identity = snapshot.mtls_identity_at(&config.settings, address);
             match identity {
                 Some(identity) => self.announced.insert(address, identity.clone()),
                 None => self.announced.remove(&address),
             };
-            touched.rules |= self.ports.set_peer(address, identity.is_some());
+            self.ports.set_peer(address, identity.is_some());
         }
         self.peers.set_announced(self.announced.clone());
     }
 
-    /// Logs what is newly wrong or shadowed, and sets the gauges.
+    /// Logs what is newly wrong or shadowed, and counts the shadowed Services.
     pub(crate) fn report(&mut self, more: impl Iterator<Item = String>, metrics: &Metrics) {
-        let ClusterState { snapshot, config } = &self.state;
+        let ClusterState { snapshot, config, .. } = &self.state;
         let mut warnings: BTreeSet<_> =
             config.problems.iter().map(ToString::to_string).chain(more).collect();
         warnings.extend(snapshot.missing_slices().map(String::from));
@@ -234,7 +255,6 @@ impl ClusterCache {
                 warnings.insert(format!("pod {name} has {address}, inside the Service range {range}; overlapping pod ranges are not supported"));
             }
         }
-        metrics.services.set(snapshot.services().len() as i64);
         metrics.shadowed_services.set(shadowed.len() as i64);
         warnings.difference(&self.warnings).for_each(|warning| tracing::warn!("{warning}"));
         self.warnings = warnings;
@@ -245,17 +265,12 @@ impl ClusterCache {
     }
 
     /// Records what depends on an object. It is called for both the old and the new version.
-    fn note(&self, object: &Object, touched: &mut Touched, is_local: impl Fn(&Name) -> bool) {
+    fn note(&self, object: &Object, touched: &mut Touched) {
         let in_service_range =
             |a: &IpAddr| self.state.config.service_ranges.iter().any(|range| range.contains(a));
-        let prefixes = &self.state.config.settings.alias_prefixes;
-        let clashes =
-            |a: &IpAddr| prefixes.external.iter().chain(&prefixes.service).any(|p| p.contains(a));
+        touched.config |= self.state.config.depends_on(object);
         match object {
-            Object::Service(service) => {
-                touched.cluster_ips.extend(&service.cluster_ips);
-                touched.config |= service.cluster_ips.iter().any(clashes);
-            }
+            Object::Service(service) => touched.cluster_ips.extend(&service.cluster_ips),
             Object::Slice(slice) => {
                 touched.services.insert(slice.service.clone());
             }
@@ -268,20 +283,25 @@ impl ClusterCache {
                 if pod.annotations.opaque_ports.is_some() {
                     touched.namespaces.insert(pod.name.namespace().into());
                 }
-                touched.config |= pod.addresses.iter().any(clashes);
-                touched.rules |= is_local(&pod.name)
+                touched.rules |= self.named.contains(&pod.name)
                     || pod.node == self.node
                     || pod.addresses.iter().any(in_service_range);
             }
             Object::Namespace(namespace) => {
                 touched.rules = true;
-                touched.modes |= namespace.annotations.mtls.is_some();
+                if namespace.annotations.mtls.is_some() {
+                    touched.modes_in.insert(namespace.name.to_string());
+                }
                 if namespace.annotations.opaque_ports.is_some() {
                     touched.namespaces.insert(namespace.name.to_string());
                 }
             }
-            Object::Authorization(_) => touched.rules = true,
-            Object::Node(_) | Object::ServiceCidr(_) | Object::Policy(_) => touched.config = true,
+            Object::Authorization(policy) => {
+                let mut pods = self.local.iter().chain(&self.named);
+                touched.rules |= pods.any(|pod| pod.namespace() == policy.name.namespace());
+            }
+            Object::Node(node) => touched.rules |= node.name.as_str() == self.node,
+            Object::ServiceCidr(_) | Object::Policy(_) => {}
         }
     }
 

@@ -4,7 +4,7 @@
 //! Event on its Service.
 
 use rhumb_dataplane::ClusterState;
-use rhumb_destination::{Collision, DnsRewrite};
+use rhumb_destination::{Collision, DnsRewrite, Snapshot};
 
 use crate::reconcile::pods::PodSet;
 
@@ -57,6 +57,11 @@ impl Collisions {
         if pods.enrolled().next().is_some() {
             self.0.retain(|collision| is_current(collision, cluster, pods));
         }
+    }
+
+    /// Whether the Service of any collision no longer has its address.
+    pub(crate) fn has_lost_service(&self, snapshot: &Snapshot) -> bool {
+        self.0.iter().any(|collision| snapshot.service_at(collision.address).is_none())
     }
 
     fn has_room_for(&self, collision: &Collision) -> bool {

@@ -27,6 +27,7 @@ mod metrics;
 mod options;
 mod plan;
 mod pod;
+mod policies;
 mod progress;
 mod reconcile;
 mod shutdown;

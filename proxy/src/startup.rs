@@ -19,7 +19,7 @@ use crate::{
     discovery::PodDiscovery,
     metrics::Metrics,
     options::{Error, ExtraOptions, Options},
-    pod::{context::NodeContext, delivery},
+    pod::{context::NodeContext, delivery, shared_sets::SharedSets},
     progress::Progress,
     reconcile::reconciler::Reconciler,
     watchdog::Watchdog,
@@ -45,7 +45,8 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
     let leader_lock = leader_lock.with_key(&handover.key.to_hex());
     let host_netns = Arc::new(Netns::current()?);
     let services = Arc::<ServiceTable>::default();
-    let cache = ClusterCache::new(&options.node, services.clone());
+    let cache =
+        ClusterCache::new(&options.node, options.pods.keys().cloned().collect(), services.clone());
     let taps = Arc::<Taps>::default();
     let (findings, finding_sender) = FindingLog::new();
     let metrics = Metrics::default();
@@ -97,6 +98,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         certificate_changed: Arc::default(),
         refuse_lookups: options.refuse_lookups,
         dns_relays: DnsRelays::new(),
+        shared_sets: SharedSets::open(),
         rank: 0,
         alias_grace: options.alias_grace,
     };

@@ -57,6 +57,7 @@ impl StatusView<'_> {
         let Self { metrics, reconciler, .. } = self;
         let count =
             |mode| reconciler.pods.reached.values().filter(|of| **of == mode).count() as i64;
+        metrics.services.set(self.cache.state.snapshot.services().len() as i64);
         metrics.pods_enrolled.set(count(EnrolmentMode::Enrolled));
         metrics.pods_observed.set(count(EnrolmentMode::Observed));
         metrics.pods_failed.set(self.failed_pods().count() as i64);
@@ -104,8 +105,12 @@ impl StatusView<'_> {
         let reconciler = self.reconciler;
         !reconciler.context.dns_relays.is_empty()
             && reconciler.error_of(&pod.name).is_none()
-            && pod.applied_exclusions()
-                != self.cache.state.resolver(Some(&pod.name)).exclusions().as_deref()
+            && self
+                .cache
+                .state
+                .policies
+                .get(&pod.name)
+                .is_some_and(|policy| pod.applied_exclusions() != policy.digest.as_deref())
     }
 
     /// The answer to `explain`'s question about a pod. None before the first snapshot.
@@ -129,7 +134,7 @@ impl StatusView<'_> {
         findings_left_out: u64,
         now: Instant,
     ) -> Status {
-        let cluster @ ClusterState { snapshot, config } = &self.cache.state;
+        let cluster @ ClusterState { snapshot, config, .. } = &self.cache.state;
         let pods = &self.reconciler.pods;
         let local = self.cache.local_pods().map(|pod| &pod.name);
         let names: BTreeSet<_> = local
@@ -152,7 +157,7 @@ impl StatusView<'_> {
             disabled: config.settings.disabled,
             services: snapshot.services().len(),
             policies: policies.collect(),
-            problems: problems.chain(rejected).chain(self.reconciler.warning()).collect(),
+            problems: problems.chain(rejected).chain(self.reconciler.warnings()).collect(),
             repairs: self.metrics.repairs.get(),
             decides_sources: config.settings.masquerade.is_some()
                 || config.settings.keep_pod_address

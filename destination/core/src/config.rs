@@ -6,12 +6,13 @@
 use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
-use rhumb_policy::{Cidr, IpSet, Labels, OutboundSpec};
+use rhumb_policy::{Cidr, Labels, OutboundSpec};
 
 use crate::{
     alias::{AliasError, AliasRange, overlap},
+    coverage::Coverage,
     name::Name,
-    object::{HandledBy, OutboundPolicy, Service},
+    object::{HandledBy, Object, OutboundPolicy, Service},
     settings::Settings,
     snapshot::Snapshot,
 };
@@ -78,8 +79,11 @@ impl Config {
             ..OutboundSpec::default()
         };
         let flags = Arc::new(OutboundPolicy { name: Name::default(), spec });
+        let mut coverage = Coverage::new(&config.service_ranges);
         for policy in [&flags].into_iter().chain(snapshot.policies()) {
-            match config.range_completed_by(policy) {
+            let may_shadow_all = settings.shadow_all_services || policy.spec.shadow_all_services;
+            let completed = if may_shadow_all { None } else { coverage.add(&policy.spec).err() };
+            match completed {
                 Some(range) => {
                     config.problems.push(Problem::ShadowsAll { policy: policy.clone(), range })
                 }
@@ -97,6 +101,25 @@ impl Config {
         config
     }
 
+    /// Whether the coming or going of this object can change what [`Self::resolve`] gives.
+    pub fn depends_on(&self, object: &Object) -> bool {
+        let prefixes = &self.settings.alias_prefixes;
+        let clashes = |net: IpNet| {
+            let all = self.service_ranges.iter().filter_map(|range| prefixes.of_family(*range));
+            all.flatten().any(|prefix| overlap(prefix, net))
+        };
+        let any_clashes = |addresses: &[IpAddr]| addresses.iter().any(|&one| clashes(one.into()));
+        match object {
+            Object::ServiceCidr(_) | Object::Policy(_) => true,
+            Object::Service(service) => any_clashes(&service.cluster_ips),
+            Object::Pod(pod) => any_clashes(&pod.addresses),
+            Object::Node(node) => {
+                any_clashes(&node.addresses) || node.pod_cidrs.iter().any(|cidr| clashes(**cidr))
+            }
+            Object::Slice(_) | Object::Namespace(_) | Object::Authorization(_) => false,
+        }
+    }
+
     /// The policies that apply to a pod. With no pod, those that apply to all.
     pub fn policies_for<'a>(
         &'a self,
@@ -106,10 +129,11 @@ impl Config {
         fn label<'a>(labels: Option<&'a Labels>, key: &str) -> Option<&'a str> {
             labels?.get(key).map(|value| value.as_str())
         }
+        let pod_labels = pod.and_then(|pod| Some(&snapshot.pod(pod)?.labels));
+        let namespace_labels =
+            pod.and_then(|pod| Some(&snapshot.namespace(pod.namespace())?.labels));
         self.policies.iter().filter(move |policy| {
             let Some(pod) = pod else { return policy.spec.selects_all() };
-            let pod_labels = snapshot.pod(pod).map(|pod| &pod.labels);
-            let namespace_labels = snapshot.namespace(pod.namespace()).map(|ns| &ns.labels);
             policy.spec.pod_selector.matches(|key| label(pod_labels, key))
                 && policy.spec.namespace_selector.matches(|key| match key {
                     // The API server sets this one, so it holds even with no Namespace object.
@@ -149,22 +173,6 @@ impl Config {
     /// The alias ranges that `address`, a real one, falls under.
     pub fn aliases_of(&self, address: IpAddr) -> Option<&AliasRange> {
         self.aliases.iter().find(|range| range.real.contains(&address))
-    }
-
-    /// The Service range that `policy` would exclude the last of, for the pods that it selects.
-    fn range_completed_by(&self, policy: &OutboundPolicy) -> Option<IpNet> {
-        let spec = &policy.spec;
-        if self.settings.shadow_all_services || spec.shadow_all_services {
-            return None;
-        }
-        let with = self.policies.iter().map(|other| &other.spec).filter(|other| {
-            let same = other.pod_selector == spec.pod_selector
-                && other.namespace_selector == spec.namespace_selector;
-            !other.shadow_all_services && (same || other.selects_all() || spec.selects_all())
-        });
-        let excluded = with.fold(spec.excluded(), |all, other| all.union(&other.excluded()));
-        let covered = |range: &IpNet| IpSet::from(*range).without(&excluded).is_empty();
-        self.service_ranges.iter().copied().find(covered)
     }
 
     fn make_aliases(&self, snapshot: &Snapshot) -> Result<Vec<AliasRange>, AliasError> {

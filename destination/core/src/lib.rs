@@ -13,6 +13,7 @@ mod authz;
 mod classify;
 mod compat;
 mod config;
+mod coverage;
 mod decode;
 mod dns;
 mod eligibility;
@@ -24,6 +25,7 @@ pub mod masquerade;
 mod name;
 mod object;
 mod overrides;
+mod pod_policy;
 mod settings;
 mod snapshot;
 mod status;
@@ -51,6 +53,7 @@ pub use object::{
     Namespace, Node, Object, OutboundPolicy, Pod, PodDetails, Protocol, Service, ServiceCidr,
     ServicePort, SliceEndpoint, SlicePort, Topology,
 };
+pub use pod_policy::{PodPolicy, PolicySet};
 pub use settings::{Settings, Trust};
 pub use snapshot::Snapshot;
 pub use status::EnrolmentStatus;

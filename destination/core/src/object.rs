@@ -264,7 +264,7 @@ pub struct ServiceCidr {
 }
 
 /// An OutboundPolicy. The one made from flags has no name.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OutboundPolicy {
     /// Its name.
     pub name: Name,

@@ -73,14 +73,25 @@ impl Snapshot {
 
     /// Every object.
     pub fn objects(&self) -> impl Iterator<Item = Object> + '_ {
-        (self.services.values().cloned().map(Object::Service))
-            .chain(self.slices.values().cloned().map(Object::Slice))
-            .chain(self.pods.values().cloned().map(Object::Pod))
-            .chain(self.nodes.values().cloned().map(Object::Node))
-            .chain(self.namespaces.values().cloned().map(Object::Namespace))
-            .chain(self.service_cidrs.values().cloned().map(Object::ServiceCidr))
-            .chain(self.policies.values().cloned().map(Object::Policy))
-            .chain(self.authorizations.values().cloned().map(Object::Authorization))
+        Kind::ALL.into_iter().flat_map(|kind| self.objects_of(kind))
+    }
+
+    /// Every object of one kind, in the order of their names.
+    pub fn objects_of(&self, kind: Kind) -> Box<dyn Iterator<Item = Object> + Send + Sync + '_> {
+        match kind {
+            Kind::Service => Box::new(self.services.values().cloned().map(Object::Service)),
+            Kind::EndpointSlice => Box::new(self.slices.values().cloned().map(Object::Slice)),
+            Kind::Pod => Box::new(self.pods.values().cloned().map(Object::Pod)),
+            Kind::Node => Box::new(self.nodes.values().cloned().map(Object::Node)),
+            Kind::Namespace => Box::new(self.namespaces.values().cloned().map(Object::Namespace)),
+            Kind::ServiceCIDR => {
+                Box::new(self.service_cidrs.values().cloned().map(Object::ServiceCidr))
+            }
+            Kind::OutboundPolicy => Box::new(self.policies.values().cloned().map(Object::Policy)),
+            Kind::AuthorizationPolicy => {
+                Box::new(self.authorizations.values().cloned().map(Object::Authorization))
+            }
+        }
     }
 
     /// The changes that turn this snapshot into `next`.
@@ -176,7 +187,8 @@ impl Snapshot {
         in_namespace(&self.pods, namespace)
     }
 
-    pub(crate) fn services_of(&self, namespace: &str) -> impl Iterator<Item = &Arc<Service>> {
+    /// The Services of a namespace.
+    pub fn services_of(&self, namespace: &str) -> impl Iterator<Item = &Arc<Service>> {
         in_namespace(&self.services, namespace)
     }
 

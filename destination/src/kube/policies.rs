@@ -11,7 +11,7 @@ use std::{
 
 use kube::api::{DynamicObject, Patch, PatchParams};
 use rhumb_destination_core::{
-    Config, Key, Kind, Name, Object, OutboundPolicy, Problem, Settings, Snapshot,
+    Change, Config, Key, Kind, Name, Object, OutboundPolicy, Problem, Settings, Snapshot,
 };
 use rhumb_policy::{FieldError, OutboundSpec};
 use schemars::JsonSchema;
@@ -70,6 +70,10 @@ impl OutboundPolicyRecord {
             refusal: None,
         }
     }
+
+    fn key(&self) -> Key {
+        Key { kind: Kind::OutboundPolicy, name: self.name.clone() }
+    }
 }
 
 #[derive(Default)]
@@ -89,43 +93,62 @@ impl Policies {
     pub(crate) fn admit(&mut self, settings: &Settings, snapshot: &Snapshot) -> Vec<Object> {
         let last_good = |record: &OutboundPolicyRecord| {
             let stored = || {
-                record
-                    .status
-                    .in_force
-                    .clone()
-                    .map(|spec| Arc::new(OutboundPolicy { name: record.name.clone(), spec }))
+                let spec = record.status.in_force.clone()?;
+                Some(Object::Policy(Arc::new(OutboundPolicy { name: record.name.clone(), spec })))
             };
-            snapshot
-                .policies()
-                .find(|policy| policy.name == record.name)
-                .cloned()
-                .or_else(stored)
-                .map(Object::Policy)
+            snapshot.get(&record.key()).or_else(stored)
         };
-        // Each new spec is tried beside what is in force, so that it is the newcomer that is refused.
-        let mut in_force: BTreeMap<_, _> =
-            self.0.iter().filter_map(|(name, w)| Some((name.clone(), last_good(w)?))).collect();
-        let refusals = |policies: &BTreeMap<Name, Object>| {
-            let ranges = snapshot.service_cidrs().cloned().map(Object::ServiceCidr);
-            let trial = ranges.chain(policies.values().cloned()).collect();
-            Config::resolve(settings, &trial).problems
-        };
-        for (name, record) in &mut self.0 {
-            let tried = record.wanted.clone().and_then(|wanted| {
-                let mut trial = in_force.clone();
-                let previous = trial.insert(name.clone(), wanted.clone());
-                if previous == Some(wanted) {
-                    return Ok(trial);
-                }
-                let before = refusals(&in_force);
-                match refusals(&trial).into_iter().find(|problem| !before.contains(problem)) {
-                    Some(problem) => Err(problem.to_string()),
-                    None => Ok(trial),
-                }
-            });
-            record.refusal = tried.map(|trial| in_force = trial).err();
+        let in_force = self
+            .0
+            .values()
+            .filter_map(last_good)
+            .chain(snapshot.service_cidrs().cloned().map(Object::ServiceCidr));
+        let mut trial = Trial::new(settings, in_force.collect());
+        let mut changed = Vec::new();
+        for record in self.0.values_mut() {
+            record.refusal = record.wanted.clone().err();
+            let wanted = record.wanted.clone().ok();
+            if let Some(wanted) =
+                wanted.filter(|new| trial.in_force.get(&new.key()).as_ref() != Some(new))
+            {
+                changed.push((wanted, &mut record.refusal));
+            }
         }
-        in_force.into_values().collect()
+        trial.admit(&mut changed);
+        trial.in_force.policies().cloned().map(Object::Policy).collect()
+    }
+}
+
+/// Tries new specs beside what is in force, so that it is the newcomer that is refused.
+struct Trial<'a> {
+    settings: &'a Settings,
+    /// The policies and the Service ranges.
+    in_force: Snapshot,
+    problems: Vec<Problem>,
+}
+
+impl<'a> Trial<'a> {
+    fn new(settings: &'a Settings, in_force: Snapshot) -> Self {
+        Self { problems: Config::resolve(settings, &in_force).problems, settings, in_force }
+    }
+
+    /// Puts each policy in force, or else fills in why not. They are tried together, and then by halves, since
+    /// each trial resolves every policy.
+    fn admit(&mut self, policies: &mut [(Object, &mut Option<String>)]) {
+        let mut with_all = self.in_force.clone();
+        for (policy, _) in policies.iter() {
+            with_all.apply(Change::Put(policy.clone()));
+        }
+        let tried = Self::new(self.settings, with_all);
+        match (tried.problems.iter().find(|new| !self.problems.contains(new)), policies) {
+            (None, _) | (_, []) => *self = tried,
+            (Some(problem), [(_, refusal)]) => **refusal = Some(problem.to_string()),
+            (Some(_), policies) => {
+                let (first, second) = policies.split_at_mut(policies.len() / 2);
+                self.admit(first);
+                self.admit(second);
+            }
+        }
     }
 }
 
@@ -169,16 +192,14 @@ impl Publisher {
         &mut self,
         policies: &Policies,
         authorizations: &Authorizations,
-        settings: &Settings,
+        config: &Config,
         snapshot: &Snapshot,
     ) {
-        let config = Config::resolve(settings, snapshot);
         let statuses = policies.0.values().filter_map(|record| {
-            let status = status(record, &config, snapshot);
-            let key = Key { kind: Kind::OutboundPolicy, name: record.name.clone() };
-            (status != record.status).then(|| (key, json!(status)))
+            let status = status(record, config, snapshot);
+            (status != record.status).then(|| (record.key(), json!(status)))
         });
-        let statuses = statuses.chain(authorizations.due(settings, snapshot));
+        let statuses = statuses.chain(authorizations.due(&config.settings, snapshot));
         let shadowed = config.policies.iter().flat_map(|policy| {
             let under = snapshot.shadowed_by(policy).into_iter();
             under.map(|(address, service)| Shadow {
@@ -195,7 +216,10 @@ impl Publisher {
 }
 
 fn status(record: &OutboundPolicyRecord, config: &Config, snapshot: &Snapshot) -> Status {
-    let policy = snapshot.policies().find(|policy| policy.name == record.name);
+    let policy = match snapshot.get(&record.key()) {
+        Some(Object::Policy(policy)) => Some(policy),
+        _ => None,
+    };
     let under = policy.iter().flat_map(|policy| snapshot.shadowed_by(policy));
     let shadowed: BTreeSet<_> = under.map(|(_, service)| service.name.to_string()).collect();
     let listed: Vec<_> = shadowed.iter().take(MAX_LISTED_SERVICES).cloned().collect();

@@ -119,6 +119,7 @@ async fn run(
     let mut state = State {
         options,
         snapshot: Snapshot::default(),
+        config: None,
         policies: Policies::default(),
         authorizations: Authorizations::default(),
         heard: BTreeMap::new(),
@@ -131,8 +132,9 @@ async fn run(
             _ = events.recv_many(&mut batch, 256) => {}
             _ = tick.tick(), if synced => {
                 if let Some(publisher) = &mut publisher {
-                    let State { policies, authorizations, snapshot, .. } = &state;
-                    publisher.publish(policies, authorizations, &options.settings, snapshot);
+                    let State { policies, authorizations, snapshot, config, .. } = &mut state;
+                    let config = config.get_or_insert_with(|| Config::resolve(&options.settings, snapshot));
+                    publisher.publish(policies, authorizations, config, snapshot);
                 }
                 let _ = updates.send(Update::Age(state.age())).await;
             }
@@ -173,6 +175,8 @@ async fn run(
 struct State<'a> {
     options: &'a Options,
     snapshot: Snapshot,
+    /// None if it has not been resolved since the last change that it depends on.
+    config: Option<Config>,
     policies: Policies,
     authorizations: Authorizations,
     /// The watch of each kind that has been listed.
@@ -269,10 +273,10 @@ impl State<'_> {
     /// Makes `objects` all that there is of their kind.
     fn replace(&mut self, kind: Kind, mut objects: Vec<Object>) {
         objects.sort_unstable_by(|a, b| a.id().cmp(&b.id()));
-        let is_gone = |old: &Object| {
-            old.id().0 == kind && objects.binary_search_by(|new| new.id().cmp(&old.id())).is_err()
-        };
-        let gone: Vec<_> = self.snapshot.objects().filter(is_gone).map(|old| old.key()).collect();
+        let is_gone =
+            |old: &Object| objects.binary_search_by(|new| new.id().cmp(&old.id())).is_err();
+        let gone: Vec<_> =
+            self.snapshot.objects_of(kind).filter(is_gone).map(|old| old.key()).collect();
         gone.into_iter().for_each(|key| self.delete(key));
         objects.into_iter().for_each(|object| self.put(object));
     }
@@ -282,13 +286,16 @@ impl State<'_> {
         let old = self.snapshot.get(&object.key());
         if old.as_ref() != Some(&object) {
             log_annotation_errors(&object, old.as_ref());
+            self.config
+                .take_if(|config| old.iter().chain([&object]).any(|one| config.depends_on(one)));
             self.snapshot.apply(Change::Put(object.clone()));
             self.changes.push(Change::Put(object));
         }
     }
 
     fn delete(&mut self, key: Key) {
-        if self.snapshot.apply(Change::Delete(key.clone())).is_some() {
+        if let Some(old) = self.snapshot.apply(Change::Delete(key.clone())) {
+            self.config.take_if(|config| config.depends_on(&old));
             self.changes.push(Change::Delete(key));
         }
     }

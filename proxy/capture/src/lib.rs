@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 
+mod bpf;
 mod cleanup;
 pub mod cni;
 mod compat;
@@ -19,6 +20,7 @@ mod netns;
 pub mod nft;
 mod own_network;
 mod rules;
+mod shared_ports;
 
 pub use cleanup::{Removed, abandoned, cleanup, restore};
 #[allow(deprecated, reason = "the released names")]
@@ -51,3 +53,4 @@ pub use rules::{
     pod::{BASE_TABLE, BaseRules, LiveRules, refuses_lookups},
     pod_network::PodNetwork,
 };
+pub use shared_ports::{SharedPorts, SharedSet};

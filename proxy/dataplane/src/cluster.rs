@@ -3,9 +3,12 @@
 //! The control loop publishes a new one after each update. Workers need it for DNS lookups, for calls
 //! to a pod's own address, and for taps. A call to a Service needs only the [`crate::ServiceTable`].
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use rhumb_destination_core::{Config, Name, Resolver, Snapshot};
+use rhumb_destination_core::{Config, Name, PodPolicy, Resolver, Snapshot};
+
+/// The merged policy of each pod of the node.
+pub type PodPolicies = BTreeMap<Name, Arc<PodPolicy>>;
 
 /// The cluster and the policy in force. A clone takes constant time.
 #[derive(Clone, Default)]
@@ -14,6 +17,8 @@ pub struct ClusterState {
     pub snapshot: Snapshot,
     /// The policy in force.
     pub config: Arc<Config>,
+    /// What that comes to for each pod, so that no worker has to work it out.
+    pub policies: Arc<PodPolicies>,
 }
 
 impl ClusterState {

@@ -43,7 +43,7 @@ pub use balance::{
     service::PortOptions,
     table::ServiceTable,
 };
-pub use cluster::ClusterState;
+pub use cluster::{ClusterState, PodPolicies};
 pub use dns::{
     lookups::{DnsMetrics, DnsReporting},
     server::DnsHandle,

@@ -13,7 +13,7 @@ use crate::pod::translated::translated;
 /// It enters each pod, so it must have a thread of its own.
 pub(crate) fn list(
     workloads: &[Arc<Workload>],
-    ClusterState { snapshot, config }: &ClusterState,
+    ClusterState { snapshot, config, .. }: &ClusterState,
     host_netns: &Netns,
 ) -> Vec<Connections> {
     let mut all = Vec::new();

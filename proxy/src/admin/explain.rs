@@ -74,7 +74,7 @@ impl ExplainRequest {
             }
             _ => None,
         };
-        let ClusterState { snapshot, config } = &**cluster.load();
+        let ClusterState { snapshot, config, .. } = &**cluster.load();
         let explanation = match &found {
             Some((nameserver, answer)) => {
                 let (owner, address) = &answer.addresses[0];
@@ -117,7 +117,7 @@ impl ExplainRequest {
     /// The pod's `resolv.conf`, put together as kubelet does.
     fn resolv_conf(
         &self,
-        ClusterState { snapshot, config }: &ClusterState,
+        ClusterState { snapshot, config, .. }: &ClusterState,
         own: &str,
     ) -> ResolvConf {
         let namespace = self.from.as_ref().map_or("default", Name::namespace);

@@ -164,10 +164,12 @@ impl Agent {
         }
         let already_waiting = self.reconciler.pods.waiting();
         // The workers have the new endpoints as soon as this returns, before any rule is written.
-        let rules_may_differ =
-            self.cache.apply(&settings, changes, |pod| self.discovery.named.contains_key(pod));
+        let tables_may_differ = self.cache.apply(&settings, changes);
+        let are_sets_shared =
+            self.reconciler.context.shared_sets.edit(&self.cache.take_set_edits());
         self.discovery.settings = settings;
-        if rules_may_differ || is_first {
+        let has_lost_collision = self.collisions.has_lost_service(&self.cache.state.snapshot);
+        if tables_may_differ || !are_sets_shared || has_lost_collision || is_first {
             self.reconcile();
         }
         if is_first {
@@ -215,7 +217,7 @@ impl Agent {
 
         self.collisions.forget_fixed(cluster, &self.reconciler.pods);
         self.forget_outdated_findings();
-        self.cache.report(self.reconciler.warning().into_iter(), &self.metrics);
+        self.cache.report(self.reconciler.warnings(), &self.metrics);
         self.report_to_source();
     }
 
@@ -281,7 +283,7 @@ impl Agent {
 
     /// Forgets the findings that were made under another policy, or where nothing is observed now.
     fn forget_outdated_findings(&mut self) {
-        let ClusterState { snapshot, config } = &self.cache.state;
+        let ClusterState { snapshot, config, .. } = &self.cache.state;
         let is_same_policy = self.findings_policies == config.policies;
         self.findings.retain(|namespace| {
             // A namespace's findings outlive its pods, which may be those of Jobs.

@@ -3,36 +3,20 @@
 //! A [`Planner`] returns descriptions of tables. The reconciler decides when to write them, and
 //! `rhumb-capture` does the writing.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-    ops::RangeInclusive,
-    sync::Arc,
-};
+pub(crate) mod ports;
+
+use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
 use rhumb_capture::{
     Aliases, BaseRules, Cloaked, LiveRules, NodeRules, PodGroup,
-    nft::{Port, Ports, TCP, UDP},
+    nft::{Port, Ports},
 };
-use rhumb_destination::{
-    Config, Disposition, HandledBy, Name, Protocol, Service, ServicePort, Snapshot,
-};
+use rhumb_dataplane::PodPolicies;
+use rhumb_destination::{Config, Name, PodPolicy, PolicySet, Service, Snapshot};
 use rhumb_policy::IpSet;
 
-/// Every Service port, sorted by what happens to it. Kept up to date one Service at a time.
-#[derive(Debug, Default, PartialEq)]
-pub(crate) struct ServicePorts {
-    balanced: Ports,
-    passed: Ports,
-    pinned: Ports,
-    /// The ports that kube-proxy has no endpoints for.
-    empty: Ports,
-    /// The ports of ClusterIPs that a pod has too.
-    taken: Ports,
-    /// The pods that are announced as accepting mTLS.
-    peers: Ports,
-}
+use self::ports::{ServicePorts, kernel_port};
 
 /// What one pod's policy comes to, inside the Service ranges.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,121 +43,65 @@ pub(crate) struct Planner<'a> {
     pub(crate) snapshot: &'a Snapshot,
     pub(crate) config: &'a Config,
     pub(crate) ports: &'a ServicePorts,
+    pub(crate) policies: &'a PodPolicies,
 }
 
-impl ServicePorts {
-    /// Notes whether a pod's address is called with mTLS, and says whether that is news.
-    pub(crate) fn set_peer(&mut self, address: IpAddr, is_peer: bool) -> bool {
-        let host = Port::host(address);
-        if self.peers.contains(&host) == is_peer {
-            return false;
-        }
-        let peers = Arc::make_mut(&mut self.peers);
-        if is_peer {
-            peers.insert(host);
-        } else {
-            peers.remove(&host);
-        }
-        true
-    }
-
-    /// Brings a ClusterIP's ports up to date, and says whether any set changed.
-    pub(crate) fn refresh(&mut self, snapshot: &Snapshot, address: IpAddr, node: &str) -> bool {
-        let mut wanted: [BTreeSet<Port>; 5] = Default::default();
-        let service = snapshot.service_at(address);
-        for (service, port) in
-            service.iter().flat_map(|s| s.ports.iter().map(move |port| (s, port)))
-        {
-            let balanced =
-                snapshot.path_to(service, address, port, Some(node)) == Disposition::Balanced;
-            let served =
-                balanced || !snapshot.backends(service, address, port, Some(node)).is_empty();
-            let proxied = service.steward != HandledBy::OtherProxy;
-            let belongs_in = [
-                balanced,
-                !balanced,
-                service.steward == HandledBy::Cluster,
-                proxied && !served,
-                snapshot.pod_at(address).is_some(),
-            ];
-            for (set, _) in wanted.iter_mut().zip(belongs_in).filter(|(_, belongs)| *belongs) {
-                set.insert(kernel_port(address, port));
-            }
-        }
-        let span = Port { address, protocol: 0, port: 0 }..=Port {
-            address,
-            protocol: u8::MAX,
-            port: u16::MAX,
-        };
-        let Self { balanced, passed, pinned, empty, taken, .. } = self;
-        let mut changed = false;
-        for (set, wanted) in [balanced, passed, pinned, empty, taken].into_iter().zip(wanted) {
-            if !set.range(span.clone()).eq(&wanted) {
-                let set = Arc::make_mut(set);
-                set.extract_if(span.clone(), |_| true).for_each(drop);
-                set.extend(wanted);
-                changed = true;
-            }
-        }
-        changed
-    }
-}
+/// The plans that have been made from one [`Planner`], less what is each pod's own. They are kept by the address of
+/// the policy that they were made from, and by whether the pod has another mesh.
+#[derive(Default)]
+pub(crate) struct CommonPlans(BTreeMap<(*const PodPolicy, bool), (Arc<PodPolicy>, PodPlan)>);
 
 impl Planner<'_> {
-    pub(crate) fn pod(&self, name: &Name) -> PodPlan {
+    /// Pods that have the same policy share the work, and the memory of their plans, through `common`.
+    pub(crate) fn pod(&self, name: &Name, common: &mut CommonPlans) -> PodPlan {
+        let Self { snapshot, config, policies, .. } = self;
+        let merged = || PolicySet::of(config, snapshot, Some(name)).merge(config).into();
+        let policy = policies.get(name).cloned().unwrap_or_else(merged);
+        let has_other_mesh = snapshot.has_other_mesh(name);
+        let (_, plan) =
+            common.0.entry((Arc::as_ptr(&policy), has_other_mesh)).or_insert_with(|| {
+                let plan = self.for_policy(&policy);
+                (policy, if has_other_mesh { self.beside_other_mesh(plan) } else { plan })
+            });
+        let is_dns = self.is_dns(name);
+        PodPlan {
+            has_overlap_rule: plan.has_overlap_rule && !is_dns,
+            captures_dns: plan.captures_dns && !is_dns,
+            skipped: snapshot
+                .skipped_ports(name)
+                .ranges()
+                .map(RangeInclusive::into_inner)
+                .collect(),
+            ..plan.clone()
+        }
+    }
+
+    fn for_policy(&self, policy: &PodPolicy) -> PodPlan {
         let Self { snapshot, config, .. } = self;
         let aliased: IpSet = config.aliases.iter().map(|range| range.real).collect();
-        let everywhere = |on: bool| if on { aliased.clone() } else { IpSet::default() };
-        let mut keep_address = everywhere(config.settings.keep_pod_address);
-        let mut cloak = everywhere(config.settings.cloak);
         // A pod's address outranks a ClusterIP, should the two ranges overlap.
         let pods = aliased.ranges().flat_map(|range| snapshot.pods_in(range));
-        let mut excluded: IpSet = pods.map(|(address, _)| IpNet::from(address)).collect();
-        let mut has_overlap_rule = false;
-        for policy in config.policies_for(snapshot, Some(name)) {
-            let addresses = policy.spec.excluded();
-            // A name can lead to any address of the range.
-            let reach = if policy.spec.external_domains.is_empty() {
-                addresses.intersection(&aliased)
-            } else {
-                aliased.clone()
-            };
-            has_overlap_rule |= !reach.is_empty();
-            for (set, on) in
-                [(&mut keep_address, policy.spec.keep_pod_address), (&mut cloak, policy.spec.cloak)]
-            {
-                if on {
-                    *set = set.union(&reach);
-                }
-            }
-            excluded = excluded.union(&addresses);
-        }
-        let stranded = excluded.without(&aliased);
+        let pods: IpSet = pods.map(|(address, _)| IpNet::from(address)).collect();
+        let stranded = policy.excluded.without(&aliased);
         let stranded = stranded.ranges().flat_map(|range| snapshot.services_in(range));
         let refused = stranded.flat_map(|(address, service): (_, &Arc<Service>)| {
             service.ports.iter().map(move |port| kernel_port(address, port))
         });
         let refused = refused
             .chain(self.ports.taken.iter().copied().filter(|port| !aliased.contains(port.address)));
-        let is_dns = self.is_dns(name);
-        let plan = PodPlan {
-            has_overlap_rule: has_overlap_rule && !is_dns,
-            captures_dns: (has_overlap_rule || config.settings.locality_domain.is_some())
-                && !is_dns,
-            sidecar: false,
-            pinned: None,
-            observed: false,
-            skipped: snapshot
-                .skipped_ports(name)
-                .ranges()
-                .map(RangeInclusive::into_inner)
-                .collect(),
-            bypass: excluded.intersection(&aliased),
-            keep_address,
-            cloak,
+        PodPlan {
+            has_overlap_rule: policy.has_overlap_rule,
+            captures_dns: policy.has_overlap_rule || config.settings.locality_domain.is_some(),
+            bypass: if pods.is_empty() {
+                policy.bypass.clone()
+            } else {
+                policy.bypass.union(&pods)
+            },
+            keep_address: policy.keep_address.clone(),
+            cloak: policy.cloak.clone(),
             refused: Arc::new(refused.collect()),
-        };
-        if snapshot.has_other_mesh(name) { self.beside_other_mesh(plan) } else { plan }
+            ..PodPlan::default()
+        }
     }
 
     /// Narrows a plan for a pod whose other mesh sends each Service port to its Service, and carries the rest.
@@ -223,6 +151,11 @@ impl Planner<'_> {
             refused: plan.refused.clone(),
             refuse_lookups: false,
         }
+    }
+
+    /// All that [`Self::base`] reads beside the plan.
+    pub(crate) fn base_inputs(&self) -> (Vec<Aliases>, Ports) {
+        (self.aliases(), self.ports.pinned.clone())
     }
 
     /// `neighbours` are this agent's pods that accept mTLS. None if the pod does not speak it.
@@ -299,18 +232,6 @@ impl Planner<'_> {
                 service: range.service,
             })
             .collect()
-    }
-}
-
-fn kernel_port(address: IpAddr, port: &ServicePort) -> Port {
-    Port { address, protocol: protocol_number(port.protocol), port: port.number }
-}
-
-fn protocol_number(protocol: Protocol) -> u8 {
-    match protocol {
-        Protocol::Tcp => TCP,
-        Protocol::Udp => UDP,
-        Protocol::Sctp => 132,
     }
 }
 

@@ -1,13 +1,16 @@
 //! The generated tables, run by a small model of netfilter, against the classifier.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use proptest::prelude::*;
-use rhumb_capture::nft::{Action, Hook, Match, Table};
-use rhumb_destination::{Class, Object, Source, Target, classify};
+use rhumb_capture::{
+    SharedSet,
+    nft::{Action, Hook, Match, Table},
+};
+use rhumb_destination::{Class, Disposition, HandledBy, Object, Source, Target, classify};
 use rhumb_fixtures::world::{self, CALLER, NODE, World, address, targets, world};
 
-use super::*;
+use super::{ports::protocol_number, *};
 
 const POD: [&str; 2] = ["192.168.0.2", "fd99::2"];
 const STRANGER: [&str; 2] = ["192.168.0.3", "fd99::3"];
@@ -121,8 +124,9 @@ impl Model {
         for i in 0..32 {
             ports.refresh(&snapshot, address(i), NODE);
         }
-        let planner = Planner { snapshot: &snapshot, config: &config, ports: &ports };
-        let plan = planner.pod(&CALLER.into());
+        let policies = &PodPolicies::default();
+        let planner = Planner { snapshot: &snapshot, config: &config, ports: &ports, policies };
+        let plan = planner.pod(&CALLER.into(), &mut CommonPlans::default());
         let addresses = POD.map(|a| a.parse().unwrap());
         let listeners: [SocketAddr; 2] = ["127.0.0.1:1", "[::1]:1"].map(|a| a.parse().unwrap());
         let node =
@@ -238,7 +242,19 @@ proptest! {
             for i in 0..32 { ports.refresh(&snapshot, address(i), NODE); }
             ports
         };
-        let kept = refreshed(refreshed(ServicePorts::default(), &old), &new);
-        prop_assert_eq!(kept, refreshed(ServicePorts::default(), &new));
+        let mut kept = refreshed(refreshed(ServicePorts::default(), &old), &new);
+        let mut anew = refreshed(ServicePorts::default(), &new);
+        anew.take_edits();
+
+        // The edits lead to the same sets, and none is made in vain.
+        let mut shared = BTreeSet::new();
+        for (set, port, is_member) in kept.take_edits() {
+            let is_news = if is_member { shared.insert((set, port)) } else { shared.remove(&(set, port)) };
+            prop_assert!(is_news);
+        }
+        let all = anew.balanced.iter().chain(anew.passed.iter()).map(|port| (SharedSet::Services, *port));
+        let balanced = anew.balanced.iter().map(|port| (SharedSet::Balanced, *port));
+        prop_assert_eq!(shared, all.chain(balanced).collect::<BTreeSet<_>>());
+        prop_assert_eq!(kept, anew);
     }
 }

@@ -9,6 +9,7 @@ use rhumb_dataplane::{FindingSender, Handover, NodeQuota, Peers, Taps, TrustBund
 use rhumb_destination::{Signer, grpc::DnsRelays};
 use tokio::sync::{Notify, watch};
 
+use super::shared_sets::SharedSets;
 use crate::watchdog::Heartbeat;
 
 pub(crate) struct NodeContext {
@@ -17,6 +18,7 @@ pub(crate) struct NodeContext {
     pub(crate) handover: Arc<Handover>,
     /// Shows that the control loop is not stuck. A pass gives it for each pod, since a whole pass can be long.
     pub(crate) heartbeat: Heartbeat,
+    pub(crate) shared_sets: SharedSets,
     pub(crate) quota: Arc<NodeQuota>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) taps: Arc<Taps>,

@@ -13,6 +13,8 @@ pub(crate) enum Error {
     Listen(io::Error),
     #[error("cannot capture its DNS, which needs CAP_NET_RAW too: {0}")]
     Dns(io::Error),
+    #[error("cannot load a BPF program: {0}")]
+    Program(io::Error),
     #[error("{0}, so the older agent keeps it")]
     Uncertified(String),
     #[error("that is the node's own network namespace")]

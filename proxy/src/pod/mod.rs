@@ -12,4 +12,5 @@ pub(crate) mod inbound;
 pub(crate) mod lifecycle;
 pub(crate) mod managed;
 pub(crate) mod renewal;
+pub(crate) mod shared_sets;
 pub(crate) mod translated;

@@ -3,7 +3,7 @@
 //! In each pass the reconciler writes masquerade first, and the other table both before and after the
 //! pods' rules.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use rhumb_capture::{
     Error, MASQUERADE_TABLE, Netns, NodeRules, PlaintextFilter, Unsupported, can_cloak,
@@ -133,10 +133,12 @@ impl NodeFirewall {
     pub(crate) fn cloak_warning<'a>(
         &self,
         planner: &Planner<'_>,
-        mut plans: impl Iterator<Item = &'a PodPlan>,
+        plans: impl Iterator<Item = &'a PodPlan>,
     ) -> Option<&'static str> {
-        let lacks_cloak =
-            plans.any(|plan| planner.lacks_cloak(plan, self.platform.kube_proxy_uses_iptables));
+        let distinct: BTreeSet<_> = plans.collect();
+        let lacks_cloak = distinct
+            .iter()
+            .any(|plan| planner.lacks_cloak(plan, self.platform.kube_proxy_uses_iptables));
         lacks_cloak.then_some(if self.can_cloak { NEEDS_CLOAK } else { CANNOT_CLOAK })
     }
 }

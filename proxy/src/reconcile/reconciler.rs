@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Instant};
 
 use rhumb_capture::{
-    Error, LeaderLock, Netns,
+    Error, LeaderLock, Netns, SharedSet,
     nft::{Port, Ports},
 };
 use rhumb_dataplane::{HandoverKey, PeerMap, TrustBundle};
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     discovery::DesiredPods,
-    plan::{Planner, PodPlan},
+    plan::{CommonPlans, Planner, PodPlan, ports::difference},
     pod::{
         context::NodeContext,
         error::Error as PodError,
@@ -39,12 +39,16 @@ pub(crate) struct Reconciler {
     pub(crate) pods: PodSet,
     pub(crate) goal: Goal,
     is_first_pass: bool,
+    /// The addresses of this agent's pods that accept mTLS.
+    neighbours: Ports,
     /// Whether pods with an earlier agent's rules are still to be looked for.
     pub(crate) orphan_scan: OrphanScan,
     /// Why the last pass could not write the node's rules, if it could not.
     pub(crate) node_error: Option<String>,
     /// Why kube-proxy will refuse some of what the pods exclude, if it will.
     cloak_warning: Option<&'static str>,
+    /// Why the pods' rules cost more than they should, if they do.
+    cost_warning: Option<String>,
 }
 
 /// What each pass works towards. Only a stopping agent has any but the first.
@@ -92,9 +96,11 @@ impl Reconciler {
             pods: PodSet::default(),
             goal: Goal::Serve,
             is_first_pass: true,
+            neighbours: Ports::default(),
             orphan_scan: OrphanScan::Done,
             node_error: None,
             cloak_warning: None,
+            cost_warning: None,
         })
     }
 
@@ -120,9 +126,12 @@ impl Reconciler {
     }
 
     /// What the operator should know about this node.
-    pub(crate) fn warning(&self) -> Option<String> {
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         let unsupported = self.node.platform.unsupported.map(|plane| plane.to_string());
-        unsupported.or(self.cloak_warning.map(String::from))
+        unsupported
+            .or(self.cloak_warning.map(String::from))
+            .into_iter()
+            .chain(self.cost_warning.clone())
     }
 
     /// Why a pod that should be enrolled is not.
@@ -175,11 +184,11 @@ impl Reconciler {
             teardown::drain(&mut self.pods, plan);
         }
         self.apply_inbound(planner, desired, &intents, &mut failures, now);
-        let neighbours = self.publish_local_peers();
+        self.publish_local_peers();
         // The node must know an alias before a pod sends it. It may refuse the bare address only after
         // the pod has stopped sending that. So its table is written both before and after the pods'.
         self.apply_node(planner, &intents)?;
-        self.apply_outbound(planner, &intents, &neighbours, &mut failures);
+        self.apply_outbound(planner, &intents, &mut failures);
         self.apply_node(planner, &intents)?;
 
         for (pod, error) in
@@ -193,6 +202,7 @@ impl Reconciler {
         self.pods.note_reached_modes();
         self.cloak_warning =
             self.node.cloak_warning(planner, intents.values().map(|intent| &intent.plan));
+        self.cost_warning = self.context.shared_sets.warning(intents.len() * planner.ports.len());
         Ok(())
     }
 
@@ -220,14 +230,14 @@ impl Reconciler {
         );
         let selects_pods =
             planner.config.policies.iter().any(|policy| !policy.spec.pod_selector.is_empty());
-        let mut intents = Intents::new();
+        let (mut intents, mut common_plans) = (Intents::new(), CommonPlans::default());
         for (name, path) in &desired.located {
             if selects_pods && planner.snapshot.pod(name).is_none() {
                 failures.insert(name.clone(), PodError::Unlisted.to_string());
             }
             self.context.heartbeat.beat();
             let mode = desired.mode_of(name);
-            let intent = self.intent(planner, name, mode);
+            let intent = self.intent(planner, name, mode, &mut common_plans);
             if !self.pods.current.contains_key(name)
                 && let Err(error) = self.add_pod(name, path, mode, &intent.plan, planner)
             {
@@ -238,9 +248,15 @@ impl Reconciler {
         intents
     }
 
-    fn intent(&self, planner: &Planner<'_>, name: &Name, mode: EnrolmentMode) -> PodIntent {
+    fn intent(
+        &self,
+        planner: &Planner<'_>,
+        name: &Name,
+        mode: EnrolmentMode,
+        common_plans: &mut CommonPlans,
+    ) -> PodIntent {
         let mut plan = match mode {
-            EnrolmentMode::Enrolled => planner.pod(name),
+            EnrolmentMode::Enrolled => planner.pod(name, common_plans),
             EnrolmentMode::Observed => planner.observed_pod(name),
         };
         // Without the cloak some flows are refused. Without the rest of the plan, they would reach the
@@ -317,26 +333,31 @@ impl Reconciler {
         }
     }
 
-    /// Tells the workers which of this agent's pods accept mTLS, and returns their addresses.
-    fn publish_local_peers(&self) -> Ports {
+    /// Tells the workers which of this agent's pods accept mTLS, and then the shared sets.
+    fn publish_local_peers(&mut self) {
         let mut local = PeerMap::new();
         for pod in self.pods.current.values() {
             let Some(identity) = pod.identity() else { continue };
             local.extend(pod.addresses().iter().map(|&address| (address, identity.clone())));
         }
-        let addresses = Arc::new(local.keys().copied().map(Port::host).collect());
+        let addresses: Ports = Arc::new(local.keys().copied().map(Port::host).collect());
         // A draining agent's pods still accept mTLS, through its successor.
         if !matches!(self.goal, Goal::Drain(_)) {
             self.context.peers.set_local(local);
         }
-        addresses
+        // If there are no shared sets, the rest of this pass writes the pods' own.
+        self.context.shared_sets.edit(&difference(
+            SharedSet::LocalPeers,
+            &self.neighbours,
+            &addresses,
+        ));
+        self.neighbours = addresses;
     }
 
     fn apply_outbound(
         &mut self,
         planner: &Planner<'_>,
         intents: &Intents<'_>,
-        neighbours: &Ports,
         failures: &mut Failures,
     ) {
         for (name, intent) in intents {
@@ -349,7 +370,7 @@ impl Reconciler {
             let applied = match pod.certificate_error() {
                 // This agent would send plaintext where the older one sends mTLS.
                 Some(why) if self.leadership.had_peer_agent() => Err(PodError::Uncertified(why)),
-                _ => pod.apply_outbound(&intent.plan, neighbours, planner, &self.context),
+                _ => pod.apply_outbound(&intent.plan, &self.neighbours, planner, &self.context),
             };
             if let Err(error) = applied {
                 failures.insert((*name).clone(), error.to_string());

@@ -4,19 +4,13 @@
 //! exclusion has been removed since, a Service's own address would still lead out of the cluster in that pod.
 //! So each pod is annotated with a digest of the exclusions that its rules were written for.
 
-use rhumb_policy::IpSet;
-
 use super::resolver::Resolver;
-use crate::{annotations::EXCLUSIONS_KEY, name::Uid, object::Pod};
+use crate::{annotations::EXCLUSIONS_KEY, object::Pod, pod_policy::PolicySet};
 
 impl Resolver<'_> {
     /// The digest of the exclusions that apply to the pod now. None if none does.
     pub fn exclusions(self) -> Option<String> {
-        let policies = self.config.policies_for(self.snapshot, self.pod);
-        let excluded = policies.fold(IpSet::default(), |all, p| all.union(&p.spec.excluded()));
-        let ranges = excluded.ranges().map(|range| format!("{}-{} ", range.start(), range.end()));
-        let text: String = ranges.collect();
-        (!text.is_empty()).then(|| format!("{:016x}", Uid::from(text.as_str()).0))
+        PolicySet::of(self.config, self.snapshot, self.pod).digest()
     }
 }
 

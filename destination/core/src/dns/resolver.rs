@@ -10,6 +10,7 @@ use crate::{
     config::Config,
     name::Name,
     object::{HandledBy, OutboundPolicy, Service},
+    pod_policy::PodPolicy,
     snapshot::Snapshot,
 };
 
@@ -51,15 +52,28 @@ pub struct Collision {
 impl<'a> Resolver<'a> {
     /// Checks an address record by its own owner name.
     pub fn classify_record(self, name: &str, address: IpAddr) -> DnsRewrite {
+        self.classify_record_with(None, name, address)
+    }
+
+    /// With `policy`, which must be the pod's, it need not go through every exclusion.
+    pub(super) fn classify_record_with(
+        self,
+        policy: Option<&PodPolicy>,
+        name: &str,
+        address: IpAddr,
+    ) -> DnsRewrite {
         let Self { snapshot, config, pod } = self;
         let Some(aliases) =
             config.aliases_of(address).filter(|_| snapshot.pod_at(address).is_none())
         else {
             return DnsRewrite::Same;
         };
-        let excluded = config
-            .policies_for(snapshot, pod)
-            .any(|policy| policy.spec.exclude.iter().any(|e| e.contains(address)));
+        let excluded = match policy {
+            Some(policy) => policy.excluded.contains(address),
+            None => config
+                .policies_for(snapshot, pod)
+                .any(|policy| policy.spec.exclude.iter().any(|e| e.contains(address))),
+        };
         // A sidecar sends the bare address to the Service whatever we say, and knows no Service alias.
         let has_sidecar = pod.is_some_and(|pod| snapshot.has_other_mesh(pod));
         let named = self.service_named(name);

@@ -3,7 +3,7 @@
 //! The kernel runs a rule as a small program: load something into a register, compare it, and act. Each
 //! method here is one such instruction. Unless it takes a register, it works on [`REGISTER`].
 
-use std::{ffi::CStr, net::SocketAddr};
+use std::{ffi::CStr, net::SocketAddr, os::fd::RawFd};
 
 use netlink_bindings::{
     nftables::{
@@ -23,7 +23,7 @@ pub(crate) const REGISTER: u32 = Registers::Reg3200 as u32;
 /// The first register beyond an IPv6 address.
 const PORT_REGISTER: u32 = Registers::Reg3204 as u32;
 
-// netlink-bindings has no `redir`, `exthdr` or `limit`, and its numbers for `lookup`'s registers and
+// netlink-bindings has no `redir`, `exthdr`, `match` or `limit`, and its numbers for `lookup`'s registers and
 // for `FibResult` are not the kernel's. These are from `linux/netfilter/nf_tables.h`.
 const NFTA_EXPR_DATA: u16 = 2;
 const NFTA_LOOKUP_SET: u16 = 1;
@@ -40,11 +40,18 @@ const NFTA_EXTHDR_OFFSET: u16 = 3;
 const NFTA_EXTHDR_LEN: u16 = 4;
 const NFTA_EXTHDR_FLAGS: u16 = 5;
 const NFTA_EXTHDR_OP: u16 = 6;
+const NFTA_MATCH_NAME: u16 = 1;
+const NFTA_MATCH_REV: u16 = 2;
+const NFTA_MATCH_INFO: u16 = 3;
 const NFT_EXTHDR_F_PRESENT: u32 = 1;
 const NFT_EXTHDR_OP_TCPOPT: u32 = 1;
 const NFT_FIB_RESULT_OIF: u32 = 1;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const NFT_PAYLOAD_L4CSUM_PSEUDOHDR: u32 = 1;
+
+// These two are from `linux/netfilter/xt_bpf.h`.
+const XT_BPF_MODE_FD_ELF: u16 = 2;
+const XT_BPF_INFO_V1_BYTES: usize = 528;
 
 /// Some bytes of a packet's headers.
 #[derive(Clone, Copy)]
@@ -210,6 +217,19 @@ impl<'a> Assembler<'a> {
     /// The rule goes on only if the loaded key is not in the set.
     pub(crate) fn lookup_absent(&mut self, set: &str) -> &mut Self {
         self.lookup_with_flags(set, libc::NFT_LOOKUP_F_INV as u32)
+    }
+
+    /// The rule goes on only if this BPF program does not return 0. The rule keeps the program loaded.
+    pub(crate) fn run_program(&mut self, program: RawFd) -> &mut Self {
+        let mut info = [0; XT_BPF_INFO_V1_BYTES];
+        info[..2].copy_from_slice(&XT_BPF_MODE_FD_ELF.to_ne_bytes());
+        info[4..8].copy_from_slice(&program.to_ne_bytes());
+        let mut data = Request::default();
+        data.text(NFTA_MATCH_NAME, "bpf");
+        data.bytes(NFTA_MATCH_REV, &1u32.to_be_bytes());
+        data.bytes(NFTA_MATCH_INFO, &info);
+        self.untyped(c"match", data.as_bytes());
+        self
     }
 
     /// The rule goes on at most this often.

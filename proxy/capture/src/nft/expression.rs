@@ -3,6 +3,8 @@
 //! One rule may become several: one for each address family that it needs, and one for each way of
 //! refusing. [`super::assembler`] writes the single expressions.
 
+use std::{collections::BTreeSet, os::fd::AsRawFd};
+
 use ipnet::IpNet;
 use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, FibFlags, MetaKeys, VerdictCode};
 
@@ -11,8 +13,8 @@ use super::{
         Assembler, DESTINATION_PORT, IPV4_SOURCE, IPV6_SOURCE, REGISTER, TCP_FLAGS, TCP_WINDOW,
         TRAFFIC_CLASS,
     },
-    ruleset::Extension,
-    table::{Action, Family, Match, Rule, TCP},
+    ruleset::{Extension, Programs, Ruleset},
+    table::{Action, Family, Lookup, Match, Rule, TCP},
 };
 use crate::netlink::request::octets;
 
@@ -74,11 +76,30 @@ impl Rule {
     }
 }
 
+impl Ruleset {
+    /// Each lookup in a set of ports that its chains' own rules make, with the set's name.
+    pub(crate) fn lookups(&self) -> BTreeSet<(String, Lookup)> {
+        let rules = self.table.chains.iter().flat_map(|chain| &chain.rules);
+        let mut lookups = BTreeSet::new();
+        for Variant { rule, family, .. } in rules.flat_map(|rule| rule.variants(&[])) {
+            let mut seen_in = None;
+            for condition in &rule.0 {
+                if let Match::SeenIn(net) = condition {
+                    seen_in = Some(*net);
+                }
+                lookups.extend(family.and_then(|family| condition.lookup(family, seen_in)));
+            }
+        }
+        lookups
+    }
+}
+
 impl Variant<'_> {
     /// Appends the rule's expressions to `out`.
-    pub(crate) fn compile(self, out: &mut Vec<u8>) {
+    pub(crate) fn compile(self, programs: &Programs, out: &mut Vec<u8>) {
         let family = self.family.unwrap_or(Family::V4);
-        let mut compiler = Compiler { code: Assembler::new(out, family), family, seen_in: None };
+        let mut compiler =
+            Compiler { code: Assembler::new(out, family), programs, family, seen_in: None };
         if self.family.is_some() {
             compiler.code.load_meta(MetaKeys::Nfproto, REGISTER).equals(&[family.number()]);
         }
@@ -97,6 +118,7 @@ impl Variant<'_> {
 
 struct Compiler<'a> {
     code: Assembler<'a>,
+    programs: &'a Programs,
     family: Family,
     /// The network of the rule's [`Match::SeenIn`], once that has been passed.
     seen_in: Option<IpNet>,
@@ -104,8 +126,13 @@ struct Compiler<'a> {
 
 impl Compiler<'_> {
     fn condition(&mut self, condition: &Match) {
-        let Self { code, family, seen_in } = self;
+        let Self { code, programs, family, seen_in } = self;
         let family = *family;
+        if let Some(program) = condition.lookup(family, *seen_in).and_then(|key| programs.get(&key))
+        {
+            code.run_program(program.0.as_raw_fd());
+            return;
+        }
         // The register after an address, for the next field of a set's key.
         let after_address = REGISTER + family.pick(1, 4);
         let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();

@@ -11,7 +11,7 @@ use netlink_bindings::{
 };
 
 use super::{
-    ruleset::ExtendedRule,
+    ruleset::{ExtendedRule, Ruleset},
     table::{Chain, Family, Hook, Port, Table},
 };
 use crate::netlink::request::{Request, octets};
@@ -109,8 +109,12 @@ impl<'a> Edits<'a> {
         self.push(&op);
     }
 
-    /// Adds a chain and its rules, after those of `leading` that are for it.
-    pub(crate) fn add_chain(&mut self, chain: &Chain, leading: &[(String, ExtendedRule)]) {
+    /// Adds a ruleset's chains, with their rules.
+    pub(crate) fn add_chains(&mut self, ruleset: &Ruleset) {
+        ruleset.table.chains.iter().for_each(|chain| self.add_chain(chain, ruleset));
+    }
+
+    fn add_chain(&mut self, chain: &Chain, Ruleset { leading, programs, .. }: &Ruleset) {
         let (kind, hook) = match chain.hook {
             Hook::NatPrerouting => (c"nat", libc::NF_INET_PRE_ROUTING),
             Hook::NatOutput => (c"nat", libc::NF_INET_LOCAL_OUT),
@@ -139,6 +143,7 @@ impl<'a> Edits<'a> {
         for variant in leading.chain(chain.rules.iter().flat_map(|rule| rule.variants(&[]))) {
             let mut op = nftables::Request::new().set_create().set_append().op_newrule_do(&inet());
             variant.compile(
+                programs,
                 op.encode()
                     .push_table_bytes(self.table)
                     .push_chain_bytes(name)

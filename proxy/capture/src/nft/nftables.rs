@@ -190,10 +190,11 @@ impl Nftables {
         })
     }
 
-    fn fill(&self, mut edits: Edits<'_>, Ruleset { table, leading }: &Ruleset) -> io::Result<()> {
+    fn fill(&self, mut edits: Edits<'_>, ruleset: &Ruleset) -> io::Result<()> {
+        let table = &ruleset.table;
         table.ranges.iter().for_each(|(name, ranges)| edits.add_range_set(name, ranges));
         table.ports.iter().for_each(|(name, _)| edits.add_port_set(name));
-        table.chains.iter().for_each(|chain| edits.add_chain(chain, leading));
+        edits.add_chains(ruleset);
         let atomic = edits.messages.len();
         table
             .ports
@@ -217,10 +218,15 @@ impl Nftables {
 
     /// Whether the kernel would take an owned table with these chains. Nothing is left behind.
     pub(crate) fn accepts(&self, chains: &[Chain]) -> bool {
+        self.accepts_ruleset(Table { chains: chains.into(), ..Table::default() }.into())
+    }
+
+    /// Like [`Self::accepts`], for the chains of a ruleset.
+    pub(crate) fn accepts_ruleset(&self, ruleset: Ruleset) -> bool {
         let probe = Table { name: "rhumb_probe".into(), owned: true, ..Table::default() };
         let mut edits = Edits::new(&probe.name);
         edits.add_table(&probe);
-        chains.iter().for_each(|chain| edits.add_chain(chain, &[]));
+        edits.add_chains(&ruleset);
         edits.delete_table();
         self.commit(&edits, 0).is_ok()
     }
@@ -307,6 +313,7 @@ fn same_but_for_ports(old: &Ruleset, new: &Ruleset) -> bool {
     let names =
         |table: &Table| table.ports.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
     old.leading == new.leading
+        && old.programs == new.programs
         && a.chains == b.chains
         && a.ranges == b.ranges
         && names(a) == names(b)

@@ -3,9 +3,9 @@
 //! `Match` and `Action` are released, and a program may match on every variant, so they cannot grow.
 //! Further conditions are [`Extension`]s, which only this crate can name.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeMap, ops::RangeInclusive, os::fd::OwnedFd, sync::Arc};
 
-use super::table::{Action, Match, Rule, Table};
+use super::table::{Action, Lookup, Match, Rule, Table};
 
 /// What [`super::Nftables`] writes: a table, and the rules that go at the head of its chains.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,7 +13,15 @@ pub struct Ruleset {
     pub(crate) table: Table,
     /// Each has the name of its chain. They keep their order.
     pub(crate) leading: Vec<(String, ExtendedRule)>,
+    pub(crate) programs: Programs,
 }
+
+/// The BPF programs that answer lookups in sets which the table does not hold itself, by the set's name.
+pub(crate) type Programs = BTreeMap<(String, Lookup), Program>;
+
+/// A BPF program that has been loaded.
+#[derive(Clone, Debug)]
+pub(crate) struct Program(pub(crate) Arc<OwnedFd>);
 
 /// A rule, with extensions that run after its own conditions.
 #[derive(Clone, Debug, PartialEq)]
@@ -67,6 +75,12 @@ impl Ruleset {
 
 impl From<Table> for Ruleset {
     fn from(table: Table) -> Self {
-        Self { table, leading: Vec::new() }
+        Self { table, leading: Vec::new(), programs: Programs::new() }
+    }
+}
+
+impl PartialEq for Program {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }

@@ -181,6 +181,28 @@ impl Port {
     }
 }
 
+/// One question about a packet: whether its destination is in a set of ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Lookup {
+    pub(crate) family: Family,
+    /// Whether the protocol and port count. If not, the set is of [hosts](Port::host).
+    pub(crate) has_port: bool,
+    /// The network that the destination is [moved into](Match::SeenIn) first.
+    pub(crate) seen_in: Option<IpNet>,
+}
+
+impl Match {
+    /// The set of ports that it consults and how, if it consults one.
+    pub(crate) fn lookup(
+        &self,
+        family: Family,
+        seen_in: Option<IpNet>,
+    ) -> Option<(String, Lookup)> {
+        let (Self::ToPort(set) | Self::ToHost(set)) = self else { return None };
+        Some((set.clone(), Lookup { family, has_port: matches!(self, Self::ToPort(_)), seen_in }))
+    }
+}
+
 impl Chain {
     /// A chain with these rules.
     pub fn new(name: &str, hook: Hook, priority: i32, rules: Vec<Rule>) -> Self {
@@ -188,7 +210,7 @@ impl Chain {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Family {
     V4,
     V6,

@@ -18,6 +18,9 @@ use crate::{
 /// The table that outlives the agent.
 pub const BASE_TABLE: &str = "rhumb_base";
 
+pub(crate) const BALANCED_SET: &str = "balanced";
+pub(crate) const PASSED_SET: &str = "passed";
+
 /// What must stay true in a pod while no agent runs.
 #[derive(Clone, Debug, Default)]
 pub struct BaseRules {
@@ -108,7 +111,7 @@ impl LiveRules {
         let not_the_applications =
             || vec![accept_non_syn(), Rule(vec![Match::Mark(UPSTREAM_MARK)], Action::Accept)];
         let mut rules = not_the_applications();
-        let balanced = [Match::Protocol(TCP), Match::ToPort("balanced".into())];
+        let balanced = [Match::Protocol(TCP), Match::ToPort(BALANCED_SET.into())];
         let skipped = || self.skipped.iter().cloned().map(Match::Ports);
         for &Aliases { real, service, .. } in &self.aliases {
             let alias =
@@ -122,7 +125,7 @@ impl LiveRules {
                 alias(&balanced),
                 listener.map_or(Action::MoveTo(real), |to| Action::Redirect(*to)),
             ));
-            rules.push(Rule(alias(&[Match::ToPort("passed".into())]), Action::MoveTo(real)));
+            rules.push(Rule(alias(&[Match::ToPort(PASSED_SET.into())]), Action::MoveTo(real)));
             rules.push(Rule(vec![Match::To(service)], Action::Refuse));
         }
         let aliases = Chain::new("aliases", Hook::NatOutput, -110, rules);
@@ -130,17 +133,13 @@ impl LiveRules {
         let mut rules = not_the_applications();
         rules.extend(skipped().map(|ports| Rule(vec![ports], Action::Accept)));
         let mut ports = vec![
-            ("balanced".into(), self.balanced.clone()),
-            ("passed".into(), self.passed.clone()),
+            (BALANCED_SET.into(), self.balanced.clone()),
+            (PASSED_SET.into(), self.passed.clone()),
         ];
         let mut taken = vec![balanced.to_vec()];
         for (i, peers) in self.peers.iter().enumerate() {
-            ports.push((format!("peers{i}"), peers.clone()));
-            taken.push(vec![
-                Match::Protocol(TCP),
-                Match::ToHost(format!("peers{i}")),
-                Match::NotLocal,
-            ]);
+            ports.push((peers_set(i), peers.clone()));
+            taken.push(vec![Match::Protocol(TCP), Match::ToHost(peers_set(i)), Match::NotLocal]);
         }
         for when in taken {
             rules.extend(self.listeners.iter().map(|to| Rule(when.clone(), Action::Redirect(*to))));
@@ -169,4 +168,9 @@ fn refuse_lookups(protocol: u8) -> Rule {
 
 pub(crate) fn node_comment(node: u64) -> String {
     format!("node net:[{node}]")
+}
+
+/// The name of one of a live table's [sets of peers](LiveRules::peers).
+pub(crate) fn peers_set(index: usize) -> String {
+    format!("peers{index}")
 }

@@ -84,7 +84,8 @@ impl Lookups {
         loop {
             let state = Guard::into_inner(cluster.load());
             let resolver = state.resolver(Some(&self.workload.name));
-            let rewritten = resolver.rewrite(&mut response);
+            let policy = state.policies.get(&self.workload.name).map(Arc::as_ref);
+            let rewritten = resolver.rewrite_with(policy, &mut response);
             if !rewritten.unsure || self.observer.is_observed() {
                 for collision in rewritten.collisions {
                     // One that does not fit in the channel is noticed again at the next lookup.

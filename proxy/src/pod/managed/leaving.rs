@@ -55,7 +55,10 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         self.lifecycle.advance(now, self.facts(planner));
         if self.lifecycle.holds_aliases() {
-            self.nftables.apply(planner.live(&self.plan, self.live_id, &[], None).table())?;
+            self.apply_live(
+                planner.live(&self.plan, self.live_id, &[], None).table().into(),
+                node,
+            )?;
         } else {
             self.remove_live_table()?;
         }

@@ -14,13 +14,13 @@ use std::{
 };
 
 use rhumb_capture::{
-    BASE_TABLE, BaseRules, LogRules, Netns, OwnNetwork, PodNetwork, forget_closed, forget_reset,
-    netlink,
-    nft::{Nftables, Ports},
+    Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OwnNetwork, PodNetwork, forget_closed,
+    forget_reset, netlink,
+    nft::{Nftables, Ports, Ruleset},
     route_to_loopback,
 };
 use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
-use rhumb_destination::{Inbound, Name};
+use rhumb_destination::{Inbound, Name, grpc::DnsRelays};
 use rhumb_policy::{Identity, IpSet, MtlsMode};
 
 pub(crate) use self::leaving::DrainPlan;
@@ -42,6 +42,15 @@ pub(crate) enum EnrolmentMode {
     Observed,
 }
 
+/// All that a base table is made from. It is far cheaper to compare than the table.
+#[derive(PartialEq)]
+struct BaseInputs {
+    plan: PodPlan,
+    cluster: (Vec<Aliases>, Ports),
+    network: PodNetwork,
+    dns_relays: DnsRelays,
+}
+
 pub(crate) struct ManagedPod {
     pub(crate) workload: Arc<Workload>,
     pub(crate) mode: EnrolmentMode,
@@ -58,6 +67,8 @@ pub(crate) struct ManagedPod {
     pub(crate) flow_log: FlowLogState,
     pub(crate) own_network: OwnNetwork,
     network: PodNetwork,
+    /// What its base table was last made from.
+    base_inputs: Option<BaseInputs>,
     /// Numbers this agent's tables in the pod, and its flow log. No other agent there has the same number.
     live_id: u16,
     nftables: Nftables,
@@ -118,6 +129,7 @@ impl ManagedPod {
             inbound: InboundState::new(workload.clone(), network, &nftables)?,
             own_network: OwnNetwork::default(),
             network,
+            base_inputs: None,
             live_id,
             workload,
             mode,
@@ -276,7 +288,7 @@ impl ManagedPod {
         if is_serving {
             let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
             let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
-            self.nftables.apply_ruleset(self.network.live(live))?;
+            self.apply_live(self.network.live(live), node)?;
         }
         // A tap needs the names too. Where there is no overlap rule, capture changes no answer.
         let captures_dns =
@@ -319,7 +331,32 @@ impl ManagedPod {
         result
     }
 
+    fn apply_live(&mut self, live: Ruleset, node: &NodeContext) -> Result<(), Error> {
+        let live = node.shared_sets.bind(live).map_err(Error::Program)?;
+        Ok(self.nftables.apply_ruleset(live)?)
+    }
+
     fn apply_base(
+        &mut self,
+        plan: &PodPlan,
+        planner: &Planner<'_>,
+        node: &NodeContext,
+    ) -> Result<(), Error> {
+        let inputs = Some(BaseInputs {
+            plan: plan.clone(),
+            cluster: planner.base_inputs(),
+            network: self.network,
+            dns_relays: node.dns_relays.clone(),
+        });
+        let is_written = self.base_inputs.take() == inputs && self.nftables.manages(BASE_TABLE);
+        if !is_written {
+            self.write_base(plan, planner, node)?;
+        }
+        self.base_inputs = inputs;
+        self.set_bypass(plan.bypass.clone(), node)
+    }
+
+    fn write_base(
         &mut self,
         plan: &PodPlan,
         planner: &Planner<'_>,
@@ -327,8 +364,7 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
         let base = BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) };
-        self.nftables.apply_ruleset(self.network.base(base, plan.sidecar, &node.dns_relays))?;
-        self.set_bypass(plan.bypass.clone(), node)
+        Ok(self.nftables.apply_ruleset(self.network.base(base, plan.sidecar, &node.dns_relays))?)
     }
 
     fn apply_flow_log(&mut self, rules: &Inbound, outbound: bool, node: &NodeContext) {
@@ -360,8 +396,9 @@ impl ManagedPod {
             {
                 tracing::warn!(pod = %self.name(), %error, "cannot forget closed connections");
             }
-            self.bypassed = bypass;
         }
+        // Even an equal set is taken, since it shares its memory with the plan's.
+        self.bypassed = bypass;
         Ok(())
     }
 }

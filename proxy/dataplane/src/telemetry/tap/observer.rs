@@ -120,7 +120,7 @@ impl FlowObserver {
     pub(crate) fn on_flow(
         &self,
         flow: LoggedFlow,
-        ClusterState { snapshot, config }: &ClusterState,
+        ClusterState { snapshot, config, .. }: &ClusterState,
     ) {
         let protocol = match flow.protocol {
             TCP => Protocol::Tcp,

@@ -1,0 +1,129 @@
+//! The `bpf` system call. The numbers and layouts here are from `linux/bpf.h`.
+
+#![allow(unsafe_code, reason = "there is no safe wrapper that loads a program without an ELF file")]
+
+use std::{
+    io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
+};
+
+use super::lookup::Key;
+
+const MAP_CREATE: i32 = 0;
+const MAP_UPDATE_ELEM: i32 = 2;
+const MAP_DELETE_ELEM: i32 = 3;
+const PROG_LOAD: i32 = 5;
+const MAP_TYPE_LPM_TRIE: u32 = 11;
+const F_NO_PREALLOC: u32 = 1;
+const PROG_TYPE_SOCKET_FILTER: u32 = 1;
+/// What `bpftool` shows.
+const NAME: [u8; 16] = *b"rhumb_ports\0\0\0\0\0";
+
+/// A set of keys in the kernel. It lasts for as long as this, or any program that uses it.
+///
+/// It is a trie, since a hash map would take the memory for its largest size at once.
+#[derive(Debug)]
+pub(crate) struct Map(OwnedFd);
+
+#[repr(C)]
+struct MapCreate {
+    map_type: u32,
+    key_size: u32,
+    value_size: u32,
+    max_entries: u32,
+    map_flags: u32,
+    unused: [u32; 2],
+    name: [u8; 16],
+}
+
+#[repr(C)]
+struct Element {
+    map: RawFd,
+    unused: u32,
+    key: u64,
+    value: u64,
+}
+
+#[repr(C)]
+struct ProgramLoad {
+    program_type: u32,
+    instruction_count: u32,
+    instructions: u64,
+    license: u64,
+    unused: [u64; 3],
+    name: [u8; 16],
+}
+
+impl Map {
+    pub(crate) fn new() -> io::Result<Self> {
+        let request = MapCreate {
+            map_type: MAP_TYPE_LPM_TRIE,
+            key_size: size_of::<Key>() as u32,
+            value_size: 1,
+            max_entries: u32::MAX,
+            map_flags: F_NO_PREALLOC,
+            unused: [0; 2],
+            name: NAME,
+        };
+        // SAFETY: the request has no pointer, and its result is a new descriptor.
+        unsafe { Ok(Self(OwnedFd::from_raw_fd(bpf(MAP_CREATE, &request)?))) }
+    }
+
+    pub(crate) fn insert(&self, key: &Key) -> io::Result<()> {
+        let value = [0u8];
+        let request = Element {
+            map: self.as_raw_fd(),
+            unused: 0,
+            key: key.as_ptr() as u64,
+            value: value.as_ptr() as u64,
+        };
+        // SAFETY: the key and the value have the sizes that the map was made with, and outlive the call.
+        unsafe { bpf(MAP_UPDATE_ELEM, &request) }.map(drop)
+    }
+
+    pub(crate) fn remove(&self, key: &Key) -> io::Result<()> {
+        let request =
+            Element { map: self.as_raw_fd(), unused: 0, key: key.as_ptr() as u64, value: 0 };
+        // SAFETY: the key has the size that the map was made with, and outlives the call.
+        unsafe { bpf(MAP_DELETE_ELEM, &request) }.map(drop)
+    }
+}
+
+impl AsRawFd for Map {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// Loads a program of the type that `xt_bpf` runs. It can read a packet, and cannot change it.
+pub(crate) fn load_program(instructions: &[[u8; 8]]) -> io::Result<OwnedFd> {
+    let request = ProgramLoad {
+        program_type: PROG_TYPE_SOCKET_FILTER,
+        instruction_count: instructions.len() as u32,
+        instructions: instructions.as_ptr() as u64,
+        license: c"Apache-2.0".as_ptr() as u64,
+        unused: [0; 3],
+        name: NAME,
+    };
+    // SAFETY: the instructions and the licence outlive the call, and its result is a new descriptor.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(PROG_LOAD, &request)?)) }
+}
+
+/// # Safety
+///
+/// `request` must be the start of `union bpf_attr` for this command, with no padding and only valid pointers.
+unsafe fn bpf<T>(command: i32, request: &T) -> io::Result<RawFd> {
+    loop {
+        // SAFETY: the kernel only reads, as many bytes as it is told and what the caller has vouched for.
+        let result =
+            unsafe { libc::syscall(libc::SYS_bpf, command, request as *const T, size_of::<T>()) };
+        if result >= 0 {
+            return Ok(result as RawFd);
+        }
+        // The verifier gives up with EAGAIN if a signal comes.
+        let error = io::Error::last_os_error();
+        if !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) {
+            return Err(error);
+        }
+    }
+}
