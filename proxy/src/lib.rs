@@ -23,6 +23,7 @@ mod cache;
 mod cni;
 mod collisions;
 mod discovery;
+mod memory;
 mod metrics;
 mod options;
 mod plan;

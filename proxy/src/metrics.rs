@@ -10,7 +10,7 @@ use prometheus_client::{
     registry::Registry,
 };
 use rhumb_dataplane::{
-    DnsMetrics, FindingSender, Handover, NodeQuota, PodCollector, ServiceCollector, ServiceTable,
+    DnsMetrics, FindingSender, Handover, PodCollector, PodRecords, ServiceCollector, ServiceTable,
 };
 
 /// The agent's own metrics.
@@ -34,7 +34,7 @@ impl Metrics {
     pub(crate) fn registry(
         &self,
         services: Arc<ServiceTable>,
-        quota: Arc<NodeQuota>,
+        records: Arc<PodRecords>,
         findings: &FindingSender,
         handover: &Handover,
     ) -> Registry {
@@ -86,7 +86,7 @@ impl Metrics {
             age,
         );
         registry.register_collector(Box::new(ServiceCollector(services)));
-        registry.register_collector(Box::new(PodCollector(quota)));
+        registry.register_collector(Box::new(PodCollector(records)));
         registry
     }
 }

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Instant};
 
 use rhumb_capture::{LeaderLock, Netns};
 use rhumb_dataplane::{
-    DnsReporting, FindingLog, Handover, NodeQuota, ServiceTable, Taps, WorkerContext, Workers,
+    DnsReporting, FindingLog, Handover, NodeQuota, PodRecords, ServiceTable, Taps, WorkerContext,
+    Workers,
 };
 use rhumb_destination::{Feed, grpc::DnsRelays, kube::Access};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -38,7 +39,7 @@ pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> 
 /// Like [`run`], with more options.
 pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(), Error> {
     let descriptors = raise_descriptor_limit();
-    let quota = NodeQuota::new(descriptors, options.connections_per_pod);
+    let records = PodRecords::new(NodeQuota::new(descriptors, options.connections_per_pod));
     // This comes first because it also tests the kernel and the agent's capabilities.
     let leader_lock = LeaderLock::announce(fastrand::u32(..))?;
     let handover = Arc::new(Handover::new()?);
@@ -52,7 +53,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
     let metrics = Metrics::default();
 
     let mut registry =
-        metrics.registry(services.clone(), quota.clone(), &finding_sender, &handover);
+        metrics.registry(services.clone(), records.clone(), &finding_sender, &handover);
     feed.signer.register(&mut registry);
     let (readiness, ready) = watch::channel(Err("not synced".into()));
     let (admin_tx, admin_rx) = mpsc::channel(16);
@@ -89,7 +90,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         workers,
         handover,
         heartbeat: watchdog.watch("the control loop".into()),
-        quota,
+        records,
         peers: cache.peers.clone(),
         taps,
         findings: finding_sender,

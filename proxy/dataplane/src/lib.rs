@@ -13,8 +13,9 @@
 //! | `handover` | passing open connections to the next agent, and taking them from the last |
 //! | `telemetry` | metrics, taps and observe mode |
 //! | `http1`, `http2`, `detect` | the protocols on the wire |
-//! | `balance`, `identity`, `quota`, `workload` | what is known of endpoints, certificates and pods |
+//! | `balance`, `identity`, `workload`, `pod_records` | what is known of endpoints, certificates and pods |
 //! | `net` | sockets, TLS and copying |
+//! | `scheduler`, `quota` | each pod's share of the agent's time, descriptors and memory |
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 
@@ -31,8 +32,9 @@ mod inbound;
 mod long_lived;
 mod net;
 mod outbound;
+mod pod_records;
 mod quota;
-mod span;
+mod scheduler;
 mod sync;
 mod telemetry;
 mod worker;
@@ -60,6 +62,7 @@ pub use inbound::{
 };
 pub use long_lived::LongLivedKind;
 pub use outbound::connection::CONNECTION_LOG;
+pub use pod_records::PodRecords;
 pub use quota::NodeQuota;
 pub use sync::{Publisher, Subscriber};
 pub use telemetry::{

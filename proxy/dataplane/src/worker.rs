@@ -46,6 +46,8 @@ use crate::{
         picker::EndpointPicker,
         pod::{Drain, OutboundPhase, WorkerPod},
     },
+    quota::{PodQuota, Resource},
+    scheduler,
     sync::{Publisher, Subscriber},
     telemetry::tap::{
         flow_log::{FlowLogHandle, FlowLogTask},
@@ -79,6 +81,13 @@ pub struct Workers {
 
 /// Makes a task. It runs on the worker, since the task itself cannot be sent between threads.
 type Job = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
+
+/// The pod that a worker's task is for.
+struct Owner {
+    quota: Arc<PodQuota>,
+    /// How many the task listens on.
+    descriptors: usize,
+}
 
 /// The workers' service of one pod's outbound connections. Dropping it resets them.
 pub struct OutboundHandle {
@@ -119,12 +128,14 @@ impl Workers {
         let (picker, budgets) = (Arc::new(EndpointPicker::new()), Arc::new(RetryBudgets::new()));
         let moved = self.context.handover.listen(workload.netns.id(), Direction::Outbound)?;
         for queue in &self.queues {
-            let listeners = handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
+            let listeners: Vec<_> =
+                handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
+            let owner = Owner { quota: workload.quota.clone(), descriptors: listeners.len() + 1 };
             let (workload, picker, budgets) = (workload.clone(), picker.clone(), budgets.clone());
             let (services, cluster) = (self.context.services.clone(), self.context.cluster.clone());
             let (phase, moved) = (handle.phase.subscribe(), moved.clone());
             let handover = self.context.handover.clone();
-            spawn(queue, &handle.accept_loops, async move || {
+            owner.spawn(queue, &handle.accept_loops, async move || {
                 let name = workload.name.clone();
                 let pod = WorkerPod {
                     handover_sender: handover.sender(&workload, Direction::Outbound),
@@ -166,10 +177,11 @@ impl Workers {
         let moved = self.context.handover.listen(workload.netns.id(), Direction::Inbound)?;
         for queue in &self.queues {
             let listeners = listen_for_mtls(&mut handle.listeners, &loopbacks)?;
+            let owner = Owner { quota: workload.quota.clone(), descriptors: listeners.len() + 1 };
             let (workload, config) = (workload.clone(), config.subscribe());
             let table_writer = self.context.table_writer.clone();
             let (handover, moved) = (self.context.handover.clone(), moved.clone());
-            spawn(queue, &handle.accept_loops, async move || {
+            owner.spawn(queue, &handle.accept_loops, async move || {
                 let name = workload.name.clone();
                 let handover_sender = handover.sender(&workload, Direction::Inbound);
                 let proxy = InboundProxy::new(workload, config, table_writer, handover_sender);
@@ -196,14 +208,17 @@ impl Workers {
         let moved = handover.listen(workload.netns.id(), Direction::Dns)?;
         let handover_sender = handover.sender(&workload, Direction::Dns);
         let in_flight = TaskTracker::new();
+        let owner = Owner { quota: workload.quota.clone(), descriptors: server.descriptors() + 1 };
         let lookups =
             Lookups { workload, observer, cluster, reporting, handover_sender, in_flight };
-        spawn(self.any_queue(), &self.dns_servers, async move || {
-            match HandoverListener::new(moved, handover, Direction::Dns) {
+        owner.spawn(
+            self.any_queue(),
+            &self.dns_servers,
+            async move || match HandoverListener::new(moved, handover, Direction::Dns) {
                 Ok(handover_listener) => server.run(lookups, handover_listener).await,
                 Err(error) => log_failure(&lookups.workload.name, Err(error)),
-            }
-        })?;
+            },
+        )?;
         Ok(handle)
     }
 
@@ -217,9 +232,10 @@ impl Workers {
     ) -> io::Result<FlowLogHandle> {
         let (_stop, stop) = oneshot::channel();
         let cluster = self.context.cluster.clone();
+        let owner = Owner { quota: workload.quota.clone(), descriptors: 0 };
         let task =
             FlowLogTask { log: FlowLog::open(id)?, workload, observer, inbound, cluster, stop };
-        spawn(self.any_queue(), &TaskTracker::new(), move || task.run())?;
+        owner.spawn(self.any_queue(), &TaskTracker::new(), move || task.run())?;
         Ok(FlowLogHandle { _stop })
     }
 
@@ -287,6 +303,21 @@ impl InboundHandle {
     /// Whether every worker has closed its listeners, which it does after its last connection.
     pub fn is_drained(&self) -> bool {
         self.accept_loops.is_empty()
+    }
+}
+
+impl Owner {
+    /// Like [`spawn`], in this pod's share of the worker.
+    fn spawn<F: Future<Output = ()> + 'static>(
+        self,
+        queue: &mpsc::UnboundedSender<Job>,
+        tracker: &TaskTracker,
+        make: impl FnOnce() -> F + Send + 'static,
+    ) -> io::Result<()> {
+        let standing = self.quota.count(Resource::StandingDescriptors, self.descriptors as u32);
+        spawn(queue, tracker, move || {
+            scheduler::for_pod(&self.quota, make()).map(|()| drop(standing))
+        })
     }
 }
 

@@ -22,8 +22,12 @@ use crate::{
     identity::{peers::Peers, store::TlsState},
     long_lived::LongLived,
     net::app_socket::AppSockets,
-    quota::{NodeQuota, PodQuota},
+    pod_records::{PodRecord, PodRecords},
+    quota::{Limit, Need, Permit, PodQuota, Resource},
 };
+
+/// A pod's network namespace, and the netlink sockets for its rules, its socket options and its flow log.
+const STANDING_DESCRIPTORS: u32 = 5;
 
 /// A pod, shared by the control loop and every worker.
 pub struct Workload {
@@ -42,6 +46,8 @@ pub struct Workload {
     /// The connections that it has made and that would outlast a drain.
     pub long_lived: LongLived,
     pub(crate) quota: Arc<PodQuota>,
+    _standing: Permit,
+    _record: Arc<PodRecord>,
     pub(crate) sockets: AppSockets,
     peers: Arc<Peers>,
     /// Whether it calls with mTLS the pods that accept it.
@@ -54,21 +60,23 @@ impl Workload {
         name: Name,
         netns: Netns,
         host_netns: &Netns,
-        node: &Arc<NodeQuota>,
+        records: &PodRecords,
         peers: Arc<Peers>,
     ) -> io::Result<Self> {
         let sockets = netns.run_in(host_netns, AppSockets::open).map_err(io::Error::other)??;
-        let quota = node.quota(&name, netns.id());
+        let record = records.of(&name, netns.id());
         Ok(Self {
             name,
             netns,
             sockets,
-            tls: quota.tls.clone(),
+            tls: record.tls.clone(),
             addresses: ArcSwap::default(),
             has_delivery_table: AtomicBool::new(false),
             last_alias_at: ArcSwapOption::empty(),
             long_lived: LongLived::default(),
-            quota,
+            quota: record.quota.clone(),
+            _standing: record.quota.count(Resource::StandingDescriptors, STANDING_DESCRIPTORS),
+            _record: record,
             peers,
             mtls_enabled: AtomicBool::new(false),
         })
@@ -103,6 +111,11 @@ impl Workload {
         mark: u32,
         make: impl FnOnce() -> io::Result<socket2::Socket>,
     ) -> io::Result<socket2::Socket> {
+        if !self.quota.check(self.quota.has_room(Need::Upstream), Limit::Descriptors) {
+            return Err(io::Error::other(
+                "the pod has used up its share of the agent's descriptors",
+            ));
+        }
         self.netns.enter_sticky()?;
         let socket = make()?;
         socket.set_mark(mark)?;

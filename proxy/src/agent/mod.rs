@@ -30,6 +30,7 @@ use crate::{
     cni::{CniServer, PendingAdd},
     collisions::Collisions,
     discovery::{DesiredPods, PodDiscovery},
+    memory,
     metrics::Metrics,
     options::{Error, ExtraOptions, Options},
     pod::managed::ManagedPod,
@@ -241,6 +242,9 @@ impl Agent {
         if drift.needs_reconcile {
             self.discovery.forget_addresses();
             self.reconcile();
+        }
+        if self.reconciler.context.records.quota.take_freed() {
+            memory::release_freed();
         }
         self.send_tap_heartbeats();
         // It is repeated until the snapshot shows it, so a report that is lost does no harm.

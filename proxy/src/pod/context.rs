@@ -5,7 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use rhumb_capture::Netns;
-use rhumb_dataplane::{FindingSender, Handover, NodeQuota, Peers, Taps, TrustBundle, Workers};
+use rhumb_dataplane::{FindingSender, Handover, Peers, PodRecords, Taps, TrustBundle, Workers};
 use rhumb_destination::{Signer, grpc::DnsRelays};
 use tokio::sync::{Notify, watch};
 
@@ -19,7 +19,7 @@ pub(crate) struct NodeContext {
     /// Shows that the control loop is not stuck. A pass gives it for each pod, since a whole pass can be long.
     pub(crate) heartbeat: Heartbeat,
     pub(crate) shared_sets: SharedSets,
-    pub(crate) quota: Arc<NodeQuota>,
+    pub(crate) records: Arc<PodRecords>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) taps: Arc<Taps>,
     pub(crate) findings: FindingSender,

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     handover::{key::HandoverKey, receiver::HandoverListener},
     net::listener::{listen, loopbacks, set_transparent},
+    scheduler::scheduled,
 };
 
 /// How long a query that was captured just before the end may take to arrive.
@@ -57,13 +58,17 @@ impl DnsServer {
         Ok((Self { udp, tcp, stop: stopped }, DnsHandle { rules, stop }))
     }
 
+    pub(crate) fn descriptors(&self) -> usize {
+        2 * self.udp.len() + self.tcp.len()
+    }
+
     pub(crate) async fn run(self, lookups: Lookups, handover_listener: HandoverListener) {
         let lookups = Rc::new(lookups);
         let mut listeners = JoinSet::new();
         for listener in self.udp {
-            listeners.spawn_local(listener.serve(lookups.clone()));
+            listeners.spawn_local(scheduled(listener.serve(lookups.clone())));
         }
-        listeners.spawn_local(tcp::serve(self.tcp, handover_listener, lookups.clone()));
+        listeners.spawn_local(scheduled(tcp::serve(self.tcp, handover_listener, lookups.clone())));
         tokio::select! {
             successor = self.stop => lookups.handover_sender.announce(successor.ok()),
             Some(Ok(Err(error))) = listeners.join_next() => {

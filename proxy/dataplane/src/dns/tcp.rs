@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use rhumb_destination_core::{QueryAction, Resolver};
 use tokio::{
     sync::{Mutex, SetOnce},
@@ -31,7 +32,11 @@ use crate::{
         options::tcp_socket,
         socket::Socket,
     },
-    quota::Limit,
+    quota::{
+        Limit, Need,
+        charge::{BufferCharge, check_memory, counted_copy},
+    },
+    scheduler::scheduled,
 };
 
 /// How often a connection that is to move is checked for being between messages.
@@ -45,7 +50,7 @@ struct Connection {
     /// Connected at the first query that the agent cannot answer itself. None if there never is one.
     server: SetOnce<Option<Peer>>,
     /// The pod's own query, by its id, where another was sent in its place.
-    mapped: RefCell<HashMap<Option<[u8; 2]>, Vec<u8>>>,
+    mapped: RefCell<HashMap<Option<[u8; 2]>, Bytes>>,
     /// Both directions write to the client, and one message must not be cut by another.
     write_lock: Mutex<()>,
 }
@@ -54,6 +59,8 @@ struct Connection {
 struct Peer {
     socket: Socket,
     unread: RefCell<Vec<u8>>,
+    /// Counts `unread`, and as much again for a message that has been taken from it.
+    charge: RefCell<BufferCharge>,
     /// Whether all that it has sent has been dealt with, or else is in `unread`.
     is_waiting: Cell<bool>,
 }
@@ -70,14 +77,14 @@ pub(crate) async fn serve(
         tokio::select! {
             Some(_) = open.join_next() => {}
             // What was dialled to the listener itself was not captured, and has no nameserver.
-            (client, nameserver) = accept(&listeners) => if open.len() >= MAX_OPEN_LOOKUPS {
+            (client, nameserver) = accept(&listeners) => if open.len() >= MAX_OPEN_LOOKUPS || !lookups.workload.quota.has_room(Need::NewConnection) {
                 lookups.workload.quota.refused(Limit::Lookups);
             } else if !nameserver.ip().is_loopback() {
                 let connection = Connection::new(lookups.clone(), nameserver, Peer::new(client, Vec::new()));
-                open.spawn_local(lookups.in_flight.track_future(connection.serve()));
+                open.spawn_local(scheduled(lookups.in_flight.track_future(connection.serve())));
             },
             offer = handover_listener.accept(&lookups.workload), if takes_over => {
-                open.spawn_local(lookups.in_flight.track_future(resume(lookups.clone(), offer)));
+                open.spawn_local(scheduled(lookups.in_flight.track_future(resume(lookups.clone(), offer))));
             }
         }
     }
@@ -130,7 +137,10 @@ impl Connection {
                     continue;
                 }
                 QueryAction::Mapped(other) => {
-                    mapped.borrow_mut().insert(id(&query), query);
+                    if !check_memory(Limit::BufferedBytes) {
+                        return Err(io::ErrorKind::OutOfMemory.into());
+                    }
+                    mapped.borrow_mut().insert(id(&query), counted_copy(&query, 0));
                     other
                 }
                 QueryAction::Forward => query,
@@ -199,7 +209,12 @@ impl Connection {
 
 impl Peer {
     fn new(socket: Socket, unread: Vec<u8>) -> Self {
-        Self { socket, unread: RefCell::new(unread), is_waiting: Cell::new(false) }
+        Self {
+            socket,
+            unread: RefCell::new(unread),
+            charge: RefCell::default(),
+            is_waiting: Cell::new(false),
+        }
     }
 
     /// The next message, or None at the end of the stream.
@@ -215,6 +230,7 @@ impl Peer {
             if read? == 0 {
                 return Ok(None);
             }
+            self.charge.borrow_mut().try_resize(2 * self.unread.borrow().capacity())?;
         }
     }
 

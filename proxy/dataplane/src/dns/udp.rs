@@ -28,9 +28,18 @@ use tokio::{
 };
 
 use super::lookups::{Lookups, MAX_OPEN_LOOKUPS, NAMESERVER_TIMEOUT};
-use crate::{net::listener::bind, quota::Limit};
+use crate::{
+    net::listener::bind,
+    quota::{
+        Limit, Need,
+        charge::{BufferCharge, DescriptorCharge},
+    },
+    scheduler::{scheduled, yield_if_due},
+};
 
 const RECEIVE_BUFFER: usize = 1 << 20;
+/// The most open lookups of a pod that is out of descriptors or memory. It still needs some.
+const MAX_LOOKUPS_IF_SHORT: usize = 16;
 const IPPROTO_RAW: i32 = 255;
 
 thread_local! {
@@ -71,6 +80,7 @@ impl Listener {
         let (queries, replies) = (UdpSocket::from_std(self.queries.into())?, Rc::new(self.replies));
         let (mut open, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
         loop {
+            yield_if_due().await;
             let received = tokio::select! {
                 biased;
                 Some(_) = open.join_next() => continue,
@@ -84,22 +94,24 @@ impl Listener {
             };
             // The oldest lookup is nearly always to a silent nameserver, which must not block the others.
             while oldest_first.pop_front_if(|task| task.is_finished()).is_some() {}
-            if open.len() >= MAX_OPEN_LOOKUPS {
-                lookups.workload.quota.refused(Limit::Lookups);
+            let quota = &lookups.workload.quota;
+            let is_short = !quota.has_room(Need::NewConnection) || quota.is_over_memory();
+            if open.len() >= if is_short { MAX_LOOKUPS_IF_SHORT } else { MAX_OPEN_LOOKUPS } {
+                quota.refused(Limit::Lookups);
                 if let Some(oldest) = oldest_first.pop_front() {
                     oldest.abort();
                 }
             }
             let (lookups, replies) = (lookups.clone(), replies.clone());
             let token = lookups.in_flight.token();
-            let task = open.spawn_local(async move {
-                let _in_flight = token;
+            let task = open.spawn_local(scheduled(async move {
+                let (_in_flight, _charge) = (token, BufferCharge::of(query.capacity()));
                 let reply = lookups.resolve(&query, nameserver).await;
                 if let Some(packet) = reply.and_then(|reply| packet(nameserver, client, &reply)) {
                     // The client asks again if this is lost.
                     let _ = replies.send_to(&packet, &SocketAddr::new(client.ip(), 0).into());
                 }
-            });
+            }));
             oldest_first.push_back(task);
         }
     }
@@ -129,6 +141,7 @@ impl Lookups {
         let socket = self.workload.socket(|| {
             Socket::new(Domain::for_address(nameserver), Type::DGRAM.nonblocking(), None)
         })?;
+        let _charge = DescriptorCharge::new();
         socket.connect(&nameserver.into())?;
         socket.send(query)?;
         let socket = UdpSocket::from_std(socket.into())?;

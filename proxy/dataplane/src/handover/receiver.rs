@@ -27,6 +27,7 @@ use super::{
 use crate::{
     identity::{handshake::PodAuthenticator, store::Side},
     net::{listener::ACCEPT_BACKOFF, options::register, relay::HalfDuplex, socket::Socket},
+    quota::charge::DescriptorCharge,
     sync::lock,
     workload::Workload,
 };
@@ -142,6 +143,7 @@ async fn read_offer(
     workload: Arc<Workload>,
     direction: Direction,
 ) -> io::Result<Offer> {
+    let _charge = DescriptorCharge::new();
     stream.set_nonblocking(true)?;
     let proofs = handover.key.proofs(workload.netns.id(), direction);
     let mut channel = Channel::accept(UnixStream::from_std(stream)?, &proofs).await?;

@@ -9,9 +9,12 @@ use std::{
 };
 
 use super::framing::Framing;
-use crate::net::{
-    relay::HalfDuplex,
-    socket::{SCRATCH_BYTES, Socket},
+use crate::{
+    net::{
+        relay::HalfDuplex,
+        socket::{SCRATCH_BYTES, Socket},
+    },
+    quota::charge::BufferCharge,
 };
 
 /// The most of a request that is kept, so that it can be sent again.
@@ -20,6 +23,7 @@ pub(crate) const MAX_REPLAY_BYTES: usize = 64 << 10;
 /// What has been read from one side, and how far it has been passed on.
 pub(crate) struct Transfer {
     pub(crate) bytes: Vec<u8>,
+    charge: BufferCharge,
     framing: Framing,
     /// How many of `bytes` belong to the message.
     framed: usize,
@@ -45,8 +49,11 @@ pub(crate) enum Stop {
 
 impl Transfer {
     pub(crate) fn new(bytes: Vec<u8>) -> Self {
+        let mut charge = BufferCharge::default();
+        charge.resize(bytes.capacity());
         Self {
             bytes,
+            charge,
             framing: Framing::sized(0),
             framed: 0,
             sent: 0,
@@ -62,6 +69,16 @@ impl Transfer {
         self.framing = framing;
         self.sent = 0;
         self.has_read = false;
+    }
+
+    /// Reads once, onto the end of `bytes`.
+    pub(crate) fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &Socket,
+    ) -> Poll<io::Result<usize>> {
+        let count = ready!(from.poll_append(cx, &mut self.bytes))?;
+        Poll::Ready(self.charge.try_resize(self.bytes.capacity()).map(|()| count))
     }
 
     pub(crate) fn can_replay(&self) -> bool {
@@ -134,13 +151,14 @@ impl Transfer {
             {
                 (self.bytes, self.framed, self.sent, self.is_replayable) =
                     (Vec::new(), 0, 0, false);
+                self.charge.resize(0);
                 if opaque >= SCRATCH_BYTES as u64 {
                     self.framing.skip(opaque);
                     self.spliced_body = Some(HalfDuplex::limited(opaque));
                     continue;
                 }
             }
-            match ready!(from.poll_append(cx, &mut self.bytes)) {
+            match ready!(self.poll_read(cx, from)) {
                 Ok(0) => return Poll::Ready(Stop::Incomplete),
                 Ok(_) => {
                     self.framed += self.framing.take(&self.bytes[self.framed..]);

@@ -211,7 +211,7 @@ impl Exchange {
         }
         // The server must learn of a client that has stopped waiting.
         if matches!(self.sending, Sending::Sent) && !request.has_more() {
-            let read = socket.poll_append(cx, &mut request.bytes)?;
+            let read = request.poll_read(cx, socket)?;
             if read == Poll::Ready(0) {
                 self.server.shutdown_write();
                 self.sending = Sending::Ended;
@@ -242,7 +242,7 @@ impl Exchange {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        self.server.poll_append(cx, &mut self.response.bytes)
+        self.response.poll_read(cx, &self.server)
     }
 
     /// A failed write has consumed the connection's error, so the read after it sees a plain end.

@@ -2,18 +2,27 @@
 //!
 //! `outbound::http2` runs one [`BodyPipe`] for the request and one for the response.
 
-use std::task::{Context, Poll, ready};
+use std::{
+    collections::VecDeque,
+    task::{Context, Poll, ready},
+};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use h2::{RecvStream, SendStream};
 use http::HeaderMap;
 
-use crate::quota::BufferPermit;
+use super::fields;
+use crate::quota::{
+    Limit,
+    charge::{BufferCharge, check_memory, counted_copy, has_spare_memory},
+};
 
 /// The most that is kept of one request.
 const MAX_REPLAY_BYTES: usize = 64 << 10;
-/// What a frame is counted as on top of its data, so that tiny ones are bounded too.
-const FRAME_OVERHEAD: usize = 64;
+/// What a frame adds to that on top of its data, so that tiny ones are bounded too.
+const REPLAY_FRAME_BYTES: usize = 64;
+/// What a frame takes in h2's queue beside its data.
+const QUEUED_FRAME_BYTES: usize = 320;
 /// The most frames that wait for a stalled receiver. A window of tiny ones would cost far more
 /// than its bytes, so the rest are merged.
 const MAX_FRAMES: usize = 256;
@@ -26,25 +35,21 @@ pub(crate) struct BodyPipe {
     frames: usize,
     /// The data that came after too many frames, to be sent as one.
     merged: Vec<u8>,
-    /// What has been read, and not yet handed on in a [`Chunk`].
-    permit: BufferPermit,
+    merged_charge: BufferCharge,
+    /// What was read before there was a receiver.
+    early: VecDeque<BodyFrame>,
     /// All that has been read, and its size, for as long as that is kept.
     replay_buffer: Option<(Vec<BodyFrame>, usize)>,
     has_ended: bool,
     frames_read: u64,
 }
 
+/// It counts against its pod until h2 has written it, which may be after its pipe has ended.
 #[derive(Clone)]
 enum BodyFrame {
     /// The data, and whether it ends the stream.
     Data(Bytes, bool),
     Trailers(Box<HeaderMap>),
-}
-
-/// Data that counts against its pod until h2 has written it, which may be after its pipe has ended.
-pub(crate) struct Chunk {
-    bytes: Bytes,
-    _permit: BufferPermit,
 }
 
 /// Why a pipe has stopped before the end.
@@ -58,7 +63,7 @@ pub(crate) enum PipeError {
 }
 
 impl BodyPipe {
-    pub(crate) fn new(from: RecvStream, permit: BufferPermit, records: bool) -> Self {
+    pub(crate) fn new(from: RecvStream, records: bool) -> Self {
         Self {
             has_ended: from.is_end_stream(),
             from,
@@ -66,7 +71,8 @@ impl BodyPipe {
             frames_read: 0,
             frames: 0,
             merged: Vec::new(),
-            permit,
+            merged_charge: BufferCharge::default(),
+            early: VecDeque::new(),
             replay_buffer: records.then(Default::default),
         }
     }
@@ -91,24 +97,42 @@ impl BodyPipe {
     }
 
     /// Sends what has been read so far. If that fails, the reply will say why.
-    pub(crate) fn replay(&mut self, to: &mut SendStream<Chunk>) {
+    pub(crate) fn replay(&mut self, to: &mut SendStream<Bytes>) {
         // The replay buffer has the merged data too.
-        self.merged.clear();
+        self.take_merged();
         let mut recorded = self.replay_buffer.iter().flat_map(|(recorded, _)| recorded);
-        let _ = recorded.try_for_each(|frame| frame.clone().send(to, self.permit.take()));
+        let _ = recorded.try_for_each(|frame| frame.clone().send(to));
+    }
+
+    /// For while there is no receiver yet: takes what has come out of h2, where it would not be counted. Ready only
+    /// if the pod then has too much waiting in the agent.
+    pub(crate) fn poll_overflow(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while !self.has_ended && !self.early.back().is_some_and(BodyFrame::is_last) {
+            match ready!(self.poll_sender(cx)) {
+                Ok(frame) => self.early.push_back(frame),
+                Err(PipeError::Full) => return Poll::Ready(()),
+                // It is met again once there is a receiver.
+                Err(_) => break,
+            }
+        }
+        Poll::Pending
     }
 
     /// Ready once the end has been passed on. `on_trailers` is shown the trailers.
     pub(crate) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        to: &mut SendStream<Chunk>,
+        to: &mut SendStream<Bytes>,
         mut on_trailers: impl FnMut(&HeaderMap),
     ) -> Poll<Result<(), PipeError>> {
         while !self.has_ended {
             // Reading goes on while the receiver has no room, or trailers could wait for ever.
             // The sender's own window bounds it.
-            let Poll::Ready(frame) = self.poll_frame(cx).map_err(PipeError::Sender)? else {
+            let next = match self.early.pop_front() {
+                Some(frame) => Poll::Ready(frame),
+                None => self.poll_sender(cx)?,
+            };
+            let Poll::Ready(frame) = next else {
                 self.release_capacity(cx, to);
                 return to.poll_reset(cx).map(|_| Err(PipeError::Receiver));
             };
@@ -119,56 +143,72 @@ impl BodyPipe {
                     0
                 }
             };
-            let is_merged = self.frames >= MAX_FRAMES && matches!(frame, BodyFrame::Data(_, false));
-            let fits = self.permit.add(if is_merged { size } else { size + FRAME_OVERHEAD });
-            if !fits {
-                return Poll::Ready(Err(PipeError::Full));
-            }
+            let is_merged = self.frames >= MAX_FRAMES && !frame.is_last();
             self.unreleased += size;
-            self.has_ended = !matches!(frame, BodyFrame::Data(_, false));
+            self.has_ended = frame.is_last();
             self.record(&frame, size);
             self.frames += 1;
             self.frames_read += 1;
             match frame {
-                BodyFrame::Data(bytes, _) if is_merged => self.merged.extend_from_slice(&bytes),
+                BodyFrame::Data(bytes, _) if is_merged => {
+                    self.merged.extend_from_slice(&bytes);
+                    self.merged_charge.resize(self.merged.capacity());
+                }
                 frame => self
                     .send_merged(to)
-                    .and_then(|()| frame.send(to, self.permit.take()))
+                    .and_then(|()| frame.send(to))
                     .map_err(|_| PipeError::Receiver)?,
             }
         }
         Poll::Ready(Ok(()))
     }
 
-    /// Keeps a frame for a replay, or gives up on replays if the request has grown too large.
+    /// Keeps a frame for a replay, or gives up on replays if the request has grown too large or the pod is short of memory.
     fn record(&mut self, frame: &BodyFrame, size: usize) {
         let Some((recorded, total)) = &mut self.replay_buffer else { return };
         recorded.push(frame.clone());
-        *total += size + FRAME_OVERHEAD;
-        if *total > MAX_REPLAY_BYTES {
+        *total += size + REPLAY_FRAME_BYTES;
+        if *total > MAX_REPLAY_BYTES || !has_spare_memory() {
             self.replay_buffer = None;
         }
     }
 
-    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<BodyFrame, h2::Error>> {
-        Poll::Ready(Ok(match ready!(self.from.poll_data(cx)).transpose()? {
-            Some(bytes) => BodyFrame::Data(bytes, self.from.is_end_stream()),
-            None => match ready!(self.from.poll_trailers(cx))? {
-                Some(fields) => BodyFrame::Trailers(fields.into()),
-                None => BodyFrame::Data(Bytes::new(), true),
-            },
-        }))
+    fn poll_sender(&mut self, cx: &mut Context<'_>) -> Poll<Result<BodyFrame, PipeError>> {
+        let (frame, fits) =
+            match ready!(self.from.poll_data(cx)).transpose().map_err(PipeError::Sender)? {
+                // h2's data is a slice of its read buffer, and would keep all of that alive.
+                Some(bytes) => (
+                    BodyFrame::Data(
+                        counted_copy(&bytes, QUEUED_FRAME_BYTES),
+                        self.from.is_end_stream(),
+                    ),
+                    check_memory(Limit::StreamBytes),
+                ),
+                None => match ready!(self.from.poll_trailers(cx)).map_err(PipeError::Sender)? {
+                    Some(mut trailers) => {
+                        let fits = fields::count(&mut trailers);
+                        (BodyFrame::Trailers(trailers.into()), fits)
+                    }
+                    None => (BodyFrame::Data(Bytes::new(), true), true),
+                },
+            };
+        Poll::Ready(if fits { Ok(frame) } else { Err(PipeError::Full) })
     }
 
-    fn send_merged(&mut self, to: &mut SendStream<Chunk>) -> Result<(), h2::Error> {
-        match std::mem::take(&mut self.merged) {
+    fn take_merged(&mut self) -> Vec<u8> {
+        self.merged_charge.resize(0);
+        std::mem::take(&mut self.merged)
+    }
+
+    fn send_merged(&mut self, to: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
+        match self.take_merged() {
             merged if merged.is_empty() => Ok(()),
-            merged => BodyFrame::Data(merged.into(), false).send(to, self.permit.take()),
+            merged => to.send_data(counted_copy(&merged, QUEUED_FRAME_BYTES), false),
         }
     }
 
     /// Lets the sender go on, once the receiver has taken what it was given.
-    fn release_capacity(&mut self, cx: &mut Context<'_>, to: &mut SendStream<Chunk>) {
+    fn release_capacity(&mut self, cx: &mut Context<'_>, to: &mut SendStream<Bytes>) {
         if self.frames == 0 {
             return;
         }
@@ -187,24 +227,14 @@ impl BodyPipe {
 }
 
 impl BodyFrame {
-    fn send(self, to: &mut SendStream<Chunk>, _permit: BufferPermit) -> Result<(), h2::Error> {
+    fn is_last(&self) -> bool {
+        !matches!(self, Self::Data(_, false))
+    }
+
+    fn send(self, to: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
         match self {
-            Self::Data(bytes, is_last) => to.send_data(Chunk { bytes, _permit }, is_last),
+            Self::Data(bytes, is_last) => to.send_data(bytes, is_last),
             Self::Trailers(fields) => to.send_trailers(*fields),
         }
-    }
-}
-
-impl Buf for Chunk {
-    fn remaining(&self) -> usize {
-        self.bytes.len()
-    }
-
-    fn chunk(&self) -> &[u8] {
-        &self.bytes
-    }
-
-    fn advance(&mut self, count: usize) {
-        self.bytes.advance(count);
     }
 }

@@ -101,6 +101,11 @@ impl HeaderRewriter {
         Ok(())
     }
 
+    /// The size of the block that is not complete.
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.frame_bytes
+    }
+
     /// Must be called before any other frame is passed on, since none may come inside a block.
     pub(crate) fn interrupt(&mut self, out: &mut impl FnMut(&[u8])) -> io::Result<()> {
         if self.frames.is_empty() {

@@ -28,6 +28,7 @@ use super::{
 use crate::{
     detect::PREFACE,
     net::socket::{SCRATCH, Socket},
+    quota::charge::BufferCharge,
 };
 
 /// The most that is read from a client before h2 takes over: its first window of data, and as much again.
@@ -46,6 +47,8 @@ struct Reader {
     is_server: bool,
     /// What is ready for h2.
     unread: BytesMut,
+    /// Counts that and an unfinished header block, while they wait for more from the peer.
+    charge: BufferCharge,
     /// Whether h2 has been made to wait since the splitter last paused.
     has_yielded: bool,
 }
@@ -71,6 +74,7 @@ impl Http2Io {
             escaper: Some(HeaderRewriter::escaping()),
             is_server: false,
             unread: BytesMut::new(),
+            charge: BufferCharge::default(),
             has_yielded: false,
         };
         reader.feed(first)?;
@@ -86,6 +90,7 @@ impl Http2Io {
             escaper: None,
             is_server: true,
             unread: BytesMut::new(),
+            charge: BufferCharge::default(),
             has_yielded: false,
         };
         let kinds: &[u8] = if restores { &[SETTINGS, HEADERS, CONTINUATION] } else { &[SETTINGS] };
@@ -123,6 +128,10 @@ impl Http2Io {
             }
             return Poll::Ready(self.reader.feed(&[]).map(|()| true));
         }
+        let Reader { unread, escaper, charge, .. } = &mut self.reader;
+        charge.try_resize(
+            unread.capacity() + escaper.as_ref().map_or(0, HeaderRewriter::held_bytes),
+        )?;
         SCRATCH.with_borrow_mut(|scratch| {
             let count = ready!(self.socket.poll_recv(cx, scratch))?;
             self.reader.feed(&scratch[..count])?;

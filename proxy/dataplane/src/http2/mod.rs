@@ -12,6 +12,7 @@
 
 pub(crate) mod body;
 pub(crate) mod escape;
+pub(crate) mod fields;
 pub(crate) mod frames;
 pub(crate) mod grpc;
 pub(crate) mod hpack;

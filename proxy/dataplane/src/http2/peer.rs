@@ -13,6 +13,7 @@ use h2::{Ping, PingPong, Reason};
 use tokio::sync::{Mutex, Notify, SetOnce};
 
 use super::settings::Settings;
+use crate::scheduler;
 
 /// The most pings that wait. Any more are answered at once.
 const MAX_HELD_PINGS: usize = 256;
@@ -108,7 +109,7 @@ impl Peer {
         let Some(ping_pong) = self.ping_pong.get().cloned() else { return };
         // In a task of its own, since h2 sends no further ping after one whose answer was not awaited.
         let ping = async move { ping_pong.lock().await.ping(Ping::opaque()).await };
-        let _ = tokio::task::spawn_local(ping).await;
+        let _ = scheduler::spawn(ping).await;
     }
 }
 

@@ -18,6 +18,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use h2::client::{Builder, SendRequest};
 use rhumb_policy::Identity;
@@ -27,7 +28,6 @@ use tokio::{
 };
 
 use super::{
-    body::Chunk,
     io::Http2Io,
     peer::{Greeting, Peer},
     settings::{CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_SEND_BUFFER, STREAM_WINDOW},
@@ -36,6 +36,7 @@ use crate::{
     balance::endpoint::{Endpoint, EndpointId},
     clock::{Seconds, Time, now},
     net::{error::ConnectError, socket::Socket},
+    scheduler,
 };
 
 /// The most streams on one connection, so that stalled ones can never fill its window.
@@ -80,7 +81,7 @@ pub(crate) struct PooledConn {
     pub(crate) state: Rc<ConnState>,
     needs: Needs,
     shared: Rc<Shared>,
-    sender: OnceCell<Result<SendRequest<Chunk>, ConnectError>>,
+    sender: OnceCell<Result<SendRequest<Bytes>, ConnectError>>,
     /// How many streams it has now.
     streams: Cell<usize>,
     /// When it last began or ended a request. None if it has carried none.
@@ -148,13 +149,16 @@ impl Pool {
 
     /// Lets go of the connections that are no longer wanted, and returns those that their servers ended.
     ///
+    /// If `is_short` of descriptors, an unused one does not wait for its timeout.
     /// h2 sends GOAWAY by itself, once a connection's sender is dropped and its last stream has ended.
-    pub(crate) fn sweep(&self, now: Time) -> Vec<Rc<PooledConn>> {
+    pub(crate) fn sweep(&self, now: Time, is_short: bool) -> Vec<Rc<PooledConn>> {
         // One is always kept, as the client's link to a server.
         let latest = self.latest();
         let is_unwanted = |conn: &mut Rc<PooledConn>| {
             let is_spare = latest.as_ref().is_none_or(|latest| !Rc::ptr_eq(latest, conn))
-                && (conn.endpoint.is_retired() || now - conn.last_active() > IDLE_TIMEOUT);
+                && (is_short
+                    || conn.endpoint.is_retired()
+                    || now - conn.last_active() > IDLE_TIMEOUT);
             let is_unused = conn.streams.get() == 0 && (conn.is_closing() || is_spare);
             is_unused || conn.state.is_ended_by_server.get()
         };
@@ -234,7 +238,7 @@ impl PooledConn {
     pub(crate) async fn sender(
         &self,
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
-    ) -> Result<SendRequest<Chunk>, ConnectError> {
+    ) -> Result<SendRequest<Bytes>, ConnectError> {
         let open = || Box::pin(async { self.handshake(connect().await?).await });
         let sender = self.sender.get_or_init(open).await.clone();
         if sender.is_err() {
@@ -274,7 +278,7 @@ impl PooledConn {
             && self.streams.get() < limit.unwrap_or(MAX_STREAMS).clamp(1, MAX_STREAMS)
     }
 
-    async fn handshake(&self, socket: Socket) -> Result<SendRequest<Chunk>, ConnectError> {
+    async fn handshake(&self, socket: Socket) -> Result<SendRequest<Bytes>, ConnectError> {
         let (state, shared) = (self.state.clone(), self.shared.clone());
         let leaving = socket.peer_is_leaving().unwrap_or_default();
         let settings = shared.client.settings();
@@ -295,7 +299,7 @@ impl PooledConn {
         let (sender, mut driver) = builder.handshake(io).await.map_err(failed)?;
         state.server.set_ping_pong(driver.ping_pong());
 
-        tokio::task::spawn_local(async move {
+        scheduler::spawn(async move {
             let drive = poll_fn(|cx| {
                 let ended = Pin::new(&mut driver).poll(cx).map(drop);
                 if state.server.greeting.initialized() {

@@ -44,8 +44,8 @@ use crate::{
         relay::HalfDuplex,
         socket::Socket,
     },
-    quota::{Limit, Permit},
-    span::spawn_in_span,
+    quota::{Limit, Permit, Resource},
+    scheduler::spawn_in_span,
     sync::Subscriber,
     workload::Workload,
 };
@@ -160,7 +160,7 @@ impl InboundProxy {
 
     /// Takes a connection over from the previous agent, if this one's rules allow it too.
     async fn resume(self: Rc<Self>, offer: impl Future<Output = io::Result<Offer>>) -> Option<()> {
-        let _permit = self.workload.quota.permit(Limit::InboundConnections)?;
+        let _permit = self.workload.quota.inbound_connection()?;
         let offer = offer.await.ok()?;
         let ReceivedConnection { kind, dialled, target_port, client: (client, _), server, .. } =
             &offer.connection;
@@ -219,7 +219,7 @@ impl InboundProxy {
         client: Socket,
         dialled: SocketAddr,
     ) -> Option<(Rc<Socket>, Socket, Permit)> {
-        let _counted = self.workload.quota.handshake();
+        let _counted = self.workload.quota.count(Resource::Handshakes, 1);
         let source = client.tcp.peer_address()?;
         // If the pod's own NAT has translated the flow, its socket has the address that it was sent on to.
         let local = client.tcp.local_address()?;
@@ -236,7 +236,7 @@ impl InboundProxy {
         if matches!(decision, Decision::Refused(_)) {
             return refuse(ConnectStatus::Forbidden);
         }
-        let Some(permit) = self.workload.quota.permit(Limit::InboundConnections) else {
+        let Some(permit) = self.workload.quota.inbound_connection() else {
             return refuse(ConnectStatus::Undeliverable);
         };
         let admitted = Admitted { socket: Rc::downgrade(&client), source, ports };

@@ -13,6 +13,8 @@ pub(crate) enum ConnectError {
     Endpoint(SocketAddr, Arc<io::Error>),
     #[error("the pod has no ephemeral port left for {0}")]
     NoPorts(SocketAddr),
+    #[error("the pod has too much waiting in the agent")]
+    Overflow,
     #[error("cannot make a socket in the pod: {0}")]
     Local(Arc<io::Error>),
 }

@@ -23,7 +23,10 @@ use super::{
     options::{register, stagger_keepalive, tcp_socket},
     socket::Socket,
 };
-use crate::clock::{Time, now};
+use crate::{
+    clock::{Time, now},
+    scheduler::yield_if_due,
+};
 
 /// Ports that IANA has reserved or left unassigned, and that only a privileged program could bind.
 const RESERVED_PORTS: [RangeInclusive<u16>; 4] = [225..=241, 249..=255, 272..=279, 288..=307];
@@ -111,6 +114,7 @@ pub(crate) fn listen(address: &mut SocketAddr) -> io::Result<socket2::Socket> {
 pub(crate) async fn accept(listeners: &[Listener]) -> (Socket, SocketAddr) {
     thread_local!(static LAST_WARNING: Cell<Time> = const { Cell::new(Time::MIN) });
     loop {
+        yield_if_due().await;
         let (is_v4, mut readiness) = std::future::poll_fn(|cx| {
             let mut polls =
                 listeners.iter().map(|l| l.socket.poll_read_ready(cx).map(|r| (l.is_ipv4, r)));

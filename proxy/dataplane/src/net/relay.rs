@@ -15,6 +15,7 @@ use bytes::{Buf, Bytes};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
 use super::socket::{SCRATCH, SCRATCH_BYTES, Socket};
+use crate::quota::charge::{PipeCharge, counted_copy};
 
 /// A read that fills the buffer starts splicing. A splice that moves less than this ends it: copying so little is cheaper.
 const BULK_BYTES: usize = 4 << 10;
@@ -23,7 +24,7 @@ const PIPE_BYTES: usize = 256 << 10;
 const SPARE_PIPES: usize = 8;
 
 thread_local! {
-    static PIPES: RefCell<Vec<Pipe>> = const { RefCell::new(Vec::new()) };
+    static PIPES: RefCell<Vec<[OwnedFd; 2]>> = const { RefCell::new(Vec::new()) };
 }
 
 /// What a relay sees of the two sides.
@@ -114,8 +115,11 @@ impl HalfDuplex {
 
     /// For a stream that another agent has carried so far.
     pub(crate) fn resumed(pending: Bytes, ended: bool) -> Self {
-        let buffered =
-            if pending.is_empty() { Buffered::Nothing } else { Buffered::Bytes(pending) };
+        let buffered = if pending.is_empty() {
+            Buffered::Nothing
+        } else {
+            Buffered::Bytes(counted_copy(&pending, 0))
+        };
         Self { buffered, remaining: u64::MAX, bulk: false, ended }
     }
 
@@ -128,7 +132,7 @@ impl HalfDuplex {
                 let mut bytes = vec![0; *count];
                 // One read takes all that a pipe holds.
                 rustix::io::read(&pipe.output, &mut bytes)?;
-                bytes.into()
+                counted_copy(&bytes, 0)
             }
         };
         self.buffered = Buffered::Bytes(bytes.clone());
@@ -219,7 +223,7 @@ impl HalfDuplex {
         let rest = &bytes[if let Poll::Ready(sent) = sent? { sent } else { 0 }..];
         observe(bytes);
         if !rest.is_empty() {
-            self.buffered = Buffered::Bytes(Bytes::copy_from_slice(rest));
+            self.buffered = Buffered::Bytes(counted_copy(rest, 0));
         }
         self.bulk = count == scratch.len();
         Poll::Ready(match next {
@@ -296,23 +300,26 @@ impl HalfDuplex {
 struct Pipe {
     output: OwnedFd,
     input: OwnedFd,
+    _charge: PipeCharge,
 }
 
 impl Pipe {
-    /// An empty pipe, unless descriptors have run out.
+    /// An empty pipe, unless the pod has too many or descriptors have run out.
     fn take() -> Option<Self> {
-        PIPES.with_borrow_mut(Vec::pop).or_else(|| {
+        let _charge = PipeCharge::new()?;
+        let [output, input] = PIPES.with_borrow_mut(Vec::pop).or_else(|| {
             let (output, input) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
             // A smaller pipe works too.
             let _ = fcntl_setpipe_size(&input, PIPE_BYTES);
-            Some(Self { output, input })
-        })
+            Some([output, input])
+        })?;
+        Some(Self { output, input, _charge })
     }
 
     fn give_back(self) {
         PIPES.with_borrow_mut(|spare| {
             if spare.len() < SPARE_PIPES {
-                spare.push(self);
+                spare.push([self.output, self.input]);
             }
         });
     }

@@ -10,6 +10,7 @@
 use std::{cell::Cell, collections::VecDeque, io::Read, rc::Rc};
 
 use super::frame::{ControlFrame, Piece};
+use crate::quota::charge::{BufferCharge, has_spare_memory, is_over_memory};
 
 /// The bytes that one count of a window update stands for.
 const WINDOW_UNIT: usize = 128 << 10;
@@ -21,18 +22,13 @@ const MAX_WINDOW: usize = 4 << 20;
 const WINDOW_GROWTH_DIVISOR: usize = 8;
 /// The most that is read ahead on one connection: more than the kernel's buffers at both ends hold.
 const MAX_UNREAD_BYTES: usize = 16 << 20;
-/// The most that is read ahead on all of a worker's connections, unless a handshake is waiting for it.
-const MAX_UNREAD_ON_WORKER: usize = 128 << 20;
-
-thread_local! {
-    static UNREAD_ON_WORKER: Cell<usize> = const { Cell::new(0) };
-}
 
 /// Both directions of the stream.
 #[derive(Default)]
 pub(crate) struct Stream {
     /// What has been decrypted and not yet read.
     unread: VecDeque<u8>,
+    charge: BufferCharge,
     pub(crate) status: Option<u8>,
     pub(crate) is_peer_leaving: Rc<Cell<bool>>,
     pub(crate) state: StreamState,
@@ -68,8 +64,7 @@ pub(crate) struct StreamState {
 
 impl Stream {
     pub(crate) fn restore(state: StreamState, unread: &[u8]) -> Self {
-        let mut stream = Self::default();
-        stream.state = state;
+        let mut stream = Self { state, ..Self::default() };
         stream.keep(unread);
         stream
     }
@@ -123,10 +118,10 @@ impl Stream {
         };
         let count = self.unread.read(&mut out[..room]).unwrap_or(0);
         self.state.before_urgent = self.state.before_urgent.saturating_sub(count as u64);
-        UNREAD_ON_WORKER.set(UNREAD_ON_WORKER.get() - count);
         // An idle connection holds no buffer.
         if self.unread.is_empty() {
             self.unread = VecDeque::new();
+            self.charge.resize(0);
         }
         count
     }
@@ -155,20 +150,14 @@ impl Stream {
 
     /// Whether more may be read ahead. `is_needed` says that a handshake is waiting for it.
     pub(crate) fn has_room(&self, is_needed: bool) -> bool {
-        let has_worker_room = is_needed || UNREAD_ON_WORKER.get() < MAX_UNREAD_ON_WORKER;
-        self.unread.is_empty() || (self.unread.len() < MAX_UNREAD_BYTES && has_worker_room)
+        let has_memory = || if is_needed { !is_over_memory() } else { has_spare_memory() };
+        self.unread.is_empty() || (self.unread.len() < MAX_UNREAD_BYTES && has_memory())
     }
 
     fn keep(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() {
             self.unread.extend(bytes);
-            UNREAD_ON_WORKER.set(UNREAD_ON_WORKER.get() + bytes.len());
+            self.charge.resize(self.unread.capacity());
         }
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        UNREAD_ON_WORKER.set(UNREAD_ON_WORKER.get() - self.unread.len());
     }
 }

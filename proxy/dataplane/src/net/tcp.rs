@@ -4,6 +4,7 @@
 //! This one takes a short read to mean that nothing is left, and writes before it asks for room.
 
 use std::{
+    cell::Cell,
     io,
     io::IoSlice,
     mem::MaybeUninit,
@@ -20,16 +21,24 @@ use rustix::{
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::options::register;
+use crate::{quota::charge::DescriptorCharge, scheduler::is_slice_over};
 
 /// A connected TCP socket, registered with the calling thread's runtime.
 pub(crate) struct TcpSocket {
     fd: AsyncFd<socket2::Socket>,
+    /// Whether the next read is to wait for the task's next turn.
+    must_yield: Cell<bool>,
+    _charge: DescriptorCharge,
 }
 
 impl TcpSocket {
     pub(crate) fn new(socket: socket2::Socket) -> io::Result<Self> {
         let all = Interest::READABLE | Interest::WRITABLE | Interest::ERROR | Interest::PRIORITY;
-        Ok(Self { fd: register(socket, all)? })
+        Ok(Self {
+            fd: register(socket, all)?,
+            must_yield: Cell::new(false),
+            _charge: DescriptorCharge::new(),
+        })
     }
 
     /// The socket itself, for its options and addresses.
@@ -134,6 +143,7 @@ impl TcpSocket {
         full: usize,
         mut read: impl FnMut(BorrowedFd<'_>) -> rustix::io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(cx));
         loop {
             let mut readiness = ready!(self.fd.poll_read_ready(cx))?;
             match read(self.as_fd()) {
@@ -142,9 +152,29 @@ impl TcpSocket {
                     readiness.clear_ready();
                     return Poll::Ready(Ok(count));
                 }
-                result => return Poll::Ready(Ok(result?)),
+                result => {
+                    if matches!(result, Ok(1..)) {
+                        self.note_backlog();
+                    }
+                    return Poll::Ready(Ok(result?));
+                }
             }
         }
+    }
+
+    /// Call it after a read that may have left more. The next one yields if the pod's time slice is over.
+    ///
+    /// So each direction of a connection moves something in each turn, and a small message costs no look at the clock.
+    pub(crate) fn note_backlog(&self) {
+        self.must_yield.set(is_slice_over());
+    }
+
+    pub(crate) fn poll_turn(&self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.must_yield.replace(false) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
     }
 
     /// Runs `write` at once, since there is nearly always room, and waits only if there is none.

@@ -25,6 +25,7 @@ use super::{
     session::{Phase, Session},
     tcp::{TcpSocket, send},
 };
+use crate::scheduler::scheduled;
 
 /// How long a connection may take to close in good order, once its socket has been dropped.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -80,7 +81,11 @@ impl Session {
         tcp: &TcpSocket,
         out: &mut [u8],
     ) -> Poll<io::Result<usize>> {
+        ready!(tcp.poll_turn(cx));
         let mut count = self.stream.read(out);
+        if count == out.len() {
+            tcp.note_backlog();
+        }
         while count == 0 && !self.stream.state.has_peer_ended {
             self.check()?;
             count = match ready!(self.poll_decrypt(cx, tcp, out)) {
@@ -165,7 +170,7 @@ impl Session {
             while poll_fn(|cx| WIRE.with_borrow_mut(|wire| tcp.poll_recv(cx, wire))).await? > 0 {}
             io::Result::Ok(())
         };
-        CLOSING.spawn_local(timeout(CLOSE_TIMEOUT, finish));
+        CLOSING.spawn_local(scheduled(timeout(CLOSE_TIMEOUT, finish)));
     }
 
     fn poll_read_ahead(&mut self, cx: &mut Context<'_>, tcp: &TcpSocket) -> Poll<()> {

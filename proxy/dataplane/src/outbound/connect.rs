@@ -57,6 +57,7 @@ pub(crate) async fn connect(
 }
 
 fn make_socket(connection: &Connection, to: SocketAddr) -> io::Result<socket2::Socket> {
+    connection.pod.release_idle_if_short();
     let socket = connection.pod.workload.socket(|| tcp_socket(to))?;
     // So that the application can still listen on the ephemeral port that this is given.
     socket.set_reuse_address(true)?;

@@ -18,7 +18,7 @@ use crate::{
     clock::now,
     handover::receiver::HandoverListener,
     net::listener::{DRAIN_GRACE, accept, register_all},
-    span::spawn_in_span,
+    scheduler::spawn_in_span,
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);

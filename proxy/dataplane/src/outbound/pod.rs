@@ -14,6 +14,7 @@ use crate::{
     cluster::ClusterState,
     handover::{key::HandoverKey, sender::HandoverSender},
     http1::pool::Pool,
+    quota::{Need, Permit},
     sync::Subscriber,
     workload::Workload,
 };
@@ -60,6 +61,23 @@ impl WorkerPod {
         }
     }
 
+    /// Counts one more connection, or else a refusal.
+    pub(crate) fn admit(&self) -> Option<Permit> {
+        self.release_idle_if_short();
+        self.workload.quota.connection()
+    }
+
+    /// Closes the pooled connections if the pod has no descriptors to spare.
+    pub(crate) fn release_idle_if_short(&self) {
+        if self.is_short_of_descriptors() {
+            self.http1.clear();
+        }
+    }
+
+    pub(crate) fn is_short_of_descriptors(&self) -> bool {
+        !self.workload.quota.has_room(Need::Spare)
+    }
+
     /// Closes the pooled connections to an endpoint that nobody will call again.
     pub(crate) fn forget(&self, endpoint: &Endpoint) {
         self.http1.forget(endpoint);
@@ -71,6 +89,7 @@ impl WorkerPod {
 
     /// Lets go of whatever has expired.
     pub(crate) fn sweep(&self, now: Time) {
+        self.release_idle_if_short();
         self.http1.sweep(now);
         self.picker.sweep(now);
         self.budgets.sweep(now);

@@ -30,7 +30,6 @@ use crate::{
         receiver::{Offer, ReceivedConnection},
     },
     net::{relay::HalfDuplex, socket::Socket},
-    quota::Limit,
 };
 
 /// A balancer, and the classifier's reason for choosing it.
@@ -38,7 +37,7 @@ type Route = (Arc<ServiceBalancer>, Reason);
 
 /// Serves a connection to its end. `dialled` is the address that the pod asked for.
 pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAddr) {
-    let Some(_permit) = pod.workload.quota.permit(Limit::Connections) else { return };
+    let Some(_permit) = pod.admit() else { return };
     let Some(route) = route(&pod, dialled) else {
         tracing::debug!(target: CONNECTION_LOG, pod = %pod.workload.name, %dialled, "reset: not a Service port");
         return;
@@ -49,7 +48,7 @@ pub(crate) async fn serve(pod: Rc<WorkerPod>, client: Socket, dialled: SocketAdd
 
 /// Takes a connection over from the previous agent, and serves it to its end. One that is not taken stays there.
 pub(crate) async fn resume(pod: Rc<WorkerPod>, offer: impl Future<Output = io::Result<Offer>>) {
-    let Some(_permit) = pod.workload.quota.permit(Limit::Connections) else { return };
+    let Some(_permit) = pod.admit() else { return };
     let Ok(offer) = offer.await else { return };
     let (dialled, has_server) = (offer.connection.dialled, offer.connection.server.is_some());
     let route = match route(&pod, dialled) {

@@ -97,7 +97,7 @@ impl ManagedPod {
         let mut nftables = netns.run_in(host_netns, Nftables::open)??;
         let network = netns.run_in(host_netns, PodNetwork::current)?;
         let workload =
-            Workload::new(name.clone(), netns, host_netns, &node.quota, node.peers.clone());
+            Workload::new(name.clone(), netns, host_netns, &node.records, node.peers.clone());
         let workload = Arc::new(workload.map_err(Error::Listen)?);
         workload.addresses.store(addresses.into());
         let listen = || {

@@ -108,7 +108,7 @@ impl ClientSession<'_> {
                 }
                 seen = inbox.bytes.len();
                 if seen >= LONG_HEAD_BYTES && permit.is_none() {
-                    permit = self.connection.pod.workload.quota.permit(Limit::HeaderBytes);
+                    permit = self.connection.pod.workload.quota.long_head();
                     if permit.is_none() {
                         let why = "the pod has too many unfinished heads of over 16 KiB";
                         return Ok(Box::pin(self.refuse(TOO_LARGE, why)).await?);
@@ -118,7 +118,7 @@ impl ClientSession<'_> {
                 let handover_sender = &self.connection.pod.handover_sender;
                 let read = tokio::select! {
                     biased;
-                    read = poll_fn(|cx| self.client.poll_append(cx, &mut inbox.bytes)) => read?,
+                    read = poll_fn(|cx| inbox.poll_read(cx, self.client)) => read?,
                     server = self.last_server.spoke(), if seen == 0 => return Box::pin(self.follow(server)).await,
                     turn = handover_sender.turn([], false), if !self.has_tried_to_move.get() => {
                         upstream.take().inspect(|unused| unused.socket.disarm_reset());

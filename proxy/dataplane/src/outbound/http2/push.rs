@@ -9,6 +9,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use bytes::Bytes;
 use h2::{
     Reason,
     client::{PushPromises, PushedResponseFuture},
@@ -16,8 +17,12 @@ use h2::{
 };
 
 use crate::{
-    http2::body::{BodyPipe, Chunk, PipeError},
-    quota::{BufferPermit, Limit, PodQuota},
+    http2::{
+        body::{BodyPipe, PipeError},
+        fields,
+    },
+    quota::PodQuota,
+    scheduler,
 };
 
 /// The promises that a server makes on one stream.
@@ -33,39 +38,40 @@ impl Pushes {
     }
 
     /// Passes on the promises that have come. One that cannot be passed on is cancelled by being dropped.
-    pub(crate) fn poll(&mut self, cx: &mut Context<'_>, client: &mut SendResponse<Chunk>) {
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>, client: &mut SendResponse<Bytes>) {
         while let Some(promises) = &mut self.promises {
             let Poll::Ready(promise) = promises.poll_push_promise(cx) else { return };
             let Some(Ok(promise)) = promise else {
                 self.promises = None;
                 return;
             };
-            let (request, response) = promise.into_parts();
-            let Some(permit) = self.quota.permit(Limit::Streams) else { continue };
+            let (mut request, response) = promise.into_parts();
+            let Some(permit) = self.quota.stream() else { continue };
+            if !fields::count(request.headers_mut()) {
+                continue;
+            }
             let Ok(respond) = client.push_request(request) else { continue };
-            let buffers = BufferPermit::new(&self.quota);
-            tokio::task::spawn_local(async move {
-                carry(response, respond, buffers).await;
+            scheduler::spawn(async move {
+                carry(response, respond).await;
                 drop(permit);
             });
         }
     }
 }
 
-async fn carry(
-    response: PushedResponseFuture,
-    mut respond: SendPushedResponse<Chunk>,
-    buffers: BufferPermit,
-) {
+async fn carry(response: PushedResponseFuture, mut respond: SendPushedResponse<Bytes>) {
     let response = tokio::select! {
         response = response => response,
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return,
     };
-    let (head, body) = match response {
+    let (mut head, body) = match response {
         Ok(response) => response.into_parts(),
         Err(error) => return respond.send_reset(error.reason().unwrap_or(Reason::INTERNAL_ERROR)),
     };
-    let mut download = BodyPipe::new(body, buffers, false);
+    if !fields::count(&mut head.headers) {
+        return respond.send_reset(Reason::ENHANCE_YOUR_CALM);
+    }
+    let mut download = BodyPipe::new(body, false);
     let head = http::Response::from_parts(head, ());
     let Ok(mut to_client) = respond.send_response(head, download.is_empty()) else { return };
     if let Err(PipeError::Sender(error)) =

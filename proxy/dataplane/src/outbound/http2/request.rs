@@ -13,6 +13,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use bytes::Bytes;
 use h2::{
     Reason, RecvStream, SendStream,
     client::{ResponseFuture, SendRequest},
@@ -33,9 +34,9 @@ use crate::{
     },
     clock::{Seconds, now},
     http2::{
-        body::{BodyPipe, Chunk, PipeError},
+        body::{BodyPipe, PipeError},
         escape::CARRIER,
-        grpc,
+        fields, grpc,
         pool::StreamSlot,
     },
     net::{error::ConnectError, socket::Socket},
@@ -48,7 +49,7 @@ use crate::{
             request::{Blame, Failure, Message, Request, ResponseClass, SendError},
         },
     },
-    quota::{BufferPermit, Permit},
+    quota::{Permit, charge::BufferCharge},
 };
 
 /// The most interim responses that are passed on. No window holds them back.
@@ -66,7 +67,7 @@ struct Http2Request<'a> {
 
 struct Http2Upstream {
     slot: StreamSlot,
-    sender: SendRequest<Chunk>,
+    sender: SendRequest<Bytes>,
 }
 
 /// What the client is told when there is no response.
@@ -83,9 +84,9 @@ enum NoResponse {
 /// Carries one stream to its end.
 pub(crate) async fn forward(
     session: Rc<Session>,
-    _permits: (Permit, BufferPermit),
+    _permits: (Permit, BufferCharge),
     request: http::Request<RecvStream>,
-    mut respond: SendResponse<Chunk>,
+    mut respond: SendResponse<Bytes>,
 ) {
     let Connection { pod, balancer, .. } = &*session.connection;
     let (head, body) = request.into_parts();
@@ -98,7 +99,7 @@ pub(crate) async fn forward(
         *head.version_mut() = Version::HTTP_11;
     }
     pod.budgets.deposit(balancer.address);
-    let upload = BodyPipe::new(body, BufferPermit::new(&pod.workload.quota), true);
+    let upload = BodyPipe::new(body, true);
     let client = RefCell::new(Client { upload, respond, interim_responses: 0 });
     let request =
         Request::new(&session.connection, Http2Request { session: &session, pod, head, client });
@@ -109,6 +110,9 @@ pub(crate) async fn forward(
     let no_response = match result {
         Ok(response) => {
             return response.body.stream_to(&mut client, response.in_flight).await;
+        }
+        Err(Failure::Connect { error: ConnectError::Overflow, .. }) => {
+            NoResponse::Reset(Reason::ENHANCE_YOUR_CALM)
         }
         // REFUSED_STREAM would promise that no attempt was acted on.
         Err(Failure::Connect { .. }) if may_have_been_processed => NoResponse::Lost,
@@ -168,7 +172,11 @@ impl Message for Http2Request<'_> {
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<Http2Upstream, ConnectError> {
         let slot = self.session.reserve(endpoint, self.head.headers().contains_key(CARRIER));
-        let sender = slot.sender(connect).await?;
+        let sender = tokio::select! {
+            biased;
+            sender = slot.sender(connect) => sender?,
+            () = poll_fn(|cx| self.client.borrow_mut().upload.poll_overflow(cx)) => return Err(ConnectError::Overflow),
+        };
         Ok(Http2Upstream { slot, sender })
     }
 
@@ -213,8 +221,7 @@ impl Message for Http2Request<'_> {
         match answer.await {
             Ok(Ok(response)) => {
                 slot.heard_response();
-                let permit = BufferPermit::new(&self.pod.workload.quota);
-                let response = Http2Response::new(response, upload, pushes, slot, permit);
+                let response = Http2Response::new(response, upload, pushes, slot);
                 Ok((response.class(), response))
             }
             Ok(Err(error)) => Err(server_failed(&error, &slot, is_reused)),
@@ -232,7 +239,7 @@ impl Http2Request<'_> {
         &self,
         cx: &mut Context<'_>,
         response: &mut ResponseFuture,
-        upload: &mut SendStream<Chunk>,
+        upload: &mut SendStream<Bytes>,
     ) -> Poll<Result<Result<http::Response<RecvStream>, h2::Error>, Reason>> {
         let client = &mut *self.client.borrow_mut();
         match client.upload.poll(cx, upload, |_| {}) {
@@ -247,7 +254,10 @@ impl Http2Request<'_> {
         if let Poll::Ready(reason) = client.poll_cancel(cx) {
             return Poll::Ready(Err(reason));
         }
-        while let Some(Ok(interim)) = ready!(response.poll_informational(cx)) {
+        while let Some(Ok(mut interim)) = ready!(response.poll_informational(cx)) {
+            if !fields::count(interim.headers_mut()) {
+                return Poll::Ready(Err(Reason::ENHANCE_YOUR_CALM));
+            }
             if client.interim_responses < MAX_INTERIM_RESPONSES {
                 client.interim_responses += 1;
                 let _ = client.respond.send_informational(interim);

@@ -7,6 +7,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream, server::SendResponse};
 
 use super::push::Pushes;
@@ -14,18 +15,17 @@ use crate::{
     balance::in_flight::InFlight,
     clock::now,
     http2::{
-        body::{BodyPipe, Chunk, PipeError},
-        grpc,
+        body::{BodyPipe, PipeError},
+        fields, grpc,
         pool::StreamSlot,
     },
     outbound::stack::request::ResponseClass,
-    quota::BufferPermit,
 };
 
 /// The client's side of a stream.
 pub(crate) struct Client {
     pub(crate) upload: BodyPipe,
-    pub(crate) respond: SendResponse<Chunk>,
+    pub(crate) respond: SendResponse<Bytes>,
     /// How many it has been sent.
     pub(crate) interim_responses: u8,
 }
@@ -34,7 +34,7 @@ pub(crate) struct Client {
 pub(crate) struct Http2Response {
     head: http::Response<()>,
     download: BodyPipe,
-    to_server: SendStream<Chunk>,
+    to_server: SendStream<Bytes>,
     pushes: Pushes,
     slot: StreamSlot,
 }
@@ -49,15 +49,14 @@ impl Client {
 impl Http2Response {
     pub(crate) fn new(
         response: http::Response<RecvStream>,
-        to_server: SendStream<Chunk>,
+        to_server: SendStream<Bytes>,
         pushes: Pushes,
         slot: StreamSlot,
-        permit: BufferPermit,
     ) -> Self {
         let (head, body) = response.into_parts();
         Self {
             head: http::Response::from_parts(head, ()),
-            download: BodyPipe::new(body, permit, false),
+            download: BodyPipe::new(body, false),
             to_server,
             pushes,
             slot,
@@ -78,8 +77,12 @@ impl Http2Response {
 
     /// Carries both directions to their ends, and records what the head left open of the outcome.
     pub(crate) async fn stream_to(self, client: &mut Client, mut in_flight: InFlight) {
-        let Self { head, mut download, mut to_server, mut pushes, slot } = self;
+        let Self { mut head, mut download, mut to_server, mut pushes, slot } = self;
         client.upload.stop_recording();
+        if !fields::count(head.headers_mut()) {
+            client.respond.send_reset(Reason::ENHANCE_YOUR_CALM);
+            return to_server.send_reset(Reason::CANCEL);
+        }
         let is_grpc = grpc::is_grpc(head.headers());
         let mut is_cancelled = false;
         let Ok(mut to_client) = client.respond.send_response(head, download.is_empty()) else {
@@ -147,8 +150,8 @@ impl Http2Response {
 
 /// Ends a stream whose pod has too much buffered in the agent, which frees what the stream had.
 fn reset_overloaded(
-    client: &mut SendStream<Chunk>,
-    server: &mut SendStream<Chunk>,
+    client: &mut SendStream<Bytes>,
+    server: &mut SendStream<Bytes>,
 ) -> Poll<Result<(), h2::Error>> {
     client.send_reset(Reason::ENHANCE_YOUR_CALM);
     server.send_reset(Reason::CANCEL);

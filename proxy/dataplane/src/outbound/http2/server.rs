@@ -4,6 +4,7 @@
 
 use std::{future::poll_fn, io, rc::Rc, task::Poll, time::Duration};
 
+use bytes::Bytes;
 use h2::{Reason, RecvStream, server};
 use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use tracing::Instrument;
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::{
     http2::{
-        body::Chunk,
+        fields,
         io::Http2Io,
         peer::GoAway,
         settings::{
@@ -24,7 +25,8 @@ use crate::{
     long_lived::LongLivedKind,
     net::socket::Socket,
     outbound::connection::{Connection, Error, Upstream},
-    quota::{BufferPermit, Limit},
+    quota::{Limit, charge::BufferCharge},
+    scheduler,
 };
 
 /// How long a client may take to follow its preface with its SETTINGS, before the defaults are assumed.
@@ -76,13 +78,13 @@ pub(crate) async fn serve(
         builder.enable_connect_protocol();
     }
     io.pass_on(settings);
-    let mut server = builder.handshake::<_, Chunk>(io).await?;
+    let mut server = builder.handshake::<_, Bytes>(io).await?;
     peer.set_ping_pong(server.ping_pong());
 
     // In a task of its own, so that a stream's frames do not each poll it.
     let mut upkeep = JoinSet::new();
     let (tell, goaway) = oneshot::channel();
-    upkeep.spawn_local(look_after(session.clone(), tell));
+    upkeep.spawn_local(scheduler::scheduled(look_after(session.clone(), tell)));
     // GOAWAY goes out ahead of a refused stream's reset, or the client would send that again on this connection.
     let goaway = tokio::select! {
         biased;
@@ -117,7 +119,7 @@ async fn look_after(session: Rc<Session>, goaway: oneshot::Sender<GoAway>) {
 
 /// Drives the client's connection to its end, and gives each stream a task.
 async fn accept(
-    server: &mut server::Connection<Http2Io, Chunk>,
+    server: &mut server::Connection<Http2Io, Bytes>,
     session: &Rc<Session>,
 ) -> Result<(), Error> {
     poll_fn(|cx| {
@@ -125,18 +127,18 @@ async fn accept(
             std::task::ready!(server.poll_accept(cx)).transpose()?
         {
             let quota = &session.connection.pod.workload.quota;
-            let Some(permit) = quota.permit(Limit::Streams) else {
+            let Some(permit) = quota.stream() else {
                 respond.send_reset(Reason::REFUSED_STREAM);
                 continue;
             };
-            let mut head_permit = BufferPermit::new(quota);
-            if !head_permit.add(head_bytes(&request)) {
+            let head_charge = BufferCharge::of(head_bytes(&request));
+            if !quota.check_memory(Limit::StreamBytes) {
                 respond.send_reset(Reason::ENHANCE_YOUR_CALM);
                 continue;
             }
             let span = tracing::debug_span!("request", stream = respond.stream_id().as_u32());
-            tokio::task::spawn_local(
-                forward(session.clone(), (permit, head_permit), request, respond).instrument(span),
+            scheduler::spawn(
+                forward(session.clone(), (permit, head_charge), request, respond).instrument(span),
             );
         }
         Poll::Ready(Ok(()))
@@ -144,9 +146,8 @@ async fn accept(
     .await
 }
 
-/// About how much memory a request's head takes. Compressed, it may have been thousands of times less.
+/// About how much memory a request's head takes.
 fn head_bytes(request: &http::Request<RecvStream>) -> usize {
-    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
     let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
-    target + fields.sum::<usize>()
+    target + fields::size(request.headers())
 }

@@ -99,7 +99,7 @@ impl Session {
                 () = self.pool.changed() => {}
                 () = async { sleep(SWEEP_INTERVAL).await }, if self.pool.len() > 1 => {}
             }
-            let ended = self.pool.sweep(now());
+            let ended = self.pool.sweep(now(), self.connection.pod.is_short_of_descriptors());
             let was_last = !ended.is_empty() && self.pool.len() == 0;
             // A gRPC client that is told that it pings too often slows down. No other server would cure that.
             let is_for_client = |goaway: &GoAway| {

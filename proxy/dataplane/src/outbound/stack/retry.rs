@@ -57,7 +57,7 @@ impl<'a, M: Message> tower::retry::Policy<&'a Request<'a, M>, Response<M>, Failu
 fn classify<M: Message>(failure: &Failure<M>) -> Option<(Cause, EndpointId)> {
     Some(match failure {
         // Another endpoint would need a socket too.
-        Failure::Connect { error: ConnectError::Local(_), endpoint } => {
+        Failure::Connect { error: ConnectError::Local(_) | ConnectError::Overflow, endpoint } => {
             (Cause::Other, (*endpoint)?)
         }
         Failure::Connect { endpoint, .. } => (Cause::Unreachable, (*endpoint)?),

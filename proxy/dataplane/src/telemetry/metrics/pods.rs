@@ -16,13 +16,14 @@ use prometheus_client::{
 
 use crate::{
     identity::store::{RejectReason, Side},
-    quota::{Limit, NodeQuota, PodQuota},
+    pod_records::{PodRecord, PodRecords},
+    quota::{Limit, Resource},
 };
 
 type Labels = Vec<(&'static str, &'static str)>;
 
 /// Writes each pod's series.
-pub struct PodCollector(pub Arc<NodeQuota>);
+pub struct PodCollector(pub Arc<PodRecords>);
 
 impl fmt::Debug for PodCollector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -32,16 +33,16 @@ impl fmt::Debug for PodCollector {
 
 impl Collector for PodCollector {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let pods = self.0.pods();
+        let pods = self.0.all();
         // Prometheus gives the label `pod` to the agent's own.
-        let workload = |quota: &PodQuota| ("workload", quota.pod.to_string());
-        let mut counters = |name, help, series: &dyn Fn(&PodQuota) -> Vec<(Labels, u64)>| {
+        let workload = |pod: &PodRecord| ("workload", pod.quota.pod.to_string());
+        let mut counters = |name, help, series: &dyn Fn(&PodRecord) -> Vec<(Labels, u64)>| {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             // Zeros too, or `increase()` would miss a pod's first burst.
-            for quota in &pods {
-                for (labels, count) in series(quota) {
+            for pod in &pods {
+                for (labels, count) in series(pod) {
                     let labels = labels.into_iter().map(|(name, value)| (name, value.to_owned()));
-                    let labels: Vec<_> = [workload(quota)].into_iter().chain(labels).collect();
+                    let labels: Vec<_> = [workload(pod)].into_iter().chain(labels).collect();
                     family
                         .encode_family(&labels)?
                         .encode_counter::<NoLabelSet, _, u64>(&count, None)?;
@@ -49,36 +50,49 @@ impl Collector for PodCollector {
             }
             fmt::Result::Ok(())
         };
-        counters("limited", "What a pod was refused for being over a limit", &|quota| {
-            Limit::ALL.map(|limit| (vec![("limit", limit.name())], quota.refusals(limit))).into()
+        counters("limited", "What a pod was refused for being over a limit", &|pod| {
+            Limit::ALL
+                .map(|limit| (vec![("limit", limit.name())], pod.quota.refusals(limit)))
+                .into()
         })?;
-        counters("handshakes", "mTLS handshakes completed", &|quota| {
-            let sides = Side::ALL.into_iter().zip(&quota.tls.handshakes);
+        counters("handshakes", "mTLS handshakes completed", &|pod| {
+            let sides = Side::ALL.into_iter().zip(&pod.tls.handshakes);
             let kinds = sides.flat_map(|(side, counts)| {
                 let labels = move |resumed| vec![("side", side.name()), ("resumed", resumed)];
                 ["false", "true"].map(labels).into_iter().zip(counts)
             });
             kinds.map(|(labels, count)| (labels, count.load(Relaxed))).collect()
         })?;
-        counters(
-            "refusals",
-            "Connections refused by mTLS or authorization, or audited",
-            &|quota| {
-                let reasons = RejectReason::ALL.iter().zip(&quota.tls.refusals);
-                reasons
-                    .map(|((_, name), count)| (vec![("reason", *name)], count.load(Relaxed)))
-                    .collect()
-            },
-        )?;
-        counters("certificate_failures", "Attempts to get a certificate that failed", &|quota| {
-            vec![(Vec::new(), quota.tls.renewal_failures.load(Relaxed))]
+        counters("refusals", "Connections refused by mTLS or authorization, or audited", &|pod| {
+            let reasons = RejectReason::ALL.iter().zip(&pod.tls.refusals);
+            reasons
+                .map(|((_, name), count)| (vec![("reason", *name)], count.load(Relaxed)))
+                .collect()
+        })?;
+        counters("certificate_failures", "Attempts to get a certificate that failed", &|pod| {
+            vec![(Vec::new(), pod.tls.renewal_failures.load(Relaxed))]
         })?;
         let (name, help) = ("certificate_expiry_seconds", "How long a pod's certificate has left");
         let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
-        for quota in &pods {
-            if let Some(held) = &*quota.tls.credentials.load() {
+        for pod in &pods {
+            if let Some(held) = &*pod.tls.credentials.load() {
                 let left = held.expires.duration_since(SystemTime::now()).unwrap_or_default();
-                family.encode_family(&[workload(quota)])?.encode_gauge(&(left.as_secs() as i64))?;
+                family.encode_family(&[workload(pod)])?.encode_gauge(&(left.as_secs() as i64))?;
+            }
+        }
+        for (name, help, resource) in [
+            (
+                "pod_descriptors",
+                "The agent's descriptors that a pod's traffic holds",
+                Resource::Descriptors,
+            ),
+            ("pod_buffered_bytes", "The agent's memory that a pod's buffers hold", Resource::Bytes),
+        ] {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for pod in &pods {
+                family
+                    .encode_family(&[workload(pod)])?
+                    .encode_gauge(&(pod.quota.held(resource) as i64))?;
             }
         }
         Ok(())

@@ -1,0 +1,230 @@
+//! Shares each worker's time between its pods.
+//!
+//! tokio runs ready tasks in order, so a pod with 500 busy connections would get 500 turns to another pod's one.
+//! Here every task is wrapped in a [`Scheduled`], which times its polls against its pod's time slice. Once that is
+//! used up, the pod's tasks wait in its own [`RunQueue`]. A dispatcher task lets the worker poll its sockets and run
+//! the other pods, and then wakes them in order. This is deficit round robin, with time as the cost, so bytes,
+//! handshakes, accepts and lookups all count alike. Nothing waits on a timer: a pod that is alone gets the whole worker.
+//!
+//! A task cannot be stopped in the middle of a poll. So each loop that a pod can keep busy asks [`is_slice_over`].
+
+mod run_queue;
+
+use std::{
+    cell::{Cell, RefCell},
+    future::poll_fn,
+    pin::Pin,
+    rc::{Rc, Weak},
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Instant,
+};
+
+use pin_project_lite::pin_project;
+use tokio::task::{AbortHandle, JoinHandle, JoinSet};
+use tracing::{Instrument, Span};
+
+use self::run_queue::{Next, RunQueue, Ticket};
+use crate::quota::{PodQuota, charge::Account};
+
+thread_local! {
+    /// The share of each pod that has a task on this worker.
+    static SHARES: RefCell<Vec<Weak<Share>>> = const { RefCell::new(Vec::new()) };
+    /// That of the task that is running.
+    static CURRENT: RefCell<Option<Rc<Share>>> = const { RefCell::new(None) };
+    /// When its time slice ends.
+    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// One pod, on one worker.
+struct Share {
+    account: Rc<Account>,
+    queue: RefCell<RunQueue<Waker>>,
+}
+
+pin_project! {
+    /// A task that runs in its pod's time, and whose sockets and buffers count against that pod.
+    pub(crate) struct Scheduled<F> {
+        // None only while it is being dropped.
+        #[pin]
+        task: Option<F>,
+        // None for a task of no pod's.
+        share: Option<Rc<Share>>,
+        ticket: Option<Ticket>,
+    }
+
+    impl<F> PinnedDrop for Scheduled<F> {
+        // A socket that is dropped may leave a task to close it, which is the same pod's.
+        fn drop(this: Pin<&mut Self>) {
+            let mut this = this.project();
+            if let Some(share) = this.share {
+                share.enter(None, || this.task.set(None));
+            }
+        }
+    }
+}
+
+/// Makes a pod's first task on the calling worker. The tasks that it starts from here on are that pod's too.
+pub(crate) fn for_pod<F>(quota: &Arc<PodQuota>, task: F) -> Scheduled<F> {
+    let share = SHARES.with_borrow_mut(|shares| {
+        shares.retain(|share| share.strong_count() > 0);
+        let mut known = shares.iter().filter_map(Weak::upgrade);
+        known.find(|share| Arc::ptr_eq(&share.account.0, quota)).unwrap_or_else(|| {
+            let account = Rc::new(Account(quota.clone()));
+            let share = Rc::new(Share { account, queue: RefCell::default() });
+            shares.push(Rc::downgrade(&share));
+            share
+        })
+    });
+    Scheduled { task: Some(task), share: Some(share), ticket: None }
+}
+
+/// Makes a task of the pod that the calling task runs for.
+pub(crate) fn scheduled<F>(task: F) -> Scheduled<F> {
+    Scheduled { task: Some(task), share: CURRENT.with_borrow(Option::clone), ticket: None }
+}
+
+/// Starts a task of the pod that the calling task runs for.
+pub(crate) fn spawn<T: 'static>(task: impl Future<Output = T> + 'static) -> JoinHandle<T> {
+    tokio::task::spawn_local(scheduled(task))
+}
+
+/// Like [`spawn`], for a connection's task. A disabled span would still add its size to every idle connection.
+pub(crate) fn spawn_in_span<T: 'static>(
+    tasks: &mut JoinSet<T>,
+    span: Span,
+    task: impl Future<Output = T> + 'static,
+) -> AbortHandle {
+    if span.is_disabled() {
+        tasks.spawn_local(scheduled(task))
+    } else {
+        tasks.spawn_local(scheduled(task.instrument(span)))
+    }
+}
+
+/// Whether the calling task should let the others run.
+pub(crate) fn is_slice_over() -> bool {
+    DEADLINE.get().is_some_and(|deadline| Instant::now() >= deadline)
+}
+
+/// Lets the other tasks run, if the time slice is over.
+pub(crate) async fn yield_if_due() {
+    if is_slice_over() {
+        requeue().await;
+    }
+}
+
+/// Goes behind the tasks that are ready. Unlike tokio's `yield_now`, it does not wait for the sockets to be polled.
+async fn requeue() {
+    let mut has_waited = false;
+    let wait = |cx: &mut Context<'_>| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    };
+    poll_fn(wait).await;
+}
+
+impl<F: Future> Future for Scheduled<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let Some(task) = this.task.as_pin_mut() else { return Poll::Pending };
+        let Some(share) = this.share else { return task.poll(cx) };
+        if !share.queue.borrow().may_run(*this.ticket) {
+            this.ticket.get_or_insert_with(|| share.enqueue(cx.waker()));
+            return Poll::Pending;
+        }
+        *this.ticket = None;
+        let start = Instant::now();
+        let deadline = start + share.queue.borrow().time_left();
+        let result = share.enter(Some(deadline), || task.poll(cx));
+        share.queue.borrow_mut().charge(start.elapsed());
+        result
+    }
+}
+
+impl Share {
+    fn enter<T>(self: &Rc<Self>, deadline: Option<Instant>, work: impl FnOnce() -> T) -> T {
+        struct Leave(Option<Rc<Share>>, Option<Instant>);
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                CURRENT.set(self.0.take());
+                DEADLINE.set(self.1);
+            }
+        }
+        let _leave = Leave(CURRENT.replace(Some(self.clone())), DEADLINE.replace(deadline));
+        self.account.enter(work)
+    }
+
+    fn enqueue(self: &Rc<Self>, task: &Waker) -> Ticket {
+        let (ticket, needs_dispatcher) = self.queue.borrow_mut().push(task.clone());
+        if needs_dispatcher {
+            tokio::task::spawn_local(self.clone().dispatch());
+        }
+        ticket
+    }
+
+    async fn dispatch(self: Rc<Self>) {
+        loop {
+            let next = self.queue.borrow_mut().next();
+            match next {
+                Next::Run(task) => {
+                    task.wake();
+                    requeue().await;
+                }
+                Next::Yield => {
+                    tokio::task::yield_now().await;
+                    self.queue.borrow_mut().start_slice();
+                }
+                Next::Stop => break,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::runtime::{Builder, LocalOptions};
+
+    use super::*;
+    use crate::quota::NodeQuota;
+
+    #[test]
+    fn a_quiet_pods_task_waits_for_a_few_of_a_busy_pods_polls_and_not_for_all() {
+        let node = NodeQuota::new(1000, 1000);
+        let [busy, quiet] =
+            ["a/busy", "a/quiet"].map(|pod| PodQuota::new(pod.into(), node.clone()));
+        let runtime = Builder::new_current_thread().build_local(LocalOptions::default()).unwrap();
+        let polls = Rc::new(Cell::new(0));
+        let most_waited = runtime.block_on(async {
+            let mut tasks = JoinSet::new();
+            for _ in 0..200 {
+                let polls = polls.clone();
+                tasks.spawn_local(for_pod(&busy, async move {
+                    loop {
+                        while !is_slice_over() {}
+                        polls.update(|count| count + 1);
+                        yield_if_due().await;
+                    }
+                }));
+            }
+            let polls = polls.clone();
+            let call = for_pod(&quiet, async move {
+                let mut most = 0;
+                while polls.get() < 400 {
+                    let before = polls.get();
+                    tokio::task::yield_now().await;
+                    most = most.max(polls.get() - before);
+                }
+                most
+            });
+            tokio::task::spawn_local(call).await.unwrap()
+        });
+        // If the machine stalls in one of its own polls, it sits out four rounds.
+        assert!(most_waited <= 8, "{most_waited}");
+    }
+}
