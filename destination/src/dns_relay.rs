@@ -49,6 +49,8 @@ struct PodView {
     snapshot: Snapshot,
     config: Arc<Config>,
     pod: Name,
+    /// The digest of the exclusions that apply to it now.
+    exclusions: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -130,15 +132,15 @@ impl PodView {
         );
         let is_labelled = snapshot.membership(&config.settings, pod) == Membership::Enrolled;
         let pod = (has_rules || is_labelled).then(|| pod.name.clone())?;
-        Some(Self { snapshot, config, pod })
+        Some(Self { exclusions: store.exclusions_of(&pod), snapshot, config, pod })
     }
 
     /// None if the pod's rules are for other exclusions than those in force, so that an answer could mislead.
     fn resolver(&self) -> Option<Resolver<'_>> {
-        let Self { snapshot, config, pod } = self;
+        let Self { snapshot, config, pod, exclusions } = self;
         let resolver = Resolver { snapshot, config, pod: Some(pod) };
         let applied = snapshot.pod(pod)?.applied_exclusions();
-        (applied.is_none() || applied == resolver.exclusions().as_deref()).then_some(resolver)
+        (applied.is_none() || applied == exclusions.as_deref()).then_some(resolver)
     }
 }
 

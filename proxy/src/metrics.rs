@@ -20,6 +20,7 @@ pub(crate) struct Metrics {
     pub(crate) pods_observed: Gauge,
     pub(crate) pods_failed: Gauge,
     pub(crate) services: Gauge,
+    pub(crate) mtls_addresses: Gauge,
     pub(crate) shadowed_services: Gauge,
     pub(crate) config_problems: Gauge,
     pub(crate) snapshot_age: Gauge<f64, AtomicU64>,
@@ -44,6 +45,11 @@ impl Metrics {
             ("pods_observed", "Pods in observe mode", &self.pods_observed),
             ("pods_failed", "Pods that should be enrolled and are not", &self.pods_failed),
             ("services", "Services in the snapshot", &self.services),
+            (
+                "mtls_addresses",
+                "Pod addresses in the cluster that are called with mTLS",
+                &self.mtls_addresses,
+            ),
             (
                 "shadowed_services",
                 "Services whose ClusterIP is under an exclusion",

@@ -58,6 +58,7 @@ impl StatusView<'_> {
         let count =
             |mode| reconciler.pods.reached.values().filter(|of| **of == mode).count() as i64;
         metrics.services.set(self.cache.state.snapshot.services().len() as i64);
+        metrics.mtls_addresses.set(self.cache.announced() as i64);
         metrics.pods_enrolled.set(count(EnrolmentMode::Enrolled));
         metrics.pods_observed.set(count(EnrolmentMode::Observed));
         metrics.pods_failed.set(self.failed_pods().count() as i64);

@@ -100,7 +100,9 @@ impl Mesh {
     pub fn wait_for_mtls(&self) {
         let server = format!("{} ", self.app.addresses[0]);
         eventually("the server is announced", || {
+            // The last release has no such metric, and gives each pod its own set.
             self.layout == Layout::Plaintext
+                || self.metric(0, "rhumb_mtls_addresses") == 4
                 || run(&self.client, "nft", &["list ruleset"]).contains(&server)
         });
     }

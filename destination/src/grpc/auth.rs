@@ -90,7 +90,10 @@ impl Authorizer {
         let binding = binding(&user);
         self.authorize(user, verb).await?;
         let mut admitted = self.admitted.lock().await;
-        admitted.retain(|_, (at, _)| at.elapsed() < CACHE_TTL);
+        // Only when the map would grow, or thousands of agents that come together would each sweep it.
+        if admitted.len() == admitted.capacity() {
+            admitted.retain(|_, (at, _)| at.elapsed() < CACHE_TTL);
+        }
         admitted.insert(key, (Instant::now(), binding.clone()));
         Ok(binding)
     }

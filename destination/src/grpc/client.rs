@@ -105,8 +105,7 @@ impl DestinationClient {
         node: &str,
         snapshot_files: Option<[fs::File; 2]>,
     ) -> io::Result<(Feed, ServiceLink)> {
-        let node = node.to_owned();
-        let mut state = WatchState::new(&node, snapshot_files.map(Journal::new));
+        let mut state = WatchState::new(node, snapshot_files.map(Journal::new));
         let (lifts_taint, mut is_ready) = watch::channel(false);
         let link = ServiceLink { dns_relays: state.dns_relays.subscribe(), lifts_taint };
         let (signer, mut jobs) = Signer::remote();
@@ -117,8 +116,7 @@ impl DestinationClient {
                 let (position, started) = (state.position, Instant::now());
                 let session = async {
                     let client = self.connect().await?;
-                    let request =
-                        self.request(wire::WatchRequest { node: node.clone(), position })?;
+                    let request = self.request(state.request())?;
                     tokio::select! {
                         result = state.watch(request, client.clone(), &updates) => result,
                         never = self.sign_all(client.clone(), &mut jobs) => match never {},

@@ -7,11 +7,13 @@ pub(crate) mod auth;
 pub(crate) mod authorization;
 pub(crate) mod client;
 pub(crate) mod convert;
+mod digests;
 pub(crate) mod error;
 pub(crate) mod fields;
 mod journal;
 pub(crate) mod server;
 pub(crate) mod store;
+mod stream;
 pub(crate) mod watch;
 pub(crate) mod wire;
 
@@ -23,3 +25,17 @@ pub use watch::DnsRelays;
 
 #[allow(deprecated, reason = "the released names")]
 pub use crate::compat::grpc::*;
+
+/// What the benchmarks need in order to stand in for thousands of agents.
+#[doc(hidden)]
+pub mod testing {
+    pub use super::wire::{
+        Position, WatchRequest, WatchResponse, destination_client::DestinationClient,
+    };
+
+    /// The digests of an agent on `node` that has all that `store` has.
+    pub fn digests(store: &super::SnapshotStore, node: &str) -> Vec<u64> {
+        let state = store.state.borrow();
+        state.digests.for_node(&state.snapshot, node)
+    }
+}

@@ -3,20 +3,12 @@
 //! This is the gRPC side of `rhumb destination`. It checks each caller, and then streams the snapshot
 //! or signs certificates.
 
-use std::{
-    net::SocketAddr,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{net::SocketAddr, time::UNIX_EPOCH};
 
-use prost::Message;
 use rhumb_destination_core::{
-    Change, Collision, Config, EnrolmentStatus, ExplainError, ExplainTarget, Explanation, Name, Uid,
+    Collision, EnrolmentStatus, ExplainError, ExplainTarget, Explanation, Name, Uid,
 };
-use tokio::{
-    net::TcpListener,
-    sync::mpsc,
-    time::{Instant, timeout},
-};
+use tokio::{net::TcpListener, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{
     Request, Response, Status,
@@ -25,8 +17,8 @@ use tonic::{
 
 use super::{
     auth::{AuthError, Authorizer, Verb},
-    convert,
-    store::{Batch, SnapshotStore},
+    store::SnapshotStore,
+    stream::WatchStream,
     wire,
     wire::{HEARTBEAT, destination_server as generated},
 };
@@ -35,11 +27,6 @@ use crate::{
     kube::api::Api,
     signer::{Chain, SignError},
 };
-
-/// A response is closed once it has this many bytes of objects.
-const RESPONSE_BYTES: usize = 64 << 10;
-/// A stream is ended after about this long, so that its caller's token is checked again.
-const STREAM_LIFETIME: Duration = Duration::from_secs(1800);
 
 /// What makes the service safe to expose: a certificate, and an API server to check callers with.
 pub struct ServerAuth {
@@ -116,17 +103,18 @@ impl generated::Destination for Service {
         request: Request<wire::WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
         let own_node = self.admit(&request, Verb::Watch).await?;
-        let wire::WatchRequest { node, position } = request.into_inner();
-        if let Some(own) = own_node.filter(|own| *own != node) {
+        let request = request.into_inner();
+        if let Some(own) = own_node.filter(|own| *own != request.node) {
             return Err(Status::permission_denied(format!("the caller runs on node {own}")));
         }
         // Room for one response: a slow reader holds up only its own task.
         let (sender, responses) = mpsc::channel(1);
-        let store = self.store.clone();
+        let subscribers = self.store.subscribers.clone();
+        let stream = WatchStream { store: self.store.clone(), request, sender: sender.clone() };
         tokio::spawn(async move {
-            store.subscribers.inc();
-            tokio::select! { _ = stream(&store, &node, position, &sender) => {}, () = sender.closed() => {} }
-            store.subscribers.dec();
+            subscribers.inc();
+            tokio::select! { _ = stream.run() => {}, () = sender.closed() => {} }
+            subscribers.dec();
         });
         Ok(Response::new(responses.into()))
     }
@@ -146,10 +134,8 @@ impl generated::Destination for Service {
             .then(|| from.parse::<Name>())
             .transpose()
             .map_err(Status::invalid_argument)?;
-        let state = self.store.state.borrow();
-        let config =
-            Config::resolve(state.settings.as_ref().ok_or_else(not_synced)?, &state.snapshot);
-        let explanation = subject.explain(&state.snapshot, &config, from.as_ref(), resolved);
+        let (snapshot, config) = self.store.cluster().ok_or_else(not_synced)?;
+        let explanation = subject.explain(&snapshot, &config, from.as_ref(), resolved);
         explanation.map(Response::new).map_err(|error| match error {
             ExplainError::Unresolved(_) => Status::failed_precondition(error.to_string()),
             _ => Status::not_found(error.to_string()),
@@ -177,7 +163,7 @@ impl generated::Destination for Service {
             let exclusions = match status.map(EnrolmentStatus::from) {
                 None => None,
                 Some(EnrolmentStatus::Failed(_)) => pod.applied_exclusions().map(String::from),
-                Some(_) => self.store.exclusions_of(&pod.name),
+                Some(_) => self.store.exclusions_annotation(&pod.name),
             };
             let exclusions = exclusions.as_deref();
             let annotated = (pod.status.as_deref(), pod.accepts_mtls, pod.applied_exclusions());
@@ -299,45 +285,4 @@ fn refusal(error: &AuthError, peer: Option<SocketAddr>) -> Status {
 
 fn not_synced() -> Status {
     Status::unavailable("this replica has not synced yet")
-}
-
-async fn stream(
-    store: &SnapshotStore,
-    node: &str,
-    mut position: Option<wire::Position>,
-    sender: &mpsc::Sender<Result<wire::WatchResponse, Status>>,
-) -> Option<()> {
-    let mut state = store.state.subscribe();
-    let end = Instant::now() + STREAM_LIFETIME.mul_f64(0.5 + fastrand::f64());
-    while Instant::now() < end {
-        // The batch is made only once there is room for it, so it is as late as it can be.
-        let room = sender.reserve().await.ok()?;
-        drop(room);
-        let Batch { is_snapshot, changes, position: reached, settings } =
-            state.borrow_and_update().since(position)?;
-        let empty = wire::WatchResponse { snapshot: is_snapshot, ..wire::WatchResponse::default() };
-        let (mut response, mut bytes) = (empty.clone(), 0);
-        for change in changes {
-            if bytes >= RESPONSE_BYTES {
-                sender.send(Ok(std::mem::replace(&mut response, empty.clone()))).await.ok()?;
-                bytes = 0;
-            }
-            bytes += match change {
-                Change::Put(object) => {
-                    response.put.push_mut(convert::encode(&object, node)).encoded_len()
-                }
-                Change::Delete(key) => {
-                    response.delete.push_mut(convert::encode_key(&key)).encoded_len()
-                }
-            };
-        }
-        position = Some(reached);
-        (response.position, response.settings) =
-            (position, Some(convert::encode_settings(&settings)));
-        response.dns_relays = store.dns_relays();
-        response.age_milliseconds = store.age().as_millis() as u64;
-        sender.send(Ok(response)).await.ok()?;
-        let _ = timeout(HEARTBEAT, state.changed()).await;
-    }
-    Some(())
 }

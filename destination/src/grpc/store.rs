@@ -3,19 +3,22 @@
 //! A subscriber is only a position in the log, so one that never reads costs nothing as it lags.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     net::{IpAddr, SocketAddr},
-    sync::{Arc, OnceLock, atomic::AtomicU64},
+    sync::{Arc, Mutex, OnceLock, PoisonError, atomic::AtomicU64},
     time::Duration,
 };
 
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 use rhumb_destination_core::{
-    Change, Config, Key, Kind, Name, Object, Pod, Protocol, Resolver, Settings, Snapshot, Uid,
+    Change, Config, Key, Kind, Name, Object, Pod, PolicySet, Protocol, Settings, Snapshot, Uid,
 };
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
-use super::wire::{DnsRelay, Position};
+use super::{
+    digests::{Difference, DigestIndex},
+    wire::{DnsRelay, Position, WatchRequest},
+};
 use crate::{
     ca::authority::Authority,
     feed::Update,
@@ -26,12 +29,15 @@ use crate::{
 
 /// How many changes are remembered. A subscriber that is further behind gets a snapshot.
 const LOG_CAPACITY: usize = 1 << 16;
+/// How many subscribers are sent a large batch at a time.
+const MAX_LARGE_BATCHES: usize = 16;
 
 /// The destination service's state. Clones share it.
 #[derive(Clone)]
 pub struct SnapshotStore {
     pub(crate) state: watch::Sender<State>,
     pub(crate) subscribers: Gauge,
+    pub(super) large_batches: Arc<Semaphore>,
     age: Gauge<f64, AtomicU64>,
     pub(crate) authority: Option<Authority>,
     pub(crate) startup_taint: Option<StartupTaint>,
@@ -45,8 +51,11 @@ pub(crate) struct State {
     pub(crate) snapshot: Snapshot,
     /// None until the source has synced.
     pub(crate) settings: Option<Arc<Settings>>,
-    /// Worked out when it is first needed after each update.
+    /// Worked out when it is first needed after each change that it depends on.
     config: OnceLock<Arc<Config>>,
+    /// The digest of the exclusions of each set of policies that has been asked about since then.
+    exclusions: Mutex<HashMap<PolicySet, Option<String>>>,
+    pub(super) digests: DigestIndex,
     position: Position,
     /// The key of each change, the newest last.
     log: VecDeque<Key>,
@@ -63,8 +72,10 @@ struct Reported {
 
 /// What takes a subscriber to the present.
 pub(crate) struct Batch {
-    pub(crate) is_snapshot: bool,
-    pub(crate) changes: Vec<Change>,
+    /// The present. It shares its memory, so a subscriber that needs all of it costs no copy.
+    snapshot: Snapshot,
+    /// None if the subscriber needs all of it.
+    difference: Option<Difference>,
     pub(crate) position: Position,
     pub(crate) settings: Arc<Settings>,
 }
@@ -77,6 +88,8 @@ impl Default for SnapshotStore {
             snapshot: Snapshot::default(),
             settings: None,
             config: OnceLock::new(),
+            exclusions: Mutex::default(),
+            digests: DigestIndex::default(),
             position,
             log: VecDeque::new(),
             reported: BTreeMap::new(),
@@ -84,6 +97,7 @@ impl Default for SnapshotStore {
         Self {
             state: watch::Sender::new(state),
             subscribers: Gauge::default(),
+            large_batches: Semaphore::new(MAX_LARGE_BATCHES).into(),
             age: Gauge::default(),
             authority: None,
             startup_taint: None,
@@ -164,10 +178,19 @@ impl SnapshotStore {
     }
 
     /// The digest for a pod's annotation. Only the DNS relays read it.
+    pub(crate) fn exclusions_annotation(&self, pod: &Name) -> Option<String> {
+        self.relays.first().and_then(|_| self.exclusions_of(pod))
+    }
+
+    /// The digest of the exclusions that apply to a pod now.
     pub(crate) fn exclusions_of(&self, pod: &Name) -> Option<String> {
-        self.relays.first()?;
         let (snapshot, config) = self.cluster()?;
-        Resolver { snapshot: &snapshot, config: &config, pod: Some(pod) }.exclusions()
+        let state = self.state.borrow();
+        let mut known = state.exclusions.lock().unwrap_or_else(PoisonError::into_inner);
+        known
+            .entry(PolicySet::of(&config, &snapshot, Some(pod)))
+            .or_insert_with_key(PolicySet::digest)
+            .clone()
     }
 
     /// The relays whose Service has their port, and an address in their nameserver's family.
@@ -207,7 +230,8 @@ impl SnapshotStore {
                 };
                 reported.apply_to(&pod.name, &mut state.snapshot);
                 state.reported.insert(pod.name.clone(), reported);
-                state.append_to_log(Object::Pod(pod).key());
+                let old = Object::Pod(pod);
+                state.note_change(old.key(), Some(old));
             }
         });
     }
@@ -230,24 +254,41 @@ impl Reported {
 
 impl State {
     fn apply(&mut self, settings: Settings, changes: &[Change]) {
+        let before = std::mem::replace(&mut self.snapshot, self.reader.advance(changes).clone());
+        let mut keys = BTreeSet::new();
         for change in changes {
             if let Change::Delete(Key { kind: Kind::Pod, name }) = change {
                 self.reported.remove(name);
             }
-            self.append_to_log(match change {
+            keys.insert(match change {
                 Change::Put(object) => object.key(),
                 Change::Delete(key) => key.clone(),
             });
         }
-        self.snapshot = self.reader.advance(changes).clone();
         for (pod, reported) in &self.reported {
             reported.apply_to(pod, &mut self.snapshot);
         }
-        self.settings = Some(Arc::new(settings));
-        self.config = OnceLock::new();
+        for key in keys {
+            let old = before.get(&key);
+            self.note_change(key, old);
+        }
+        if self.settings.as_deref() != Some(&settings) {
+            self.settings = Some(Arc::new(settings));
+            self.forget_config();
+        }
     }
 
-    fn append_to_log(&mut self, key: Key) {
+    /// Call it once the snapshot has the change.
+    fn note_change(&mut self, key: Key, old: Option<Object>) {
+        let new = self.snapshot.get(&key);
+        if self
+            .config
+            .get()
+            .is_some_and(|config| old.iter().chain(&new).any(|one| config.depends_on(one)))
+        {
+            self.forget_config();
+        }
+        self.digests.update(&key, old.as_ref(), new.as_ref());
         if self.log.len() == LOG_CAPACITY {
             self.log.pop_front();
         }
@@ -255,30 +296,60 @@ impl State {
         self.position.revision += 1;
     }
 
+    fn forget_config(&mut self) {
+        self.config = OnceLock::new();
+        self.exclusions = Mutex::default();
+    }
+
     /// None until the source has synced.
-    pub(crate) fn since(&self, position: Option<Position>) -> Option<Batch> {
+    pub(crate) fn batch_for(&self, request: &WatchRequest) -> Option<Batch> {
         let settings = self.settings.clone()?;
-        let first_missed = position
-            .filter(|position| position.epoch == self.position.epoch)
-            .and_then(|position| {
-                let behind = self.position.revision.checked_sub(position.revision)?;
-                self.log.len().checked_sub(behind.try_into().ok()?)
-            });
-        let latest = |key: &Key| {
-            self.snapshot.get(key).map_or_else(|| Change::Delete(key.clone()), Change::Put)
-        };
-        let changes = match first_missed {
-            Some(first) => {
-                self.log.range(first..).collect::<BTreeSet<_>>().into_iter().map(latest).collect()
-            }
-            None => self.snapshot.objects().map(Change::Put).collect(),
-        };
+        let by_digests =
+            || self.digests.difference(&self.snapshot, &request.node, &request.digests);
+        let difference =
+            request.position.and_then(|position| self.since(position)).or_else(by_digests);
         Some(Batch {
-            is_snapshot: first_missed.is_none(),
-            changes,
+            snapshot: self.snapshot.clone(),
+            difference,
             position: self.position,
             settings,
         })
+    }
+
+    /// None if the log does not go back to there.
+    fn since(&self, position: Position) -> Option<Difference> {
+        (position.epoch == self.position.epoch).then_some(())?;
+        let behind = self.position.revision.checked_sub(position.revision)?;
+        let first = self.log.len().checked_sub(behind.try_into().ok()?)?;
+        let keys: BTreeSet<_> = self.log.range(first..).collect();
+        Some(Difference { keys: keys.into_iter().cloned().collect(), whole_buckets: Vec::new() })
+    }
+}
+
+impl Batch {
+    pub(crate) fn is_snapshot(&self) -> bool {
+        self.difference.is_none()
+    }
+
+    /// Whether it has no more than this many changes.
+    pub(crate) fn is_within(&self, count: usize) -> bool {
+        match &self.difference {
+            Some(difference) => difference.keys.len() <= count,
+            None => self.snapshot.objects().nth(count).is_none(),
+        }
+    }
+
+    pub(crate) fn changes(&self) -> impl Iterator<Item = Change> + Send {
+        let latest = |key: &Key| {
+            self.snapshot.get(key).map_or_else(|| Change::Delete(key.clone()), Change::Put)
+        };
+        let some = self.difference.iter().flat_map(|difference| &difference.keys).map(latest);
+        let all = self.is_snapshot().then(|| self.snapshot.objects().map(Change::Put));
+        some.chain(all.into_iter().flatten())
+    }
+
+    pub(crate) fn whole_buckets(&self) -> &[u32] {
+        self.difference.as_ref().map_or(&[], |difference| &difference.whole_buckets)
     }
 }
 
@@ -303,8 +374,8 @@ mod tests {
             store
                 .state
                 .borrow()
-                .since(position)
-                .map(|batch| (batch.is_snapshot, batch.changes.len()))
+                .batch_for(&WatchRequest { position, ..WatchRequest::default() })
+                .map(|batch| (batch.is_snapshot(), batch.changes().count()))
         };
         assert_eq!(since(None), None);
         put(&store, 0..10);
@@ -313,7 +384,7 @@ mod tests {
         assert_eq!(since(Some(position)), Some((false, 2)));
         assert_eq!(since(Some(Position { epoch: 0, ..position })), Some((true, 10)));
         assert_eq!(since(Some(Position { revision: u64::MAX, ..position })), Some((true, 10)));
-        put(&store, std::iter::repeat_n(0, LOG_CAPACITY));
+        (0..LOG_CAPACITY).for_each(|_| put(&store, 0..1));
         assert_eq!(since(Some(position)), Some((true, 10)));
         assert_eq!(store.state.borrow().log.len(), LOG_CAPACITY);
     }

@@ -1,7 +1,7 @@
 //! The agent's end of the `Watch` stream: from responses to updates.
 //!
-//! It remembers what its reader already has. So when the agent moves to another replica and is sent a
-//! whole snapshot, the reader sees only the few objects that differ.
+//! It remembers what its reader already has. So when the agent moves to another replica, it can say what it
+//! has by [`super::digests`]. If it is sent a whole snapshot all the same, the reader sees only what differs.
 
 use std::{
     cmp::Ordering,
@@ -22,7 +22,7 @@ use tokio::{
 use tonic::{Request, transport::Channel};
 
 use super::{
-    convert,
+    convert, digests,
     error::{ClientError, SILENCE_TIMEOUT, within},
     journal::Journal,
     wire,
@@ -44,6 +44,8 @@ pub(crate) struct WatchState {
     /// What the reader has, so that a new snapshot reaches it as the few changes that it is.
     known: BTreeSet<ByKey>,
     pub(crate) position: Option<wire::Position>,
+    /// The digests of `known`, if they have been worked out since it last changed.
+    digests: Option<Vec<u64>>,
     settings: Option<Arc<Settings>>,
     /// When the state was last known to be current.
     pub(crate) fresh_at: Instant,
@@ -53,7 +55,7 @@ pub(crate) struct WatchState {
 #[derive(Default)]
 struct PartialBatch {
     changes: Vec<Change>,
-    /// The objects of a snapshot that the reader has already.
+    /// Its objects that the reader has already.
     unchanged: BTreeSet<ByKey>,
     topologies: convert::Topologies,
 }
@@ -66,6 +68,7 @@ impl WatchState {
             dns_relays: watch::Sender::default(),
             known: BTreeSet::new(),
             position: None,
+            digests: None,
             settings: None,
             fresh_at: Instant::now(),
         }
@@ -86,6 +89,20 @@ impl WatchState {
         let _ = updates.send(Update::Changes { settings, changes }).await;
     }
 
+    /// The request for a stream that goes on from here.
+    pub(crate) fn request(&mut self) -> wire::WatchRequest {
+        let Self { node, known, position, digests, .. } = self;
+        let of_known = || digests::of(known.iter().map(|object| &object.0), node);
+        let digests =
+            position.map(|_| digests.get_or_insert_with(of_known).clone()).unwrap_or_default();
+        wire::WatchRequest {
+            node: node.clone(),
+            position: *position,
+            digests,
+            keeps_settings: true,
+        }
+    }
+
     /// Returns when the server ends the stream.
     pub(crate) async fn watch(
         &mut self,
@@ -99,6 +116,10 @@ impl WatchState {
         let mut batch = PartialBatch::default();
         let (mut told_age_at, started) = (None, Instant::now());
         while let Some(response) = within(SILENCE_TIMEOUT, stream.message()).await? {
+            // The server sends these while the agent waits for its turn.
+            if response == wire::WatchResponse::default() {
+                continue;
+            }
             self.record(&response);
             let (is_last, age) =
                 (response.position.is_some(), Duration::from_millis(response.age_milliseconds));
@@ -134,22 +155,33 @@ impl WatchState {
                 continue;
             };
             match self.known.get(&ByKey(object.clone())).filter(|known| known.0 == object) {
-                Some(known) if response.snapshot => {
+                Some(known) => {
                     batch.unchanged.insert(known.clone());
                 }
-                Some(_) => {}
                 None => batch.changes.push(Change::Put(object)),
             }
         }
         let deleted = response.delete.iter().filter_map(convert::decode_key);
         batch.changes.extend(deleted.map(Change::Delete));
-        let (Some(position), Some(settings)) = (response.position, response.settings) else {
-            return Ok(None);
+        let Some(position) = response.position else { return Ok(None) };
+        let settings = match (&response.settings, &self.settings) {
+            (Some(new), _) => {
+                Arc::new(convert::decode_settings(new).map_err(ClientError::Service)?)
+            }
+            (None, Some(last)) => last.clone(),
+            (None, None) => return Ok(None),
         };
         let (changes, kept) =
             (std::mem::take(&mut batch.changes), std::mem::take(&mut batch.unchanged));
-        let settings = Arc::new(convert::decode_settings(&settings).map_err(ClientError::Service)?);
-        let changes = self.commit(changes, response.snapshot.then_some(kept));
+        let whole_buckets = BTreeSet::from_iter(response.whole_buckets);
+        let is_whole = |object: &Object| {
+            response.snapshot || whole_buckets.contains(&digests::bucket_of(object.id().1))
+        };
+        let changes = self.commit(
+            changes,
+            kept,
+            (response.snapshot || !whole_buckets.is_empty()).then_some(is_whole),
+        );
         let parse = |relay: &wire::DnsRelay| {
             Some((
                 relay.nameserver.parse().ok()?,
@@ -215,14 +247,19 @@ impl WatchState {
         self.known.get(&ByKey::placeholder(&key)).map(|known| known.0.clone())
     }
 
-    /// Records a whole batch, and adds the deletions that a snapshot implies.
+    /// Records a whole batch, and adds the deletions that it implies. `is_whole` says of an object whether the
+    /// batch would have it if it still existed.
     fn commit(
         &mut self,
         mut changes: Vec<Change>,
-        unchanged_in_snapshot: Option<BTreeSet<ByKey>>,
+        unchanged: BTreeSet<ByKey>,
+        is_whole: Option<impl Fn(&Object) -> bool>,
     ) -> Vec<Change> {
-        let before =
-            unchanged_in_snapshot.map(|unchanged| std::mem::replace(&mut self.known, unchanged));
+        let in_doubt: Vec<_> = is_whole.map_or(Vec::new(), |is_whole| {
+            self.known
+                .extract_if(.., |object| is_whole(&object.0) && !unchanged.contains(object))
+                .collect()
+        });
         for change in &changes {
             match change {
                 Change::Put(object) => {
@@ -233,8 +270,11 @@ impl WatchState {
                 }
             }
         }
-        let gone = before.iter().flat_map(|before| before.difference(&self.known));
+        let gone = in_doubt.iter().filter(|object| !self.known.contains(object));
         changes.extend(gone.map(|object| Change::Delete(object.0.key())));
+        if !changes.is_empty() {
+            self.digests = None;
+        }
         changes
     }
 }

@@ -8,7 +8,7 @@ use std::{io, io::Read, path::Path};
 use rhumb_destination_core::{input, input::Error};
 
 use super::{
-    host::{Found, Host, LineError},
+    host::{Found, Host, LineError, MAX_LINE_BYTES},
     json, list, table, unparsed,
     unparsed::Comments,
     zone,
@@ -68,6 +68,13 @@ pub(crate) fn parse(text: &str) -> Result<(Vec<Found>, Comments), LineError> {
     }
     if json::recognises(text) {
         return Ok((json::parse(text)?, Comments::None));
+    }
+    if let Some(line) = text.lines().position(|line| line.len() > MAX_LINE_BYTES) {
+        let cause = format!(
+            "the line is over {} MiB; put each host on a line of its own",
+            MAX_LINE_BYTES >> 20
+        );
+        return Err((line + 1, cause));
     }
     Ok(match table::parse(text) {
         Some(found) => (found?, Comments::HashInFirstCell),

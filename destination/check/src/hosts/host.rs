@@ -8,6 +8,9 @@ use rhumb_policy::{Cidr, Domain};
 
 use super::item::{Item, Ports};
 
+/// The longest line of a list, and the longest value in JSON. It has room for 60,000 addresses.
+pub(crate) const MAX_LINE_BYTES: usize = 1 << 20;
+
 /// A host or network outside the cluster that pods may call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::{
     error::{Error, LineError},
+    json::{Json, JsonText},
     locate,
     text::MAX_BYTES,
 };
@@ -40,19 +41,22 @@ impl Position {
     }
 }
 
-pub(crate) fn values(text: &str) -> Result<impl Iterator<Item = (Position, Value)>, LineError> {
-    let documents = documents(text).map_err(|error| with_hint(text, error))?;
-    Ok(documents
-        .into_iter()
-        .enumerate()
-        .map(|(document, value)| (Position { document, path: String::new() }, value)))
+pub(crate) fn parse(text: &str) -> Result<JsonText, LineError> {
+    documents(text).map_err(|error| with_hint(text, error))
 }
 
-fn documents(text: &str) -> Result<Vec<Value>, LineError> {
+/// Each document, and where it is.
+pub(crate) fn positioned(text: &JsonText) -> impl Iterator<Item = (Position, Json<'_>)> {
+    text.documents()
+        .enumerate()
+        .map(|(document, json)| (Position { document, path: String::new() }, json))
+}
+
+fn documents(text: &str) -> Result<JsonText, LineError> {
     // JSON is also YAML, but its own parser is far faster and reads objects that follow one another.
     let mut json_error = None;
     if text.trim_start().starts_with(['{', '[']) {
-        match serde_json::Deserializer::from_str(text).into_iter().collect() {
+        match JsonText::parse(text) {
             Ok(values) => return Ok(values),
             Err(error) => {
                 json_error = Some(LineError { line: Some(error.line()), cause: error.to_string() })
@@ -71,8 +75,10 @@ fn documents(text: &str) -> Result<Vec<Value>, LineError> {
             max_total_scalar_bytes: text.len() + ALIASED_BYTES,
         },
     };
-    match serde_saphyr::from_str_multiple_with_options::<Value, Vec<Value>>(text, options) {
-        Ok(values) => Ok(values.into_iter().filter(|value| !value.is_null()).collect()),
+    match serde_saphyr::from_str_multiple_with_options::<JsonText, Vec<JsonText>>(text, options) {
+        Ok(values) => {
+            Ok(values.into_iter().filter(|text| !text.documents().all(Json::is_null)).collect())
+        }
         Err(error) => {
             let line = error.location().and_then(|at| usize::try_from(at.line()).ok());
             let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
@@ -108,8 +114,10 @@ pub(crate) fn each_document(
 ) -> Result<(), Error> {
     let in_file = |error: LineError| Error::in_file(file, error.line, error.cause);
     let text = text::decode(bytes).map_err(in_file)?;
-    for (position, value) in values(&text).map_err(in_file)? {
-        visit(&value)
+    for (position, json) in positioned(&parse(&text).map_err(in_file)?) {
+        let value = json.to_value().map_err(|cause| FieldError { path: String::new(), cause });
+        value
+            .and_then(|value| visit(&value))
             .map_err(|error| in_file(position.error(&text, error)))?
             .map_or(Ok(()), Err)?;
     }

@@ -5,8 +5,10 @@
 
 pub(crate) mod document;
 pub(crate) mod error;
+pub(crate) mod json;
 pub(crate) mod locate;
 pub(crate) mod text;
 
 pub use error::{Error, LineError};
+pub use json::{Json, JsonText};
 pub use text::{decode, decode_lossy, read};

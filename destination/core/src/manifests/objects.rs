@@ -9,10 +9,7 @@ use serde_json::Value;
 use crate::{
     annotations::MESH_LABEL,
     decode::API_VERSION,
-    input::{
-        document::{Position, values},
-        error::LineError,
-    },
+    input::{document, document::Position, error::LineError, json::Json},
     object::{Kind, Object},
 };
 
@@ -21,16 +18,16 @@ pub(crate) type Seen<'a> = dyn FnMut(&str, &str, &Value) + 'a;
 
 pub(crate) fn parse(text: &str, seen: &mut Seen<'_>) -> Result<Vec<(Position, Object)>, LineError> {
     let mut objects = Vec::new();
-    for (position, value) in values(text)? {
-        collect(&value, position, None, &mut objects, seen)
+    for (position, json) in document::positioned(&document::parse(text)?) {
+        collect(json, position, None, &mut objects, seen)
             .map_err(|(position, error)| position.error(text, error))?;
     }
     Ok(objects)
 }
 
-/// Adds the object or the list of objects in `value`. A typed list's items have its `implied` kind.
+/// Adds the object or the list of objects in `json`. A typed list's items have its `implied` kind.
 fn collect(
-    value: &Value,
+    json: Json<'_>,
     position: Position,
     implied: Option<(&str, &str)>,
     objects: &mut Vec<(Position, Object)>,
@@ -39,20 +36,21 @@ fn collect(
     let fail = |path: &str, cause: String| {
         Err((position.clone(), FieldError { path: path.into(), cause }))
     };
-    let mut each = |items: &[Value], field: &str, implied| {
-        items.iter().enumerate().try_for_each(|(i, item)| {
+    let mut each = |list: Json<'_>, field: &str, implied| {
+        list.items().into_iter().flatten().enumerate().try_for_each(|(i, item)| {
             let path = format!("{}{field}[{i}].", position.path);
             collect(item, Position { path, ..position }, implied, objects, seen)
         })
     };
-    if let Value::Array(items) = value {
-        return each(items, "", None);
+    if json.items().is_some() {
+        return each(json, "", None);
     }
-    let field = |name: &str| value.get(name).and_then(Value::as_str);
-    let Some(kind) = field("kind").or(implied.map(|(_, kind)| kind)) else {
+    let [kind, api_version, items] = json.named(["kind", "apiVersion", "items"]);
+    let [kind, api_version] = [kind, api_version].map(|field| field?.string());
+    let Some(kind) = kind.as_deref().or(implied.map(|(_, kind)| kind)) else {
         return fail("", "not a Kubernetes object: it has no `kind`".into());
     };
-    let api_version = field("apiVersion").or(implied.map(|(version, _)| version));
+    let api_version = api_version.as_deref().or(implied.map(|(version, _)| version));
     let is_word = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric());
     if !is_word(kind) {
         return fail("kind", format!("{kind:?} is not a kind"));
@@ -63,16 +61,20 @@ fn collect(
         return fail("apiVersion", format!("{version:?} is not an API version"));
     }
     if let Some(item_kind) = kind.strip_suffix("List") {
-        match value.get("items") {
-            Some(Value::Array(items)) => {
+        match items {
+            Some(items) if items.items().is_some() => {
                 let implied = api_version.filter(|_| !item_kind.is_empty());
                 return each(items, "items", implied.map(|version| (version, item_kind)));
             }
             None if item_kind.is_empty() => return fail("kind", "a List needs `items`".into()),
-            None | Some(Value::Null) => return Ok(()),
-            Some(_) => return fail("items", "expected a list".into()),
+            Some(items) if !items.is_null() => return fail("items", "expected a list".into()),
+            _ => return Ok(()),
         }
     }
+    let value = &match json.to_value() {
+        Ok(value) => value,
+        Err(cause) => return fail("", cause),
+    };
     // Otherwise its items would be passed over without a word, as a kind that is of no use here.
     if value["items"]
         .as_array()
