@@ -52,8 +52,9 @@ bench-quick:
 bench-micro:
 	cargo bench --locked --bench micro -- $(ARGS)
 
+# For example: make bench-scale ARGS='--only node,streams'
 bench-scale:
-	cargo bench --locked --bench scale $(AS_ROOT)
+	cargo bench --locked --bench scale $(AS_ROOT) -- $(ARGS)
 
 # It needs a hard limit (ulimit -Hn) of 2.5 descriptors for each connection, and 2,500 more.
 bench-idle:

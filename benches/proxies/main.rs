@@ -5,6 +5,7 @@ mod baselines;
 mod bystander;
 mod chart;
 mod client;
+#[path = "../common/cpus.rs"]
 mod cpus;
 mod load;
 mod lookups;

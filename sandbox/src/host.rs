@@ -84,6 +84,13 @@ impl Host {
         self.sysctl("ipv4/ip_local_port_range", &format!("20000 {}", 19_999 + u32::from(count)))
     }
 
+    /// Keeps each of the host's TCP sockets to 128 KiB each way, so that thousands of stalled ones fit in memory.
+    pub fn limit_tcp_buffers(&self) -> Result<()> {
+        ["ipv4/tcp_rmem", "ipv4/tcp_wmem"]
+            .into_iter()
+            .try_for_each(|name| self.sysctl(name, "4096 65536 131072"))
+    }
+
     /// A path by which other processes can open the namespace.
     pub fn path(&self) -> PathBuf {
         format!("/proc/{}/fd/{}", std::process::id(), self.netns.as_fd().as_raw_fd()).into()

@@ -8,7 +8,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -194,15 +194,34 @@ fn a_route_that_fails_or_is_slow_everywhere_turns_no_call_away_from_any_endpoint
             });
         });
         let mut client = stage.client.http(stage.service(0)).unwrap();
-        let mut call = |path, times| (0..times).for_each(|_| drop(client.get(path).unwrap()));
+        // Returns the longest that a call took.
+        let mut call = |path, times| {
+            let timed = |_| {
+                let start = Instant::now();
+                client.get(path).unwrap();
+                start.elapsed()
+            };
+            (0..times).map(timed).max().unwrap()
+        };
         for (path, times) in [("/broken", 40), ("/report", 1)] {
-            call("/", 500);
-            call(path, times);
-            assert_eq!(metric(stage.agent(), &stage.cluster, "ejected_endpoints"), 0, "{path}");
-            take(&counts);
-            call("/", 600);
-            let counts = take(&counts);
-            assert!(counts.iter().all(|count| *count >= 25), "{path}: {counts:?}");
+            for tries_left in (0..5).rev() {
+                let longest = call("/", 500);
+                call(path, times);
+                assert_eq!(metric(stage.agent(), &stage.cluster, "ejected_endpoints"), 0, "{path}");
+                take(&counts);
+                let longest = longest.max(call("/", 600));
+                let counts = take(&counts);
+                if counts.iter().all(|count| *count >= 25) {
+                    break;
+                }
+                // A stall of the machine is rightly held against the endpoint that had the call. Blame for the
+                // route would show in every try.
+                let has_stalled = longest > Duration::from_millis(5);
+                assert!(
+                    has_stalled && tries_left > 0,
+                    "{path}: {counts:?}, longest call {longest:?}"
+                );
+            }
         }
     });
 }

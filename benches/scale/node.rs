@@ -1,0 +1,102 @@
+//! A full node in a large cluster with mTLS: what its rules cost, and how soon it is served again after a crash.
+
+use std::{net::Ipv4Addr, process::Command, sync::Arc, thread, time::Duration};
+
+use rhumb_destination::{Object, Pod};
+use rhumb_fixtures::{
+    objects::{name, pod_address, service, slice},
+    traffic,
+};
+use rhumb_policy::{Identity, MtlsMode};
+use rhumb_sandbox::{Host, Result};
+
+use crate::{
+    Plan,
+    measure::{kernel_mebibytes, milliseconds, quantile, resident_mebibytes, time_until},
+    report::Row,
+    rig::{PORT, Rig, cluster, is_answered, service_address},
+};
+
+const RESTARTS: usize = 3;
+const CHANGES: u32 = 100;
+/// Long enough for the kernel to free what it has been told to.
+const SETTLE: Duration = Duration::from_secs(3);
+/// A Service alias that is not shadowed is refused unless an agent serves the pod.
+const ALIAS: ([u8; 4], u16) = ([242, 0, 250, 1], PORT);
+
+pub fn measure(plan: &Plan) -> Result<Vec<Row>> {
+    let (cluster, clients, [server]) = cluster(plan.size(110) - 1, ["app"])?;
+    let _serving = server.run(|| traffic::http1_server(PORT));
+    let rig = Rig::new(cluster, MtlsMode::Permissive)?;
+    let services = plan.size(10_000);
+    rig.put((0..services).flat_map(|n| deployment(n, 0)))?;
+    let start = || rig.agent(Command::new(&plan.rhumb), clients.iter().chain([&server]), &[]);
+
+    thread::sleep(SETTLE);
+    let before = kernel_mebibytes()?;
+    let mut agent = start()?;
+    until_all_answered(&clients, ALIAS, || Ok(()))?;
+    thread::sleep(SETTLE);
+    let (kernel, resident) = (kernel_mebibytes()? - before, resident_mebibytes(&agent.process)?);
+
+    // A pod is replaced by one at another address. This also counts what the agent does meanwhile on its own.
+    let cpu = agent.process.cpu()?;
+    for n in 0..CHANGES {
+        rig.put(deployment(n, 1))?;
+        thread::sleep(Duration::from_millis(20));
+    }
+    let change = milliseconds(agent.process.cpu()? - cpu) / f64::from(CHANGES);
+
+    let (mut fallbacks, mut restarts) = (Vec::new(), Vec::new());
+    for _ in 0..RESTARTS {
+        let killed = || Ok(agent.process.0.kill()?);
+        let is_gone = until_all_answered(&clients, service_address(0), killed)?;
+        fallbacks.push(is_gone);
+        agent.process.0.wait()?;
+        restarts.push(until_all_answered(&clients, ALIAS, || start().map(|next| agent = next))?);
+        if rig.metric(&agent, "rhumb_handshakes_total")? < 2.0 * clients.len() as f64 {
+            return Err("some pod's first call had no mTLS".into());
+        }
+    }
+    Ok(vec![
+        Row::new(
+            "Every pod served with mTLS after a restart, s",
+            quantile(&mut restarts, 0.5) / 1e3,
+        )
+        .at_most(3.0),
+        Row::new("Kernel memory, MiB", kernel).at_most(64.0),
+        Row::new("The agent's resident memory, MiB", resident),
+        Row::new("CPU for one remote pod's change, ms", change).at_most(5.0),
+        Row::new("Services fall back after SIGKILL, s", quantile(&mut fallbacks, 0.5) / 1e3)
+            .at_most(1.0),
+    ])
+}
+
+/// The milliseconds from the start of `change` until each of the pods has had an answer.
+fn until_all_answered(
+    pods: &[Host],
+    target: ([u8; 4], u16),
+    change: impl FnOnce() -> Result<()>,
+) -> Result<f64> {
+    let mut waiting = Vec::from_iter(pods);
+    time_until(change, || {
+        waiting.retain(|pod| !is_answered(pod, target));
+        Ok(waiting.is_empty())
+    })
+}
+
+/// A Service and its two pods, which run on other nodes and accept mTLS. `version` moves the second pod.
+fn deployment(n: u32, version: u32) -> Vec<Object> {
+    let addresses = [pod_address(n, 0), pod_address(n, 1 + version)];
+    let pods = addresses.iter().enumerate().map(|(i, &address)| {
+        Object::Pod(Arc::new(Pod {
+            name: format!("{}-{i}", name(n)).as_str().into(),
+            addresses: [address].into(),
+            identity: Identity::new(name(n).namespace(), "default").ok(),
+            accepts_mtls: true,
+            ..Pod::default()
+        }))
+    });
+    let cluster_ip = Ipv4Addr::from(0x0a00_0100 + n).into();
+    pods.chain([service(&name(n), cluster_ip), slice(&name(n), addresses.into_iter())]).collect()
+}
