@@ -81,6 +81,8 @@ fn dns_flag(text: &str) -> Result<(SocketAddr, IpAddr), String> {
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     args.log.start();
+    // Each agent has a connection.
+    rhumb_proxy::raise_descriptor_limit();
     block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

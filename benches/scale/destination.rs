@@ -121,7 +121,18 @@ impl Agents {
 }
 
 async fn follow(url: String, request: WatchRequest, batches: Arc<AtomicU32>) -> Result<()> {
-    let mut stream = DestinationClient::connect(url).await?.watch(request).await?.into_inner();
+    let open = |url: String, request| async move {
+        Result::Ok(DestinationClient::connect(url).await?.watch(request).await?)
+    };
+    let mut pauses = [100, 200, 400, 800, 1600, 3200].into_iter();
+    let mut stream = loop {
+        match open(url.clone(), request.clone()).await {
+            Ok(response) => break response.into_inner(),
+            // As an agent does, if the replica's queue of connections has overflowed.
+            Err(error) => sleep(Duration::from_millis(pauses.next().ok_or(error)?)).await,
+        }
+    };
+    drop(request);
     let mut position = None;
     while let Some(response) = stream.message().await? {
         if response.position.is_some() && response.position != position {

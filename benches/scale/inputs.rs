@@ -68,7 +68,7 @@ pub fn large_files(plan: &Plan) -> Result<Vec<Row>> {
         .at_most(10.0),
         Row::new(
             "One that is cut short: the same",
-            growth(explain(plan, "a.json", &dump[..bytes - 1000], 2)?),
+            growth(explain(plan, "a.json", &dump[..dump.len() - 1000], 2)?),
         )
         .at_most(10.0),
         Row::new("A JSON list of zeros: the same", growth(explain(plan, "a.json", &zeros, 2)?))

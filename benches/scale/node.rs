@@ -1,6 +1,12 @@
 //! A full node in a large cluster with mTLS: what its rules cost, and how soon it is served again after a crash.
 
-use std::{net::Ipv4Addr, process::Command, sync::Arc, thread, time::Duration};
+use std::{
+    net::Ipv4Addr,
+    process::Command,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use rhumb_destination::{Object, Pod};
 use rhumb_fixtures::{
@@ -13,6 +19,7 @@ use rhumb_sandbox::{Host, Result};
 use crate::{
     Plan,
     measure::{kernel_mebibytes, milliseconds, quantile, resident_mebibytes, time_until},
+    policies::policy,
     report::Row,
     rig::{PORT, Rig, cluster, is_answered, service_address},
 };
@@ -30,6 +37,7 @@ pub fn measure(plan: &Plan) -> Result<Vec<Row>> {
     let rig = Rig::new(cluster, MtlsMode::Permissive)?;
     let services = plan.size(10_000);
     rig.put((0..services).flat_map(|n| deployment(n, 0)))?;
+    rig.put([policy("on-prem", 0..10, None)])?;
     let start = || rig.agent(Command::new(&plan.rhumb), clients.iter().chain([&server]), &[]);
 
     thread::sleep(SETTLE);
@@ -47,13 +55,22 @@ pub fn measure(plan: &Plan) -> Result<Vec<Row>> {
     }
     let change = milliseconds(agent.process.cpu()? - cpu) / f64::from(CHANGES);
 
-    let (mut fallbacks, mut restarts) = (Vec::new(), Vec::new());
+    let [mut fallbacks, mut exits, mut restarts, mut readies] = [const { Vec::new() }; 4];
     for _ in 0..RESTARTS {
+        let killed_at = Instant::now();
         let killed = || Ok(agent.process.0.kill()?);
-        let is_gone = until_all_answered(&clients, service_address(0), killed)?;
-        fallbacks.push(is_gone);
+        fallbacks.push(until_all_answered(&clients, service_address(0), killed)?);
         agent.process.0.wait()?;
-        restarts.push(until_all_answered(&clients, ALIAS, || start().map(|next| agent = next))?);
+        exits.push(milliseconds(killed_at.elapsed()));
+        // `start` returns only when the agent is ready, which is after it serves.
+        let started_at = Instant::now();
+        let served = thread::scope(|scope| {
+            let served = scope.spawn(|| until_all_answered(&clients, ALIAS, || Ok(())));
+            agent = start()?;
+            readies.push(milliseconds(started_at.elapsed()));
+            served.join().map_err(|_| "a client panicked")?
+        });
+        restarts.push(served?);
         if rig.metric(&agent, "rhumb_handshakes_total")? < 2.0 * clients.len() as f64 {
             return Err("some pod's first call had no mTLS".into());
         }
@@ -64,11 +81,13 @@ pub fn measure(plan: &Plan) -> Result<Vec<Row>> {
             quantile(&mut restarts, 0.5) / 1e3,
         )
         .at_most(3.0),
+        Row::new("The agent is ready, s", quantile(&mut readies, 0.5) / 1e3),
         Row::new("Kernel memory, MiB", kernel).at_most(64.0),
         Row::new("The agent's resident memory, MiB", resident),
         Row::new("CPU for one remote pod's change, ms", change).at_most(5.0),
         Row::new("Services fall back after SIGKILL, s", quantile(&mut fallbacks, 0.5) / 1e3)
             .at_most(1.0),
+        Row::new("The kernel has removed all of its tables, s", quantile(&mut exits, 0.5) / 1e3),
     ])
 }
 
@@ -80,7 +99,8 @@ fn until_all_answered(
 ) -> Result<f64> {
     let mut waiting = Vec::from_iter(pods);
     time_until(change, || {
-        waiting.retain(|pod| !is_answered(pod, target));
+        // One pod at a time, so that asking takes little of the machine.
+        while waiting.pop_if(|pod| is_answered(pod, target)).is_some() {}
         Ok(waiting.is_empty())
     })
 }

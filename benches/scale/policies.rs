@@ -92,7 +92,7 @@ fn excluded(n: u32) -> Cidr {
 }
 
 /// It selects the pods whose label `app` has this value, or else all.
-fn policy(name: &str, ranges: std::ops::Range<u32>, app: Option<&str>) -> Object {
+pub fn policy(name: &str, ranges: std::ops::Range<u32>, app: Option<&str>) -> Object {
     let match_labels = app.map(|app| ("app".into(), app.into())).into_iter().collect();
     let spec = OutboundSpec {
         exclude: ranges.map(|n| excluded(n).into()).collect(),

@@ -71,7 +71,10 @@ impl OutboundSpec {
 
     /// Every address that the policy excludes.
     pub fn excluded(&self) -> IpSet {
-        IpSet::union_of(self.exclude.iter().map(Exclusion::addresses))
+        let (whole, with_holes): (Vec<_>, Vec<_>) =
+            self.exclude.iter().partition(|one| one.except.is_empty());
+        let whole = whole.into_iter().map(|one| *one.cidr).collect();
+        IpSet::union_of(with_holes.into_iter().map(Exclusion::addresses).chain([whole]))
     }
 }
 

@@ -346,3 +346,39 @@ impl ClusterCache {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rhumb_destination::{Node, OutboundPolicy};
+    use rhumb_fixtures::objects::deployment;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_change_elsewhere_needs_no_pass_and_leaves_each_pods_policy_where_it_is() {
+        let pod = Name::from("shop/test");
+        let mut cache = ClusterCache::new("here", [pod.clone()].into(), Arc::default());
+        let settings =
+            Settings { service_cidrs: vec!["10.0.0.0/16".parse().unwrap()], ..Settings::default() };
+        let mut put = |objects: Vec<Object>| {
+            let needs_pass = cache.apply(&settings, objects.into_iter().map(Change::Put).collect());
+            (needs_pass, cache.take_set_edits().len(), Arc::as_ptr(&cache.state.policies[&pod]))
+        };
+        let policy = |name: &str, spec| {
+            let spec = serde_json::from_value(spec).unwrap();
+            vec![Object::Policy(Arc::new(OutboundPolicy { name: name.into(), spec }))]
+        };
+        let node = |name: &str| {
+            vec![Object::Node(Arc::new(Node { name: name.into(), ..Node::default() }))]
+        };
+        let (.., merged) = put(policy("all", json!({"exclude": [{"cidr": "10.0.1.9"}]})));
+        assert_eq!(put(deployment(1)), (false, 2, merged));
+        assert_eq!(put(node("there")), (false, 0, merged));
+
+        assert_eq!(put(deployment(9)), (true, 2, merged), "it is shadowed");
+        assert_eq!(put(node("here")), (true, 0, merged));
+        let others = json!({"exclude": [{"cidr": "10.0.2.0/24"}], "podSelector": {"matchLabels": {"a": "b"}}});
+        assert_eq!(put(policy("others", others)), (true, 0, merged));
+    }
+}

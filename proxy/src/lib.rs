@@ -40,7 +40,7 @@ mod watchdog;
 pub use admin::{check::check_agents, server::serve_admin};
 pub use options::{Error, ExtraOptions, Options};
 pub use rhumb_dataplane::CONNECTION_LOG;
-pub use startup::{run, run_in_cluster, run_with};
+pub use startup::{raise_descriptor_limit, run, run_in_cluster, run_with};
 pub use supervisor::{Supervised, supervise};
 
 /// What an agent tells `rhumb status`, `tap`, `top` and `explain`, one line of JSON at a time.

@@ -140,8 +140,8 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(agent.run(inbox))
 }
 
-/// Returns the limit. Each connection takes two descriptors, and the usual soft limit is 1,024.
-fn raise_descriptor_limit() -> usize {
+/// Lets the process open as many descriptors as its hard limit allows, and returns that. The usual soft limit is 1,024.
+pub fn raise_descriptor_limit() -> usize {
     let hard = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |count| count as usize)

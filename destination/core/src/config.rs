@@ -79,8 +79,10 @@ impl Config {
             ..OutboundSpec::default()
         };
         let flags = Arc::new(OutboundPolicy { name: Name::default(), spec });
-        let mut coverage = Coverage::new(&config.service_ranges);
-        for policy in [&flags].into_iter().chain(snapshot.policies()) {
+        let policies = || [&flags].into_iter().chain(snapshot.policies());
+        let mut coverage =
+            Coverage::new(&config.service_ranges, policies().map(|policy| &policy.spec));
+        for policy in policies() {
             let may_shadow_all = settings.shadow_all_services || policy.spec.shadow_all_services;
             let completed = if may_shadow_all { None } else { coverage.add(&policy.spec).err() };
             match completed {

@@ -32,22 +32,27 @@ struct Group {
 }
 
 impl<'a> Coverage<'a> {
-    pub(crate) fn new(service_ranges: &[IpNet]) -> Self {
+    /// For adding any of these policies. A range that not even all of them cover needs no watching.
+    pub(crate) fn new(
+        service_ranges: &[IpNet],
+        policies: impl Iterator<Item = &'a OutboundSpec>,
+    ) -> Self {
+        let all = IpSet::union_of(policies.map(OutboundSpec::excluded));
+        let is_at_risk = |range: &&IpNet| IpSet::from(**range).without(&all).is_empty();
         let empty = |&range| RangeCoverage {
             range,
             for_every_pod: Addresses::new(),
             groups: HashMap::new(),
         };
-        Self(service_ranges.iter().map(empty).collect())
+        Self(service_ranges.iter().filter(is_at_risk).map(empty).collect())
     }
 
     /// Adds a policy, unless it would exclude the last of a Service range. The error is that range.
     pub(crate) fn add(&mut self, spec: &'a OutboundSpec) -> Result<(), IpNet> {
         let group = (!spec.selects_all()).then_some([&spec.namespace_selector, &spec.pod_selector]);
-        let excluded = spec.excluded();
         let mut additions = Vec::new();
         for coverage in &mut self.0 {
-            let inside = excluded.intersection(&IpSet::from(coverage.range));
+            let inside = spec.excluded().intersection(&IpSet::from(coverage.range));
             let own: Addresses = inside.ranges().map(numbers).collect();
             let first_gap = coverage.first_gap(group, &own).ok_or(coverage.range)?;
             additions.push((own, first_gap));

@@ -149,3 +149,30 @@ fn nodes_of(object: &Object) -> Vec<&SmolStr> {
         _ => Vec::new(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use rhumb_fixtures::world::{self, NODE, world};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 50, ..world::config() })]
+
+        #[test]
+        fn an_agent_that_is_up_to_date_has_the_replicas_digests(old in world(), new in world()) {
+            let (mut index, mut snapshot) = (DigestIndex::default(), Snapshot::default());
+            for world in [old, new] {
+                let next: Snapshot = world.objects.into_iter().collect();
+                for key in BTreeSet::from_iter(snapshot.objects().chain(next.objects()).map(|object| object.key())) {
+                    index.update(&key, snapshot.get(&key).as_ref(), next.get(&key).as_ref());
+                }
+                snapshot = next;
+            }
+            let received = |object| convert::decode(convert::encode(&object, NODE), &mut Default::default());
+            let known: Vec<_> = snapshot.objects().map(|object| received(object).unwrap().unwrap()).collect();
+            prop_assert!(of(known.iter(), NODE) == index.for_node(&snapshot, NODE));
+        }
+    }
+}

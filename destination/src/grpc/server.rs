@@ -48,6 +48,8 @@ pub async fn serve(
     auth: Option<ServerAuth>,
 ) -> Result<(), ServeError> {
     let failed = |error: &dyn std::error::Error| ServeError(describe(error));
+    // When the other replica stops, all of its agents come at once. The kernel cuts this down to its own limit.
+    rustix::net::listen(&listener, i32::MAX).map_err(|error| failed(&error))?;
     let mut server = Server::builder().http2_keepalive_interval(Some(4 * HEARTBEAT));
     let mut authorizer = None;
     if let Some(ServerAuth { api, identity: (certificate, key) }) = auth {

@@ -292,3 +292,33 @@ async fn write(
     }
     result
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_many_new_policies_only_those_that_complete_a_range_are_refused() {
+        let settings =
+            Settings { service_cidrs: vec!["10.0.0.0/24".parse().unwrap()], ..Settings::default() };
+        let mut policies = Policies::default();
+        let last_of_range = 255;
+        for n in 0..300u32 {
+            let name = Name::from(format!("p{n:03}").as_str());
+            let spec = serde_json::from_value(
+                json!({"exclude": [{"cidr": format!("10.0.{}.{}", n / 256, n % 256)}]}),
+            );
+            let policy = OutboundPolicy { name: name.clone(), spec: spec.unwrap() };
+            policies.put(OutboundPolicyRecord::new(
+                name,
+                1,
+                Ok(Object::Policy(policy.into())),
+                &Value::Null,
+            ));
+        }
+        assert_eq!(policies.admit(&settings, &Snapshot::default()).len(), 299);
+        let refused =
+            policies.0.values().enumerate().filter(|(_, record)| record.refusal.is_some());
+        assert_eq!(Vec::from_iter(refused.map(|(n, _)| n)), [last_of_range]);
+    }
+}

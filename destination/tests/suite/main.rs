@@ -10,6 +10,7 @@ mod inbound;
 mod manifests;
 mod names;
 mod pki;
+mod policies;
 mod service;
 mod signer;
 mod skew;

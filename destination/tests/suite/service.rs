@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use proptest::prelude::*;
 use rhumb_destination::{
-    grpc::{DestinationClient, SnapshotStore, serve},
+    grpc::{DestinationClient, SnapshotStore, serve, testing},
     *,
 };
 use tokio::{net::TcpListener, runtime::Runtime};
@@ -108,8 +108,91 @@ fn another_replica_costs_the_reader_only_what_differs() {
     assert_eq!((reader.changes, reader.snapshot.get(&slice(7, 1).key())), (502, Some(slice(7, 1))));
 }
 
+/// The names in the first batch of an agent on [`NODE`] that has what `known` has, and how many buckets are whole.
+fn sent_to_agent_of(known: &SnapshotStore, hub: &SnapshotStore) -> (Vec<String>, usize) {
+    let (server, address) = replica(ANY_PORT.into(), hub);
+    let request = testing::WatchRequest {
+        node: NODE.into(),
+        digests: testing::digests(known, NODE),
+        ..Default::default()
+    };
+    server.block_on(async {
+        let mut client =
+            testing::DestinationClient::connect(format!("http://{address}")).await.unwrap();
+        let batch =
+            client.watch(request).await.unwrap().into_inner().message().await.unwrap().unwrap();
+        assert!(batch.position.is_some() && !batch.snapshot);
+        let names = batch
+            .put
+            .into_iter()
+            .map(|put| put.name)
+            .chain(batch.delete.into_iter().map(|key| key.name));
+        (names.collect(), batch.whole_buckets.len())
+    })
+}
+
+#[test]
+fn an_agent_from_another_replica_is_sent_what_it_missed_and_no_snapshot() {
+    let namespace = |n: u32| {
+        Object::Namespace(Arc::new(Namespace {
+            name: format!("n{n}").as_str().into(),
+            ..Namespace::default()
+        }))
+    };
+    let [first, second, restarted] = [(); 3].map(|()| SnapshotStore::default());
+    for hub in [&first, &second] {
+        send(hub, (0..20_000).map(namespace).chain([slice(1, 0)]).map(Change::Put));
+    }
+    assert_eq!(sent_to_agent_of(&first, &second), (Vec::new(), 0));
+    send(&second, [Change::Delete(namespace(7).key())]);
+    assert_eq!(sent_to_agent_of(&first, &second), (vec!["n7".into()], 0));
+
+    // One that has not seen the change happen sends the rest of that object's bucket.
+    send(
+        &restarted,
+        (0..20_000).filter(|n| *n != 7).map(namespace).chain([slice(1, 0)]).map(Change::Put),
+    );
+    let (names, whole_buckets) = sent_to_agent_of(&first, &restarted);
+    assert!(whole_buckets == 1 && names.len() < 20, "{names:?}");
+}
+
+#[test]
+fn agents_that_stall_in_their_snapshots_do_not_keep_another_from_its_own() {
+    let hub = SnapshotStore::default();
+    send(&hub, (0..6000).map(|n| Change::Put(slice(n, 0))));
+    let (server, address) = replica(ANY_PORT.into(), &hub);
+    let stall = async |_| {
+        let channel = tonic::transport::Endpoint::new(format!("http://{address}")).unwrap();
+        let channel = channel.initial_stream_window_size(1024).connect().await.unwrap();
+        testing::DestinationClient::new(channel)
+            .watch(testing::WatchRequest::default())
+            .await
+            .unwrap()
+    };
+    let _stalled: Vec<_> = (0..20).map(|n| server.block_on(stall(n))).collect();
+    reader(address).until(&server, |snapshot| snapshot.objects().count() == 6000);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 20, ..world::config() })]
+
+    #[test]
+    fn an_agent_that_moves_has_what_a_new_agent_would(old in world(), new in world(), has_seen_it: bool) {
+        let before: Snapshot = old.objects.into_iter().collect();
+        let after: Snapshot = new.objects.into_iter().chain([slice(99, 0)]).collect();
+        let (first, second) = (SnapshotStore::default(), SnapshotStore::default());
+        send(&first, before.objects().map(Change::Put));
+        let start = if has_seen_it { before.clone() } else { Snapshot::default() };
+        send(&second, start.objects().map(Change::Put));
+        send(&second, start.changes_to(&after));
+        let (server, address) = replica(ANY_PORT.into(), &first);
+        let mut moved = reader(address);
+        moved.until(&server, |snapshot| snapshot.objects().count() > 0);
+        drop(server);
+        let (server, _) = replica(address, &second);
+        moved.until(&server, |snapshot| snapshot.get(&slice(99, 0).key()).is_some());
+        prop_assert_eq!(moved.snapshot, relayed(&after, &Settings::default()).snapshot);
+    }
 
     #[test]
     fn an_agent_classifies_as_the_service_does(old in world(), new in world()) {

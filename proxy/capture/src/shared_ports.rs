@@ -8,6 +8,7 @@ use std::{cell::RefCell, collections::BTreeMap, io, os::fd::AsRawFd};
 
 use crate::{
     bpf::{
+        liveness::Liveness,
         lookup::{key, program},
         syscall::{Map, load_program},
     },
@@ -37,6 +38,7 @@ pub enum SharedSet {
 #[derive(Debug)]
 pub struct SharedPorts {
     map: Map,
+    liveness: Liveness,
     programs: RefCell<BTreeMap<(SharedSet, Lookup), Program>>,
 }
 
@@ -60,12 +62,19 @@ impl SharedPorts {
         let failed =
             |what: &str, error: io::Error| io::Error::new(error.kind(), format!("{what}: {error}"));
         let map = Map::new().map_err(|error| failed("cannot make a BPF map", error))?;
-        let shared = Self { map, programs: RefCell::default() };
+        let cannot_load = |error| failed("cannot load a BPF program", error);
+        let shared = Self {
+            map,
+            liveness: Liveness::new().map_err(cannot_load)?,
+            programs: RefCell::default(),
+        };
         let rule = Rule(vec![Match::ToPort(BALANCED_SET.into())], Action::Accept);
         let chains = vec![Chain::new("lookup", Hook::FilterOutput, 0, vec![rule])];
-        let probe = shared.bind(Table { chains, ..Table::default() }.into());
-        let probe = probe.map_err(|error| failed("cannot load a BPF program", error))?;
-        match Nftables::open().map_err(io::Error::other)?.accepts_ruleset(probe) {
+        let nftables = Nftables::open().map_err(io::Error::other)?;
+        let probe = shared
+            .bind(Table { chains, ..Table::default() }.into(), &nftables)
+            .map_err(cannot_load)?;
+        match nftables.accepts_ruleset(probe) {
             true => Ok(shared),
             false => Err(io::Error::other("the kernel lacks the module nft_compat or xt_bpf")),
         }
@@ -77,8 +86,9 @@ impl SharedPorts {
         if is_member { self.map.insert(&key) } else { self.map.remove(&key) }
     }
 
-    /// Makes a live table consult these sets in place of its own.
-    pub fn bind(&self, mut ruleset: Ruleset) -> io::Result<Ruleset> {
+    /// Makes a live table consult these sets in place of its own. `nftables` are those that it is for.
+    pub fn bind(&self, mut ruleset: Ruleset, nftables: &Nftables) -> io::Result<Ruleset> {
+        self.liveness.end_before(nftables.descriptor())?;
         let lookups = ruleset.lookups();
         for set in SharedSet::ALL {
             let name = set.replaces();
@@ -94,8 +104,11 @@ impl SharedPorts {
         if let Some(loaded) = self.programs.borrow().get(&(set, lookup)) {
             return Ok(loaded.clone());
         }
-        let loaded =
-            Program(load_program(&program(self.map.as_raw_fd(), set as u8, lookup))?.into());
+        // An alias needs no agent to reach kube-proxy.
+        let liveness = (set != SharedSet::Services).then(|| self.liveness.as_raw_fd());
+        let loaded = Program(
+            load_program(&program(self.map.as_raw_fd(), liveness, set as u8, lookup))?.into(),
+        );
         self.programs.borrow_mut().insert((set, lookup), loaded.clone());
         Ok(loaded)
     }

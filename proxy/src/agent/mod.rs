@@ -176,6 +176,8 @@ impl Agent {
         if is_first {
             self.reconciler
                 .release_orphans(&Vec::from_iter(self.discovery.named.values().cloned()));
+            // A whole snapshot has just been decoded, and its changes dropped.
+            memory::release_freed();
         }
         if self.progress.rejected.is_some() {
             self.progress.rejected = None;

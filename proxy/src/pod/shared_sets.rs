@@ -5,7 +5,10 @@
 
 use std::io;
 
-use rhumb_capture::{SharedPorts, nft::Ruleset};
+use rhumb_capture::{
+    SharedPorts,
+    nft::{Nftables, Ruleset},
+};
 
 use crate::plan::ports::SetEdit;
 
@@ -35,9 +38,9 @@ impl SharedSets {
     }
 
     /// Makes a live table consult the map, if there is one.
-    pub(crate) fn bind(&self, live: Ruleset) -> io::Result<Ruleset> {
+    pub(crate) fn bind(&self, live: Ruleset, nftables: &Nftables) -> io::Result<Ruleset> {
         match &self.0 {
-            Ok(map) => map.bind(live),
+            Ok(map) => map.bind(live, nftables),
             Err(_) => Ok(live),
         }
     }

@@ -189,6 +189,10 @@ impl Reconciler {
         // the pod has stopped sending that. So its table is written both before and after the pods'.
         self.apply_node(planner, &intents)?;
         self.apply_outbound(planner, &intents, &mut failures);
+        for pod in self.pods.current.values_mut().filter(|pod| !pod.lifecycle.is_enrolling()) {
+            self.context.heartbeat.beat();
+            pod.forget_closed(&self.context);
+        }
         self.apply_node(planner, &intents)?;
 
         for (pod, error) in

@@ -12,9 +12,9 @@ use super::{
     http1::{GET, OK},
     http2::{CANCEL, reply, request},
     in_setups,
-    script::{End, PATIENCE},
+    script::{End, PATIENCE, Text},
 };
-use crate::support::{accept, expect, read_head};
+use crate::support::{accept, eventually, expect, metric, read_head, run};
 
 const OTHER: &str = "GET /other HTTP/1.1\r\n\r\n";
 const OTHERS_REPLY: &str = "HTTP/1.1 200 Other\r\nContent-Length: 0\r\n\r\n";
@@ -233,5 +233,54 @@ fn small_header_blocks_that_stand_for_large_ones_count_against_the_pods_limit() 
         assert!(heard.iter().any(|(_, _, event)| event == Event::Reset(ENHANCE_YOUR_CALM)));
         let grown = peak() - before;
         assert!(grown < 700 << 10, "{grown} KiB");
+    });
+}
+
+#[test]
+fn trailers_that_a_client_does_not_read_count_against_its_pod_until_it_leaves() {
+    in_setups([Setup::Client], 1, &["grpc"], |stage| {
+        stage.client.limit_tcp_buffers().unwrap();
+        let listener = stage.listen(0, 0);
+        let mut client = stage.connect(0);
+        let gets = (1..200).step_by(2).flat_map(|id| encode(1, 5, id, b"\x82\x86\x84\x01\x03app"));
+        let preface =
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".iter().copied().chain(encode(4, 0, 0, &[]));
+        client.write_all(&Vec::from_iter(preface.chain(gets))).unwrap();
+        let (server, heard) = http2(accept(&listener), End::Server);
+        let trailers = Event::Fields(format!("a {}\n", "b".repeat(1000)).repeat(100), true);
+        for (_, id, _) in heard.iter().take(100) {
+            server.send(id, &reply(200, "", false));
+            server.send(id, &trailers);
+        }
+        let buffered = || metric(stage.agent(), &stage.cluster, "pod_buffered_bytes");
+        eventually("they are counted", || buffered() > 9_000_000);
+        drop(client);
+        eventually("they are let go", || buffered() == 0);
+    });
+}
+
+#[test]
+fn an_upload_that_waits_for_its_connection_counts_against_its_pod_and_arrives_whole() {
+    in_setups([Setup::Client], 1, &["grpc"], |stage| {
+        let listener = stage.listen(0, 0);
+        let (client, _answers) = http2(stage.connect(0), End::Client);
+        let (_first, heard) = http2(accept(&listener), End::Server);
+        // These fill the first connection, and the server's pod drops the SYN of the next.
+        (1..200).step_by(2).for_each(|id| client.send(id, &request("POST", "", false)));
+        (0..100).for_each(|_| drop(next(&heard)));
+        let rule = "table inet held { chain input { type filter hook input priority 0; tcp flags syn drop; }; }";
+        run(&stage.backends[0], "nft", &[rule]);
+        client.send(201, &request("POST", "", false));
+        client.send(201, &Event::Data(Text(vec![7; 60_000])));
+        client.send(201, &Event::Done);
+        let buffered = || metric(stage.agent(), &stage.cluster, "pod_buffered_bytes");
+        eventually("it is counted", || buffered() > 60_000);
+
+        run(&stage.backends[0], "nft", &["delete table inet held"]);
+        let (_second, heard) = http2(accept(&listener), End::Server);
+        let events = std::iter::repeat_with(|| next(&heard)).skip(1);
+        let data = events
+            .map_while(|event| if let Event::Data(Text(data)) = event { Some(data) } else { None });
+        assert_eq!(data.flatten().collect::<Vec<_>>(), vec![7; 60_000]);
     });
 }

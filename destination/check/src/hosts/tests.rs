@@ -202,3 +202,17 @@ fn a_row_with_a_word_that_could_be_a_heading_is_still_data() {
     let text = "host,ip,family\nprinter,,IPv4\nweb,\"10.9.0.2,10.9.0.3\",IPv4\nbar.onprem,10.0.121.215,IPv4\n";
     assert_eq!(read(text).unwrap(), "printer= web=10.9.0.2 web=10.9.0.3 bar.onprem!=10.0.121.215");
 }
+
+#[test]
+fn a_line_or_value_past_the_limit_is_refused_and_a_long_line_of_json_is_not() {
+    let many = "10.1.0.1 ".repeat(200_000);
+    assert_eq!(
+        read(format!("10.1.0.2\n{many}")),
+        Err("2: the line is over 1 MiB; put each host on a line of its own".into())
+    );
+    for json in [format!(r#"["{many}"]"#), format!(r#"[{{"address": "{many}"}}]"#)] {
+        assert_eq!(read(json), Err("1: in this JSON, a value is over 1 MiB".into()));
+    }
+    let padded = format!(r#"[{}"10.1.0.2"]"#, "{},  ".repeat(300_000));
+    assert_eq!(read(padded).as_deref(), Ok("=10.1.0.2"));
+}

@@ -2,13 +2,14 @@
 
 use std::os::fd::RawFd;
 
-/// `R0` takes results, `R1` and `R2` arguments, and `R6` must hold the packet for a load from it.
+/// `R0` takes results, `R1` to `R3` arguments, and `R6` must hold the packet for a load from it.
 /// A call or a load from the packet overwrites `R0` to `R5`.
 #[derive(Clone, Copy)]
 pub(super) enum Register {
     R0 = 0,
     R1 = 1,
     R2 = 2,
+    R3 = 3,
     R6 = 6,
     R7 = 7,
     R8 = 8,
@@ -53,6 +54,7 @@ const EXIT: u8 = 0x90;
 /// In place of a source register, it says that a constant is a map's descriptor.
 const MAP_DESCRIPTOR: u8 = 1;
 const HELPER_MAP_LOOKUP: i32 = 1;
+const HELPER_TAIL_CALL: i32 = 12;
 
 /// A program's instructions so far.
 #[derive(Default)]
@@ -106,17 +108,33 @@ impl Code {
 
     /// Looks up the key at `offset` on the stack. `R0` is then 0 if the map lacks it.
     pub(super) fn look_up(&mut self, map: RawFd, offset: i16) -> &mut Self {
-        // A load of eight bytes takes the room of two instructions.
-        self.push(CLASS_LOAD | WIDTH_DOUBLE, [Register::R1 as u8, MAP_DESCRIPTOR], 0, map)
-            .push(0, [0, 0], 0, 0)
+        self.map(Register::R1, map)
             .register(Operation::Move, Register::R2, Register::Frame)
             .constant(Operation::Add, Register::R2, offset.into())
             .push(CLASS_JUMP | CALL, [0, 0], 0, HELPER_MAP_LOOKUP)
     }
 
+    /// Leaves this program for the first of an array of programs. If that is missing, this one goes on.
+    pub(super) fn jump_to_first_of(&mut self, array: RawFd) -> &mut Self {
+        self.register(Operation::Move, Register::R1, Register::R6)
+            .map(Register::R2, array)
+            .constant(Operation::Move, Register::R3, 0)
+            .push(CLASS_JUMP | CALL, [0, 0], 0, HELPER_TAIL_CALL)
+    }
+
     /// Returns `R0`.
     pub(super) fn exit(&mut self) -> &mut Self {
         self.push(CLASS_JUMP | EXIT, [0, 0], 0, 0)
+    }
+
+    fn map(&mut self, to: Register, map: RawFd) -> &mut Self {
+        // A load of eight bytes takes the room of two instructions.
+        self.push(CLASS_LOAD | WIDTH_DOUBLE, [to as u8, MAP_DESCRIPTOR], 0, map).push(
+            0,
+            [0, 0],
+            0,
+            0,
+        )
     }
 
     fn push(&mut self, opcode: u8, [to, from]: [u8; 2], offset: i16, value: i32) -> &mut Self {

@@ -7,5 +7,6 @@
 //! The programs are put together at run time, so building rhumb needs no BPF compiler.
 
 mod instruction;
+pub(crate) mod liveness;
 pub(crate) mod lookup;
 pub(crate) mod syscall;

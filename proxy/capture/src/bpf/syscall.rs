@@ -13,6 +13,7 @@ const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
 const MAP_DELETE_ELEM: i32 = 3;
 const PROG_LOAD: i32 = 5;
+const MAP_TYPE_PROG_ARRAY: u32 = 3;
 const MAP_TYPE_LPM_TRIE: u32 = 11;
 const F_NO_PREALLOC: u32 = 1;
 const PROG_TYPE_SOCKET_FILTER: u32 = 1;
@@ -56,29 +57,12 @@ struct ProgramLoad {
 
 impl Map {
     pub(crate) fn new() -> io::Result<Self> {
-        let request = MapCreate {
-            map_type: MAP_TYPE_LPM_TRIE,
-            key_size: size_of::<Key>() as u32,
-            value_size: 1,
-            max_entries: u32::MAX,
-            map_flags: F_NO_PREALLOC,
-            unused: [0; 2],
-            name: NAME,
-        };
-        // SAFETY: the request has no pointer, and its result is a new descriptor.
-        unsafe { Ok(Self(OwnedFd::from_raw_fd(bpf(MAP_CREATE, &request)?))) }
+        create_map(MAP_TYPE_LPM_TRIE, [size_of::<Key>(), 1], u32::MAX, F_NO_PREALLOC).map(Self)
     }
 
     pub(crate) fn insert(&self, key: &Key) -> io::Result<()> {
-        let value = [0u8];
-        let request = Element {
-            map: self.as_raw_fd(),
-            unused: 0,
-            key: key.as_ptr() as u64,
-            value: value.as_ptr() as u64,
-        };
-        // SAFETY: the key and the value have the sizes that the map was made with, and outlive the call.
-        unsafe { bpf(MAP_UPDATE_ELEM, &request) }.map(drop)
+        // SAFETY: the key and the value have the sizes that the map was made with.
+        unsafe { update(&self.0, key, &0u8) }
     }
 
     pub(crate) fn remove(&self, key: &Key) -> io::Result<()> {
@@ -95,6 +79,14 @@ impl AsRawFd for Map {
     }
 }
 
+/// An array that holds this one program, until the array's last descriptor is closed.
+pub(super) fn program_array(program: &OwnedFd) -> io::Result<OwnedFd> {
+    let array = create_map(MAP_TYPE_PROG_ARRAY, [size_of::<u32>(), size_of::<RawFd>()], 1, 0)?;
+    // SAFETY: the key and the value have the sizes that the map was made with.
+    unsafe { update(&array, &0u32, &program.as_raw_fd()) }?;
+    Ok(array)
+}
+
 /// Loads a program of the type that `xt_bpf` runs. It can read a packet, and cannot change it.
 pub(crate) fn load_program(instructions: &[[u8; 8]]) -> io::Result<OwnedFd> {
     let request = ProgramLoad {
@@ -107,6 +99,35 @@ pub(crate) fn load_program(instructions: &[[u8; 8]]) -> io::Result<OwnedFd> {
     };
     // SAFETY: the instructions and the licence outlive the call, and its result is a new descriptor.
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(PROG_LOAD, &request)?)) }
+}
+
+fn create_map(
+    map_type: u32,
+    sizes: [usize; 2],
+    max_entries: u32,
+    map_flags: u32,
+) -> io::Result<OwnedFd> {
+    let [key_size, value_size] = sizes.map(|size| size as u32);
+    let request = MapCreate {
+        map_type,
+        key_size,
+        value_size,
+        max_entries,
+        map_flags,
+        unused: [0; 2],
+        name: NAME,
+    };
+    // SAFETY: the request has no pointer, and its result is a new descriptor.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(MAP_CREATE, &request)?)) }
+}
+
+/// # Safety
+///
+/// The key and the value must be valid, and have the sizes of the map's.
+unsafe fn update<K, V>(map: &OwnedFd, key: *const K, value: *const V) -> io::Result<()> {
+    let request = Element { map: map.as_raw_fd(), unused: 0, key: key as u64, value: value as u64 };
+    // SAFETY: the caller vouches for both pointers.
+    unsafe { bpf(MAP_UPDATE_ELEM, &request) }.map(drop)
 }
 
 /// # Safety

@@ -8,6 +8,7 @@ use std::{
     ffi::CStr,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
+    os::fd::{AsFd, AsRawFd, RawFd},
     sync::Arc,
 };
 
@@ -141,6 +142,11 @@ impl Nftables {
     /// Whether this has applied a table of that name, and not removed it since.
     pub fn manages(&self, name: &str) -> bool {
         self.written.contains_key(name)
+    }
+
+    /// The socket that owns its owned tables.
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.socket.as_fd().as_raw_fd()
     }
 
     /// Whether a table of any IP family has this chain.

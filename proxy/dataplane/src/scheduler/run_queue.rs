@@ -44,11 +44,12 @@ impl<T> Default for RunQueue<T> {
 }
 
 impl<T> RunQueue<T> {
-    /// Whether a task may run now. One that has no ticket must not overtake those that have.
+    /// Whether a task may run now. One that has no ticket must not overtake those that have, even the last
+    /// to be taken, since a protocol may rely on its tasks running in the order in which they were woken.
     pub(super) fn may_run(&self, ticket: Option<Ticket>) -> bool {
         match ticket {
             Some(Ticket(number)) => number.get() <= self.admitted,
-            None => self.waiting.is_empty() && self.used < TIME_SLICE,
+            None => !self.is_dispatching && self.used < TIME_SLICE,
         }
     }
 
@@ -135,7 +136,9 @@ mod tests {
             [Some(first), Some(second), None].map(|ticket| queue.may_run(ticket)),
             [true, false, false]
         );
-        assert_eq!([queue.next(), queue.next()], [Next::Run("b"), Next::Stop]);
+        assert_eq!(queue.next(), Next::Run("b"));
+        assert!(!queue.may_run(None));
+        assert_eq!(queue.next(), Next::Stop);
         assert!(queue.may_run(None) && queue.push("c").1);
     }
 }

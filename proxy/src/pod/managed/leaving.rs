@@ -35,7 +35,8 @@ impl ManagedPod {
         self.lifecycle.leave(now, last_alias_at.map(|given| *given + node.alias_grace));
         let mut restore = || {
             self.nftables.apply(conntrack_only(node).table())?;
-            self.set_bypass(IpSet::default(), node)?;
+            self.bypassed = IpSet::default();
+            self.forget_closed(node);
             self.release_dns(None)?;
             self.reconcile_terminating(planner, node, now)
         };

@@ -63,6 +63,8 @@ pub(crate) struct ManagedPod {
     pub(crate) plan: PodPlan,
     /// The addresses that its base table sends as aliases now.
     pub(crate) bypassed: IpSet,
+    /// What those were when its closed connections were last forgotten.
+    forgotten_for: IpSet,
     pub(crate) inbound: InboundState,
     pub(crate) flow_log: FlowLogState,
     pub(crate) own_network: OwnNetwork,
@@ -138,6 +140,7 @@ impl ManagedPod {
             is_adopted,
             plan: PodPlan::default(),
             bypassed: IpSet::default(),
+            forgotten_for: IpSet::default(),
             flow_log: FlowLogState::default(),
             nftables,
             outbound,
@@ -332,7 +335,7 @@ impl ManagedPod {
     }
 
     fn apply_live(&mut self, live: Ruleset, node: &NodeContext) -> Result<(), Error> {
-        let live = node.shared_sets.bind(live).map_err(Error::Program)?;
+        let live = node.shared_sets.bind(live, &self.nftables).map_err(Error::Program)?;
         Ok(self.nftables.apply_ruleset(live)?)
     }
 
@@ -353,7 +356,8 @@ impl ManagedPod {
             self.write_base(plan, planner, node)?;
         }
         self.base_inputs = inputs;
-        self.set_bypass(plan.bypass.clone(), node)
+        self.bypassed = plan.bypass.clone();
+        Ok(())
     }
 
     fn write_base(
@@ -386,20 +390,18 @@ impl ManagedPod {
         );
     }
 
-    /// Records what a new base table bypasses, and forgets the closed connections to addresses that
-    /// now lead to their other owner.
-    fn set_bypass(&mut self, bypass: IpSet, node: &NodeContext) -> Result<(), Error> {
-        if bypass != self.bypassed {
-            let has_changed = |address| bypass.contains(address) != self.bypassed.contains(address);
-            if let Err(error) =
-                self.workload.netns.run_in(&node.host_netns, || forget_closed(has_changed))?
-            {
-                tracing::warn!(pod = %self.name(), %error, "cannot forget closed connections");
-            }
+    /// Forgets the closed connections to addresses that have led to their other owner since this was last called.
+    ///
+    /// It reads through the whole machine's conntrack table. So a pass writes every pod's rules first.
+    pub(crate) fn forget_closed(&mut self, node: &NodeContext) {
+        let before = std::mem::replace(&mut self.forgotten_for, self.bypassed.clone());
+        let has_changed = |address| before.contains(address) != self.bypassed.contains(address);
+        if before != self.bypassed
+            && let Ok(Err(error)) =
+                self.workload.netns.run_in(&node.host_netns, || forget_closed(has_changed))
+        {
+            tracing::warn!(pod = %self.name(), %error, "cannot forget closed connections");
         }
-        // Even an equal set is taken, since it shares its memory with the plan's.
-        self.bypassed = bypass;
-        Ok(())
     }
 }
 
