@@ -12,8 +12,8 @@
 //! | `cni`, `discovery` | which pods to enrol, and where they are |
 //! | `reconcile` | one pass over the node's and the pods' rules |
 //! | `pod` | one pod's lifecycle, listeners and tables |
-//! | `cache`, `plan` | the snapshot, and the rules that it calls for |
-//! | `watchdog` | whether each thread is still running |
+//! | `cache`, `policies`, `plan` | the snapshot, and the rules that it calls for |
+//! | `watchdog`, `memory` | whether each thread is still running, and giving freed memory back |
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 

@@ -121,6 +121,7 @@ fn lookups_to_a_silent_nameserver_take_only_their_own_pods_descriptors() {
 #[test]
 fn pooled_connections_are_given_up_before_a_new_one_is_refused() {
     let pods = Neighbours::new(1024, false, traffic::http1_server);
+    let idle = descriptors(&pods.agent);
     let mut clients: Vec<_> = (0..280).map(|_| pods.greedy.http(APP).unwrap()).collect();
     clients.iter_mut().for_each(|client| assert_eq!(client.get("/").unwrap().0, 200));
     // Their connections to the server go to the pool, and are of no use to a stream that is not HTTP.
@@ -134,6 +135,7 @@ fn pooled_connections_are_given_up_before_a_new_one_is_refused() {
     eventually("the clients have gone", || pods.metric("pod_descriptors", "") <= 280);
     let _open: Vec<_> = (0..280).map(stream).collect();
     assert_eq!(pods.metric("limited_total", ""), 0);
+    assert!(descriptors(&pods.agent) - idle < 2 * 280 + 20);
 }
 
 #[test]

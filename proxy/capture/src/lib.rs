@@ -2,7 +2,8 @@
 //!
 //! It knows nothing of Kubernetes or policy, and takes a plain description of the rules wanted:
 //! [`BaseRules`], [`LiveRules`], [`DnsRules`] and [`InboundRules`] for a pod, and [`NodeRules`] for the
-//! node. Each becomes an [`nft::Table`], which [`nft::Nftables`] writes into a [`Netns`].
+//! node. Each becomes an [`nft::Table`], which [`nft::Nftables`] writes into a [`Netns`]. What grows
+//! with the cluster is kept once for the node, in [`SharedPorts`].
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 
