@@ -1,6 +1,6 @@
 //! The destination service, with thousands of simulated agents.
 //!
-//! Each has its own connection and stream, and decodes what it is sent. It keeps none of it.
+//! Each has its own connection and stream, and reads all that it is sent. It decodes and keeps no object.
 
 use std::{
     sync::{

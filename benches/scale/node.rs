@@ -1,7 +1,8 @@
 //! A full node in a large cluster with mTLS: what its rules cost, and how soon it is served again after a crash.
 
 use std::{
-    net::Ipv4Addr,
+    io::{Read, Write},
+    net::{Ipv4Addr, UdpSocket},
     process::Command,
     sync::Arc,
     thread,
@@ -25,6 +26,8 @@ use crate::{
 };
 
 const RESTARTS: usize = 3;
+const PROBE_TIMEOUT: Duration = Duration::from_millis(50);
+const NAMESERVER: &str = "10.1.0.2:53";
 const CHANGES: u32 = 100;
 /// Long enough for the kernel to free what it has been told to.
 const SETTLE: Duration = Duration::from_secs(3);
@@ -43,7 +46,7 @@ pub fn measure(plan: &Plan) -> Result<Vec<Row>> {
     thread::sleep(SETTLE);
     let before = kernel_mebibytes()?;
     let mut agent = start()?;
-    until_all_answered(&clients, ALIAS, || Ok(()))?;
+    until_all_answered(&clients, is_served, || Ok(()))?;
     thread::sleep(SETTLE);
     let (kernel, resident) = (kernel_mebibytes()? - before, resident_mebibytes(&agent.process)?);
 
@@ -59,13 +62,13 @@ pub fn measure(plan: &Plan) -> Result<Vec<Row>> {
     for _ in 0..RESTARTS {
         let killed_at = Instant::now();
         let killed = || Ok(agent.process.0.kill()?);
-        fallbacks.push(until_all_answered(&clients, service_address(0), killed)?);
+        fallbacks.push(until_all_answered(&clients, has_fallen_back, killed)?);
         agent.process.0.wait()?;
         exits.push(milliseconds(killed_at.elapsed()));
         // `start` returns only when the agent is ready, which is after it serves.
         let started_at = Instant::now();
         let served = thread::scope(|scope| {
-            let served = scope.spawn(|| until_all_answered(&clients, ALIAS, || Ok(())));
+            let served = scope.spawn(|| until_all_answered(&clients, is_served, || Ok(())));
             agent = start()?;
             readies.push(milliseconds(started_at.elapsed()));
             served.join().map_err(|_| "a client panicked")?
@@ -85,22 +88,43 @@ pub fn measure(plan: &Plan) -> Result<Vec<Row>> {
         Row::new("Kernel memory, MiB", kernel).at_most(64.0),
         Row::new("The agent's resident memory, MiB", resident),
         Row::new("CPU for one remote pod's change, ms", change).at_most(5.0),
-        Row::new("Services fall back after SIGKILL, s", quantile(&mut fallbacks, 0.5) / 1e3)
-            .at_most(1.0),
+        Row::new(
+            "Services and DNS fall back after SIGKILL, s",
+            quantile(&mut fallbacks, 0.5) / 1e3,
+        )
+        .at_most(1.0),
         Row::new("The kernel has removed all of its tables, s", quantile(&mut exits, 0.5) / 1e3),
     ])
+}
+
+fn is_served(pod: &Host) -> bool {
+    is_answered(pod, ALIAS)
+}
+
+/// Whether the dead agent gets neither the pod's calls nor its lookups.
+fn has_fallen_back(pod: &Host) -> bool {
+    // A call or a lookup from before the fallback waits in the dead agent's socket, so each is soon given up.
+    let call = || {
+        let mut stream = pod.connect(service_address(0))?;
+        stream.set_read_timeout(Some(PROBE_TIMEOUT))?;
+        stream.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
+        stream.read_exact(&mut [0])
+    };
+    // This rig has no relay, so the pod's lasting rules refuse a lookup as it is sent.
+    let look_up = || pod.run(|| UdpSocket::bind("0.0.0.0:0")?.send_to(&[0; 12], NAMESERVER));
+    call().is_ok() && look_up().is_err()
 }
 
 /// The milliseconds from the start of `change` until each of the pods has had an answer.
 fn until_all_answered(
     pods: &[Host],
-    target: ([u8; 4], u16),
+    probe: impl Fn(&Host) -> bool,
     change: impl FnOnce() -> Result<()>,
 ) -> Result<f64> {
     let mut waiting = Vec::from_iter(pods);
     time_until(change, || {
         // One pod at a time, so that asking takes little of the machine.
-        while waiting.pop_if(|pod| is_answered(pod, target)).is_some() {}
+        while waiting.pop_if(|pod| probe(pod)).is_some() {}
         Ok(waiting.is_empty())
     })
 }

@@ -29,12 +29,17 @@ pub fn unrelated_change(plan: &Plan) -> Result<Vec<Row>> {
     let rig = Rig::new(cluster, MtlsMode::Off)?;
     rig.put([policy("large", 0..plan.size(5000), None)])?;
     let agent = rig.agent(Command::new(&plan.rhumb), &pods, &[])?;
-    let namespace =
-        |n: u32| Namespace { name: format!("team-{n}").as_str().into(), ..Namespace::default() };
+    let namespace = |n: u32| Namespace {
+        name: format!("team-{n}").as_str().into(),
+        labels: [("rhumb.dev/mesh".into(), "enabled".into())].into(),
+        ..Namespace::default()
+    };
     let kinds: [(&str, &dyn Fn(u32) -> Vec<Object>); 4] = [
         ("A new Service, median ms", &deployment),
         ("A new Node, median ms", &|n| vec![node(n)]),
-        ("A new Namespace, median ms", &|n| vec![Object::Namespace(Arc::new(namespace(n)))]),
+        ("A new Namespace in the mesh, median ms", &|n| {
+            vec![Object::Namespace(Arc::new(namespace(n)))]
+        }),
         ("A new policy for other pods, median ms", &|n| {
             vec![policy(&format!("p{n}"), n..n + 1, Some("other"))]
         }),

@@ -13,7 +13,8 @@ use rhumb_dataplane::{
     ClusterState, PeerMap, Peers, PortOptions, Publisher, ServiceTable, Subscriber,
 };
 use rhumb_destination::{
-    Change, Config, EndpointSlice, HandledBy, Name, Object, Pod, Protocol, Service, Settings, Uid,
+    Change, Config, EndpointSlice, HandledBy, Membership, Name, Object, Pod, Protocol, Service,
+    Settings, Uid,
 };
 
 use crate::{
@@ -260,6 +261,10 @@ impl ClusterCache {
         self.warnings = warnings;
     }
 
+    fn has_pod_in(&self, namespace: &str) -> bool {
+        self.local.iter().chain(&self.named).any(|pod| pod.namespace() == namespace)
+    }
+
     fn zone(&self) -> Option<String> {
         self.state.snapshot.node(&self.node).map(|node| node.zone.to_string())
     }
@@ -273,6 +278,10 @@ impl ClusterCache {
             Object::Service(service) => touched.cluster_ips.extend(&service.cluster_ips),
             Object::Slice(slice) => {
                 touched.services.insert(slice.service.clone());
+                // The cluster DNS's endpoints decide whose lookups are captured.
+                let service = self.state.snapshot.service(&slice.service);
+                touched.rules |=
+                    service.is_some_and(|service| service.steward == HandledBy::Cluster);
             }
             Object::Pod(pod) => {
                 touched.cluster_ips.extend(
@@ -288,7 +297,10 @@ impl ClusterCache {
                     || pod.addresses.iter().any(in_service_range);
             }
             Object::Namespace(namespace) => {
-                touched.rules = true;
+                // The CNI plugin has a list of the labelled ones, whether or not they have a pod here.
+                let is_labelled =
+                    namespace.membership(&self.state.config.settings) != Membership::Out;
+                touched.rules |= is_labelled || self.has_pod_in(namespace.name.as_str());
                 if namespace.annotations.mtls.is_some() {
                     touched.modes_in.insert(namespace.name.to_string());
                 }
@@ -297,8 +309,7 @@ impl ClusterCache {
                 }
             }
             Object::Authorization(policy) => {
-                let mut pods = self.local.iter().chain(&self.named);
-                touched.rules |= pods.any(|pod| pod.namespace() == policy.name.namespace());
+                touched.rules |= self.has_pod_in(policy.name.namespace())
             }
             Object::Node(node) => touched.rules |= node.name.as_str() == self.node,
             Object::ServiceCidr(_) | Object::Policy(_) => {}

@@ -59,9 +59,10 @@ impl Collisions {
         }
     }
 
-    /// Whether the Service of any collision no longer has its address.
-    pub(crate) fn has_lost_service(&self, snapshot: &Snapshot) -> bool {
-        self.0.iter().any(|collision| snapshot.service_at(collision.address).is_none())
+    /// Whether the Service of any collision no longer has its address, so that [`Self::forget_fixed`] is due.
+    pub(crate) fn has_lost_service(&self, snapshot: &Snapshot, pods: &PodSet) -> bool {
+        let is_lost = |collision: &Collision| snapshot.service_at(collision.address).is_none();
+        self.0.iter().any(is_lost) && pods.enrolled().next().is_some()
     }
 
     fn has_room_for(&self, collision: &Collision) -> bool {

@@ -5,6 +5,8 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use prost::Message;
 use rhumb_destination_core::{
     AliasPrefixes, Annotations, AppProtocol, AuthorizationPolicy, EndpointSlice, HandledBy, Hints,
     Key, Kind, Name, Namespace, Node, Object, OutboundPolicy, Overrides, Pod, PodDetails, Protocol,
@@ -22,7 +24,7 @@ use super::{
 };
 
 /// An object as the agent on `node` needs it: other nodes' pods are only names and addresses.
-pub(crate) fn encode(object: &Object, node: &str) -> wire::Object {
+pub(crate) fn encode(object: &Object, node: &str) -> Bytes {
     let body = match object {
         Object::Service(o) => Body::Service(wire::Service {
             cluster_ips: texts(&o.cluster_ips),
@@ -99,7 +101,18 @@ pub(crate) fn encode(object: &Object, node: &str) -> wire::Object {
         }),
         Object::Authorization(o) => Body::AuthorizationPolicy(authorization::encode(&o.spec)),
     };
-    wire::Object { name: object.id().1.to_string(), kind: Some(body) }
+    wire::Object { name: object.id().1.to_string(), kind: Some(body) }.encode_to_vec().into()
+}
+
+/// The nodes for which [`encode`] says more of an object than for any other.
+pub(crate) fn nodes_of(object: &Object) -> Vec<&SmolStr> {
+    match object {
+        Object::Pod(pod) => vec![&pod.node],
+        Object::Slice(slice) => {
+            slice.endpoints.iter().map(|endpoint| &endpoint.place.node).collect()
+        }
+        _ => Vec::new(),
+    }
 }
 
 /// None for a kind that a later release added. The error is an object that this one cannot read.

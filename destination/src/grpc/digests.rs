@@ -4,27 +4,20 @@
 //! and a snapshot for each would cost nodes times cluster. So objects are sorted into buckets by name, an agent sends
 //! a digest of each bucket, and the replica compares those with its own. `destination.proto` defines both.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use prost::Message;
-use rhumb_destination_core::{Key, Name, Object, Snapshot, Uid};
+use bytes::Bytes;
+use rhumb_destination_core::{Key, Name, Object, Uid};
 use ring::digest::{SHA256, digest};
-use smol_str::SmolStr;
 
-use super::convert;
+use super::{convert, encoded::EncodedObjects};
 
-const BUCKETS: usize = 4096;
+const BUCKETS: usize = 1024;
 /// How many of a bucket's changes are remembered. An agent that is further behind is sent the whole bucket.
-const RECENT_CHANGES: usize = 4;
-/// No node has this name, so objects are encoded for it as for any node that they do not mention.
-const NO_NODE: &str = "/";
+const RECENT_CHANGES: usize = 16;
 
-/// A replica's digests, kept up to date one change at a time.
-pub(crate) struct DigestIndex {
-    buckets: Vec<Bucket>,
-    /// The objects that are encoded otherwise for each node: its pods, and the slices that have them.
-    by_node: HashMap<SmolStr, BTreeSet<Key>>,
-}
+/// A replica's digests of the objects' common encodings, kept up to date one change at a time.
+pub(crate) struct DigestIndex(Vec<Bucket>);
 
 #[derive(Clone, Default)]
 struct Bucket {
@@ -37,70 +30,57 @@ struct Bucket {
 /// What takes an agent to the present.
 #[derive(Default)]
 pub(crate) struct Difference {
-    pub(crate) keys: Vec<Key>,
+    pub(crate) keys: BTreeSet<Key>,
     /// The buckets whose every object is among `keys`.
     pub(crate) whole_buckets: Vec<u32>,
 }
 
 impl Default for DigestIndex {
     fn default() -> Self {
-        Self { buckets: vec![Bucket::default(); BUCKETS], by_node: HashMap::new() }
+        Self(vec![Bucket::default(); BUCKETS])
     }
 }
 
 impl DigestIndex {
-    /// Takes one object's change. None stands for an object that does not exist.
-    pub(crate) fn update(&mut self, key: &Key, old: Option<&Object>, new: Option<&Object>) {
-        let bucket = &mut self.buckets[bucket_of(&key.name) as usize];
-        bucket.recent.truncate(RECENT_CHANGES - 1);
-        bucket.recent.push_front((key.clone(), bucket.digest));
+    /// Takes one object's change. None stands for no object.
+    pub(crate) fn update(&mut self, key: &Key, [old, new]: [Option<Bytes>; 2]) {
+        let bucket = &mut self.0[bucket_of(&key.name) as usize];
+        if old != new {
+            bucket.recent.truncate(RECENT_CHANGES - 1);
+            bucket.recent.push_front((key.clone(), bucket.digest));
+        }
         if let Some(old) = old {
-            bucket.digest = bucket.digest.wrapping_sub(digest_of(old, NO_NODE));
+            bucket.digest = bucket.digest.wrapping_sub(digest_of(&old));
             bucket.keys.remove(key);
-            for node in nodes_of(old) {
-                if self
-                    .by_node
-                    .get_mut(node)
-                    .is_some_and(|keys| keys.remove(key) && keys.is_empty())
-                {
-                    self.by_node.remove(node);
-                }
-            }
         }
         if let Some(new) = new {
-            bucket.digest = bucket.digest.wrapping_add(digest_of(new, NO_NODE));
+            bucket.digest = bucket.digest.wrapping_add(digest_of(&new));
             bucket.keys.insert(key.clone());
-            for node in nodes_of(new) {
-                self.by_node.entry(node.clone()).or_default().insert(key.clone());
-            }
         }
     }
 
-    /// The digests that the agent on `node` has if it is up to date.
-    pub(crate) fn for_node(&self, snapshot: &Snapshot, node: &str) -> Vec<u64> {
-        let mut digests: Vec<_> = self.buckets.iter().map(|bucket| bucket.digest).collect();
-        for object in
-            self.by_node.get(node).into_iter().flatten().filter_map(|key| snapshot.get(key))
-        {
-            let sum = &mut digests[bucket_of(object.id().1) as usize];
-            *sum = sum
-                .wrapping_add(digest_of(&object, node))
-                .wrapping_sub(digest_of(&object, NO_NODE));
+    /// The digests of an agent that is up to date. `own` are the objects that are encoded otherwise for its node.
+    pub(crate) fn for_node(
+        &self,
+        encoded: &EncodedObjects,
+        own: &BTreeMap<Key, Bytes>,
+    ) -> Vec<u64> {
+        let mut digests: Vec<_> = self.0.iter().map(|bucket| bucket.digest).collect();
+        for (key, bytes) in own {
+            let common = encoded.common.get(key).map_or(0, |common| digest_of(common));
+            let sum = &mut digests[bucket_of(&key.name) as usize];
+            *sum = sum.wrapping_add(digest_of(bytes)).wrapping_sub(common);
         }
         digests
     }
 
-    /// None if `theirs` are not digests.
-    pub(crate) fn difference(
-        &self,
-        snapshot: &Snapshot,
-        node: &str,
-        theirs: &[u64],
-    ) -> Option<Difference> {
+    /// What an agent lacks that has `theirs`, and should have `ours`. None if those are not digests.
+    pub(crate) fn difference(&self, ours: Vec<u64>, theirs: &[u64]) -> Option<Difference> {
         (theirs.len() == BUCKETS).then_some(())?;
         let mut difference = Difference::default();
-        let pairs = self.for_node(snapshot, node).into_iter().zip(theirs);
-        for ((number, bucket), (ours, theirs)) in (0..).zip(&self.buckets).zip(pairs) {
+        for ((number, bucket), (ours, theirs)) in
+            (0..).zip(&self.0).zip(ours.into_iter().zip(theirs))
+        {
             if ours == *theirs {
                 continue;
             }
@@ -125,7 +105,7 @@ pub(crate) fn of<'a>(objects: impl Iterator<Item = &'a Object>, node: &str) -> V
     let mut digests = vec![0u64; BUCKETS];
     for object in objects {
         let sum = &mut digests[bucket_of(object.id().1) as usize];
-        *sum = sum.wrapping_add(digest_of(object, node));
+        *sum = sum.wrapping_add(digest_of(&convert::encode(object, node)));
     }
     digests
 }
@@ -134,25 +114,14 @@ pub(crate) fn bucket_of(name: &Name) -> u32 {
     (Uid::from(name.as_str()).0 % BUCKETS as u64) as u32
 }
 
-fn digest_of(object: &Object, node: &str) -> u64 {
-    let hash = digest(&SHA256, &convert::encode(object, node).encode_to_vec());
-    hash.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes)
-}
-
-/// The nodes that [`convert::encode`] tells more of an object.
-fn nodes_of(object: &Object) -> Vec<&SmolStr> {
-    match object {
-        Object::Pod(pod) => vec![&pod.node],
-        Object::Slice(slice) => {
-            slice.endpoints.iter().map(|endpoint| &endpoint.place.node).collect()
-        }
-        _ => Vec::new(),
-    }
+fn digest_of(encoded: &[u8]) -> u64 {
+    digest(&SHA256, encoded).as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes)
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use rhumb_destination_core::Snapshot;
     use rhumb_fixtures::world::{self, NODE, world};
 
     use super::*;
@@ -163,16 +132,17 @@ mod tests {
         #[test]
         fn an_agent_that_is_up_to_date_has_the_replicas_digests(old in world(), new in world()) {
             let (mut index, mut snapshot) = (DigestIndex::default(), Snapshot::default());
+            let mut encoded = EncodedObjects::default();
             for world in [old, new] {
                 let next: Snapshot = world.objects.into_iter().collect();
                 for key in BTreeSet::from_iter(snapshot.objects().chain(next.objects()).map(|object| object.key())) {
-                    index.update(&key, snapshot.get(&key).as_ref(), next.get(&key).as_ref());
+                    index.update(&key, encoded.update(&key, snapshot.get(&key).as_ref(), next.get(&key).as_ref()));
                 }
                 snapshot = next;
             }
-            let received = |object| convert::decode(convert::encode(&object, NODE), &mut Default::default());
+            let received = |object| convert::decode(prost::Message::decode(convert::encode(&object, NODE)).unwrap(), &mut Default::default());
             let known: Vec<_> = snapshot.objects().map(|object| received(object).unwrap().unwrap()).collect();
-            prop_assert!(of(known.iter(), NODE) == index.for_node(&snapshot, NODE));
+            prop_assert!(of(known.iter(), NODE) == index.for_node(&encoded, &encoded.own(&snapshot, NODE, |_| true)));
         }
     }
 }

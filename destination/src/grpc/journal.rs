@@ -100,7 +100,7 @@ mod tests {
         let part = |snapshot, revision: Option<u64>| WatchResponse {
             snapshot,
             position: revision.map(|revision| wire::Position { epoch: 1, revision }),
-            put: vec![wire::Object { name: "name".into(), kind: None }],
+            put: vec![wire::Object { name: "name".into(), kind: None }.encode_to_vec().into()],
             ..WatchResponse::default()
         };
         let sent = [(true, None), (true, Some(1)), (false, None), (false, Some(2))];

@@ -5,9 +5,11 @@
 
 pub(crate) mod auth;
 pub(crate) mod authorization;
+mod batch;
 pub(crate) mod client;
 pub(crate) mod convert;
 mod digests;
+mod encoded;
 pub(crate) mod error;
 pub(crate) mod fields;
 mod journal;
@@ -30,12 +32,11 @@ pub use crate::compat::grpc::*;
 #[doc(hidden)]
 pub mod testing {
     pub use super::wire::{
-        Position, WatchRequest, WatchResponse, destination_client::DestinationClient,
+        Object, Position, WatchRequest, WatchResponse, destination_client::DestinationClient,
     };
 
     /// The digests of an agent on `node` that has all that `store` has.
     pub fn digests(store: &super::SnapshotStore, node: &str) -> Vec<u64> {
-        let state = store.state.borrow();
-        state.digests.for_node(&state.snapshot, node)
+        store.state.borrow().digests_for(node)
     }
 }

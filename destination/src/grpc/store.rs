@@ -16,7 +16,9 @@ use rhumb_destination_core::{
 use tokio::sync::{Semaphore, watch};
 
 use super::{
+    batch::Batch,
     digests::{Difference, DigestIndex},
+    encoded::EncodedObjects,
     wire::{DnsRelay, Position, WatchRequest},
 };
 use crate::{
@@ -29,7 +31,7 @@ use crate::{
 
 /// How many changes are remembered. A subscriber that is further behind gets a snapshot.
 const LOG_CAPACITY: usize = 1 << 16;
-/// How many subscribers are sent a large batch at a time.
+/// How many subscribers are sent a snapshot at a time, and how many another large batch.
 const MAX_LARGE_BATCHES: usize = 16;
 
 /// The destination service's state. Clones share it.
@@ -37,7 +39,9 @@ const MAX_LARGE_BATCHES: usize = 16;
 pub struct SnapshotStore {
     pub(crate) state: watch::Sender<State>,
     pub(crate) subscribers: Gauge,
-    pub(super) large_batches: Arc<Semaphore>,
+    pub(super) snapshot_turns: Arc<Semaphore>,
+    /// Apart, so that an agent that is serving does not wait behind those that are starting.
+    pub(super) delta_turns: Arc<Semaphore>,
     age: Gauge<f64, AtomicU64>,
     pub(crate) authority: Option<Authority>,
     pub(crate) startup_taint: Option<StartupTaint>,
@@ -55,7 +59,8 @@ pub(crate) struct State {
     config: OnceLock<Arc<Config>>,
     /// The digest of the exclusions of each set of policies that has been asked about since then.
     exclusions: Mutex<HashMap<PolicySet, Option<String>>>,
-    pub(super) digests: DigestIndex,
+    encoded: EncodedObjects,
+    digests: DigestIndex,
     position: Position,
     /// The key of each change, the newest last.
     log: VecDeque<Key>,
@@ -70,16 +75,6 @@ struct Reported {
     exclusions: Option<Box<str>>,
 }
 
-/// What takes a subscriber to the present.
-pub(crate) struct Batch {
-    /// The present. It shares its memory, so a subscriber that needs all of it costs no copy.
-    snapshot: Snapshot,
-    /// None if the subscriber needs all of it.
-    difference: Option<Difference>,
-    pub(crate) position: Position,
-    pub(crate) settings: Arc<Settings>,
-}
-
 impl Default for SnapshotStore {
     fn default() -> Self {
         let position = Position { epoch: fastrand::u64(1..), revision: 0 };
@@ -89,6 +84,7 @@ impl Default for SnapshotStore {
             settings: None,
             config: OnceLock::new(),
             exclusions: Mutex::default(),
+            encoded: EncodedObjects::default(),
             digests: DigestIndex::default(),
             position,
             log: VecDeque::new(),
@@ -97,7 +93,8 @@ impl Default for SnapshotStore {
         Self {
             state: watch::Sender::new(state),
             subscribers: Gauge::default(),
-            large_batches: Semaphore::new(MAX_LARGE_BATCHES).into(),
+            snapshot_turns: Semaphore::new(MAX_LARGE_BATCHES).into(),
+            delta_turns: Semaphore::new(MAX_LARGE_BATCHES).into(),
             age: Gauge::default(),
             authority: None,
             startup_taint: None,
@@ -288,7 +285,7 @@ impl State {
         {
             self.forget_config();
         }
-        self.digests.update(&key, old.as_ref(), new.as_ref());
+        self.digests.update(&key, self.encoded.update(&key, old.as_ref(), new.as_ref()));
         if self.log.len() == LOG_CAPACITY {
             self.log.pop_front();
         }
@@ -302,18 +299,28 @@ impl State {
     }
 
     /// None until the source has synced.
-    pub(crate) fn batch_for(&self, request: &WatchRequest) -> Option<Batch> {
+    pub(super) fn batch_for(
+        &self,
+        WatchRequest { node, position, digests, .. }: &WatchRequest,
+    ) -> Option<Batch> {
         let settings = self.settings.clone()?;
-        let by_digests =
-            || self.digests.difference(&self.snapshot, &request.node, &request.digests);
-        let difference =
-            request.position.and_then(|position| self.since(position)).or_else(by_digests);
+        let by_digests = || self.digests.difference(self.digests_for(node), digests);
+        let difference = position.and_then(|position| self.since(position)).or_else(by_digests);
+        let is_wanted =
+            |key: &Key| difference.as_ref().is_none_or(|difference| difference.keys.contains(key));
+        let own = self.encoded.own(&self.snapshot, node, is_wanted);
         Some(Batch {
-            snapshot: self.snapshot.clone(),
+            common: self.encoded.common.clone(),
+            own,
             difference,
             position: self.position,
             settings,
         })
+    }
+
+    /// The digests of an agent on `node` that is up to date.
+    pub(super) fn digests_for(&self, node: &str) -> Vec<u64> {
+        self.digests.for_node(&self.encoded, &self.encoded.own(&self.snapshot, node, |_| true))
     }
 
     /// None if the log does not go back to there.
@@ -321,35 +328,10 @@ impl State {
         (position.epoch == self.position.epoch).then_some(())?;
         let behind = self.position.revision.checked_sub(position.revision)?;
         let first = self.log.len().checked_sub(behind.try_into().ok()?)?;
-        let keys: BTreeSet<_> = self.log.range(first..).collect();
-        Some(Difference { keys: keys.into_iter().cloned().collect(), whole_buckets: Vec::new() })
-    }
-}
-
-impl Batch {
-    pub(crate) fn is_snapshot(&self) -> bool {
-        self.difference.is_none()
-    }
-
-    /// Whether it has no more than this many changes.
-    pub(crate) fn is_within(&self, count: usize) -> bool {
-        match &self.difference {
-            Some(difference) => difference.keys.len() <= count,
-            None => self.snapshot.objects().nth(count).is_none(),
-        }
-    }
-
-    pub(crate) fn changes(&self) -> impl Iterator<Item = Change> + Send {
-        let latest = |key: &Key| {
-            self.snapshot.get(key).map_or_else(|| Change::Delete(key.clone()), Change::Put)
-        };
-        let some = self.difference.iter().flat_map(|difference| &difference.keys).map(latest);
-        let all = self.is_snapshot().then(|| self.snapshot.objects().map(Change::Put));
-        some.chain(all.into_iter().flatten())
-    }
-
-    pub(crate) fn whole_buckets(&self) -> &[u32] {
-        self.difference.as_ref().map_or(&[], |difference| &difference.whole_buckets)
+        Some(Difference {
+            keys: self.log.range(first..).cloned().collect(),
+            whole_buckets: Vec::new(),
+        })
     }
 }
 

@@ -3,22 +3,17 @@
 //! Small batches go out at once. Large ones take turns, since each holds buffers and they share one thread anyway:
 //! when many agents start together, the first are then served at full speed and the service stays small.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
 use prost::Message;
-use rhumb_destination_core::{Change, Settings};
+use rhumb_destination_core::Settings;
 use tokio::{
-    sync::{SemaphorePermit, mpsc},
-    time::{Instant, timeout},
+    sync::{Semaphore, SemaphorePermit, mpsc},
+    time::{Instant, sleep, timeout},
 };
 use tonic::Status;
 
-use super::{
-    convert,
-    store::{Batch, SnapshotStore},
-    wire,
-    wire::HEARTBEAT,
-};
+use super::{batch::Batch, convert, store::SnapshotStore, wire, wire::HEARTBEAT};
 
 /// A response is closed once it has this many bytes of objects. Each stream keeps a buffer of about twice that.
 const RESPONSE_BYTES: usize = 16 << 10;
@@ -26,8 +21,8 @@ const RESPONSE_BYTES: usize = 16 << 10;
 const STREAM_LIFETIME: Duration = Duration::from_secs(1800);
 /// A batch of more objects than this waits for a turn.
 const SMALL_BATCH: usize = 512;
-/// A reader that takes this long over one response loses its turn, and goes on at its own pace.
-const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a turn lasts at most.
+const TURN_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct WatchStream {
     pub(super) store: SnapshotStore,
@@ -45,13 +40,31 @@ impl WatchStream {
         while Instant::now() < end {
             // The batch is made only once there is room for it, so it is as late as it can be.
             drop(self.sender.reserve().await.ok()?);
-            let small = state
-                .borrow_and_update()
-                .batch_for(&self.request)
-                .filter(|batch| batch.is_within(SMALL_BATCH));
-            let turn = if small.is_some() { None } else { Some(self.wait_for_turn().await?) };
-            let batch = small.or_else(|| state.borrow_and_update().batch_for(&self.request))?;
-            self.send(&batch, sent_settings.as_ref(), turn).await?;
+            let mut batch = state.borrow_and_update().batch_for(&self.request)?;
+            let mut turn = None;
+            if batch.len() > SMALL_BATCH {
+                let turns = if batch.is_snapshot() {
+                    &self.store.snapshot_turns
+                } else {
+                    &self.store.delta_turns
+                };
+                drop(batch);
+                turn = Some(self.wait_for_turn(turns).await?);
+                batch = state.borrow_and_update().batch_for(&self.request)?;
+            }
+            // A slow reader loses its turn, and goes on at its own pace.
+            let end_turn = async move {
+                if let Some(turn) = turn {
+                    sleep(TURN_TIMEOUT).await;
+                    drop(turn);
+                }
+                pending().await
+            };
+            tokio::select! {
+                biased;
+                sent = self.send(&batch, sent_settings.as_ref()) => sent?,
+                () = end_turn => {}
+            }
             self.request.position = Some(batch.position);
             self.request.digests = Vec::new();
             sent_settings = Some(batch.settings.clone());
@@ -61,8 +74,8 @@ impl WatchStream {
         Some(())
     }
 
-    async fn wait_for_turn(&self) -> Option<SemaphorePermit<'_>> {
-        let mut turn = pin!(self.store.large_batches.acquire());
+    async fn wait_for_turn<'a>(&self, turns: &'a Semaphore) -> Option<SemaphorePermit<'a>> {
+        let mut turn = pin!(turns.acquire());
         loop {
             match timeout(HEARTBEAT, &mut turn).await {
                 Ok(turn) => return turn.ok(),
@@ -72,28 +85,18 @@ impl WatchStream {
         }
     }
 
-    async fn send(
-        &self,
-        batch: &Batch,
-        sent_settings: Option<&Arc<Settings>>,
-        mut turn: Option<SemaphorePermit<'_>>,
-    ) -> Option<()> {
+    async fn send(&self, batch: &Batch, sent_settings: Option<&Arc<Settings>>) -> Option<()> {
         let empty =
             wire::WatchResponse { snapshot: batch.is_snapshot(), ..wire::WatchResponse::default() };
         let (mut response, mut bytes) = (empty.clone(), 0);
-        for change in batch.changes() {
+        for (key, object) in batch.changes() {
             if bytes >= RESPONSE_BYTES {
-                self.send_part(std::mem::replace(&mut response, empty.clone()), &mut turn).await?;
+                self.sender.send(Ok(std::mem::replace(&mut response, empty.clone()))).await.ok()?;
                 bytes = 0;
             }
-            bytes += match change {
-                Change::Put(object) => response
-                    .put
-                    .push_mut(convert::encode(&object, &self.request.node))
-                    .encoded_len(),
-                Change::Delete(key) => {
-                    response.delete.push_mut(convert::encode_key(&key)).encoded_len()
-                }
+            bytes += match object {
+                Some(object) => response.put.push_mut(object.clone()).len(),
+                None => response.delete.push_mut(convert::encode_key(key)).encoded_len(),
             };
         }
         // A snapshot must be whole by itself, since an agent may start again from it.
@@ -105,17 +108,6 @@ impl WatchStream {
         response.whole_buckets = batch.whole_buckets().into();
         response.dns_relays = self.store.dns_relays();
         response.age_milliseconds = self.store.age().as_millis() as u64;
-        self.send_part(response, &mut turn).await
-    }
-
-    async fn send_part(
-        &self,
-        response: wire::WatchResponse,
-        turn: &mut Option<SemaphorePermit<'_>>,
-    ) -> Option<()> {
-        if turn.is_some() && timeout(STALL_TIMEOUT, self.sender.reserve()).await.is_err() {
-            *turn = None;
-        }
         self.sender.send(Ok(response)).await.ok()
     }
 }

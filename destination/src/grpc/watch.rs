@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use prost::Message;
 use rhumb_destination_core::{
     AuthorizationPolicy, Change, EndpointSlice, Key, Kind, Namespace, Node, Object, OutboundPolicy,
     Pod, Service, ServiceCidr, Settings,
@@ -118,6 +119,7 @@ impl WatchState {
         while let Some(response) = within(SILENCE_TIMEOUT, stream.message()).await? {
             // The server sends these while the agent waits for its turn.
             if response == wire::WatchResponse::default() {
+                let _ = updates.send(Update::Age(self.fresh_at.elapsed())).await;
                 continue;
             }
             self.record(&response);
@@ -150,6 +152,8 @@ impl WatchState {
         batch: &mut PartialBatch,
     ) -> Result<Option<Update>, ClientError> {
         for object in response.put {
+            let object = wire::Object::decode(object)
+                .map_err(|error| ClientError::Service(error.to_string()))?;
             let decoded = convert::decode(object, &mut batch.topologies);
             let Some(object) = decoded.and_then(|d| d.map_or_else(|e| self.last(e), Some)) else {
                 continue;

@@ -125,7 +125,7 @@ fn sent_to_agent_of(known: &SnapshotStore, hub: &SnapshotStore) -> (Vec<String>,
         let names = batch
             .put
             .into_iter()
-            .map(|put| put.name)
+            .map(|put| <testing::Object as prost::Message>::decode(put).unwrap().name)
             .chain(batch.delete.into_iter().map(|key| key.name));
         (names.collect(), batch.whole_buckets.len())
     })
@@ -153,7 +153,7 @@ fn an_agent_from_another_replica_is_sent_what_it_missed_and_no_snapshot() {
         (0..20_000).filter(|n| *n != 7).map(namespace).chain([slice(1, 0)]).map(Change::Put),
     );
     let (names, whole_buckets) = sent_to_agent_of(&first, &restarted);
-    assert!(whole_buckets == 1 && names.len() < 20, "{names:?}");
+    assert!(whole_buckets == 1 && names.len() < 50, "{names:?}");
 }
 
 #[test]

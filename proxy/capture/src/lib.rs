@@ -31,7 +31,7 @@ pub use error::Error;
 pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
-    conntrack::{forget_closed, forget_reset, open_connections},
+    conntrack::{forget_closed, forget_outdated, open_connections},
     nflog::{FlowLog, LoggedFlow},
     route::route_to_loopback,
     sock_diag::{close_accepted, close_masqueraded},

@@ -4,7 +4,13 @@
 //! rules ask the node's [BPF map](crate::bpf) instead. From then on a change to a set costs one system call,
 //! however many pods there are.
 
-use std::{cell::RefCell, collections::BTreeMap, io, os::fd::AsRawFd};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    hash::{BuildHasher, RandomState},
+    io,
+    os::fd::AsRawFd,
+};
 
 use crate::{
     bpf::{
@@ -70,14 +76,19 @@ impl SharedPorts {
         };
         let rule = Rule(vec![Match::ToPort(BALANCED_SET.into())], Action::Accept);
         let chains = vec![Chain::new("lookup", Hook::FilterOutput, 0, vec![rule])];
-        let nftables = Nftables::open().map_err(io::Error::other)?;
-        let probe = shared
-            .bind(Table { chains, ..Table::default() }.into(), &nftables)
-            .map_err(cannot_load)?;
-        match nftables.accepts_ruleset(probe) {
-            true => Ok(shared),
-            false => Err(io::Error::other("the kernel lacks the module nft_compat or xt_bpf")),
-        }
+        let mut nftables = Nftables::open().map_err(io::Error::other)?;
+        // The rule is committed, since the kernel checks only then whether its family may have such a match.
+        let name = format!("rhumb_probe_{:x}", RandomState::new().hash_one(()));
+        let probe = Table { name: name.clone(), owned: true, chains, ..Table::default() };
+        let probe = shared.bind(probe.into(), &nftables).map_err(cannot_load)?;
+        nftables
+            .load_bpf_match()
+            .map_err(|error| failed("the kernel lacks the module nft_compat or xt_bpf", error))?;
+        let written = nftables.apply_ruleset(probe).and_then(|()| nftables.remove(&name));
+        written.map_err(|error| {
+            io::Error::other(format!("cannot use xt_bpf in an inet table: {error}"))
+        })?;
+        Ok(shared)
     }
 
     /// Adds a port to a set, or removes one that is in it. Every pod's rules see that at once.
@@ -86,9 +97,11 @@ impl SharedPorts {
         if is_member { self.map.insert(&key) } else { self.map.remove(&key) }
     }
 
-    /// Makes a live table consult these sets in place of its own. `nftables` are those that it is for.
+    /// Makes an owned table consult these sets in place of its own, and hand nothing to an agent that has died.
+    /// `nftables` are those that it is for.
     pub fn bind(&self, mut ruleset: Ruleset, nftables: &Nftables) -> io::Result<Ruleset> {
         self.liveness.end_before(nftables.descriptor())?;
+        ruleset.while_alive = Some(self.liveness.program.clone());
         let lookups = ruleset.lookups();
         for set in SharedSet::ALL {
             let name = set.replaces();
@@ -104,11 +117,8 @@ impl SharedPorts {
         if let Some(loaded) = self.programs.borrow().get(&(set, lookup)) {
             return Ok(loaded.clone());
         }
-        // An alias needs no agent to reach kube-proxy.
-        let liveness = (set != SharedSet::Services).then(|| self.liveness.as_raw_fd());
-        let loaded = Program(
-            load_program(&program(self.map.as_raw_fd(), liveness, set as u8, lookup))?.into(),
-        );
+        let loaded =
+            Program(load_program(&program(self.map.as_raw_fd(), set as u8, lookup))?.into());
         self.programs.borrow_mut().insert((set, lookup), loaded.clone());
         Ok(loaded)
     }

@@ -169,7 +169,8 @@ impl Agent {
         let are_sets_shared =
             self.reconciler.context.shared_sets.edit(&self.cache.take_set_edits());
         self.discovery.settings = settings;
-        let has_lost_collision = self.collisions.has_lost_service(&self.cache.state.snapshot);
+        let has_lost_collision =
+            self.collisions.has_lost_service(&self.cache.state.snapshot, &self.reconciler.pods);
         if tables_may_differ || !are_sets_shared || has_lost_collision || is_first {
             self.reconcile();
         }

@@ -105,11 +105,9 @@ impl ServicePorts {
             &(old_balanced | old_passed),
             &(balanced | passed),
         ));
-        let any = old != wanted;
         Refreshed {
-            any,
-            // The cluster DNS's endpoints decide whose lookups are captured.
-            base: old_taken != taken || old_pinned != pinned || (any && !pinned.is_empty()),
+            any: old != wanted,
+            base: old_taken != taken || old_pinned != pinned,
             empty: old_empty != empty,
         }
     }

@@ -37,7 +37,7 @@ impl SharedSets {
         self.0.is_ok() || edits.is_empty()
     }
 
-    /// Makes a live table consult the map, if there is one.
+    /// See [`SharedPorts::bind`]. With no map, the table stays as it is.
     pub(crate) fn bind(&self, live: Ruleset, nftables: &Nftables) -> io::Result<Ruleset> {
         match &self.0 {
             Ok(map) => map.bind(live, nftables),

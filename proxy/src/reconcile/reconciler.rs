@@ -118,10 +118,11 @@ impl Reconciler {
     }
 
     /// Call it when another agent has gone.
-    pub(crate) fn forget_reset(&self) {
-        for pod in self.pods.current.values().filter(|pod| pod.is_adopted) {
+    pub(crate) fn forget_reset(&mut self) {
+        for pod in self.pods.current.values_mut().filter(|pod| pod.is_adopted) {
             self.context.heartbeat.beat();
-            pod.forget_reset(&self.context);
+            pod.has_foreign_resets = true;
+            pod.forget_outdated(&self.context);
         }
     }
 
@@ -152,10 +153,7 @@ impl Reconciler {
     pub(crate) fn reconcile(&mut self, planner: &Planner<'_>, desired: &DesiredPods, now: Instant) {
         self.node_error =
             self.try_reconcile(planner, desired, now).err().map(|error| error.to_string());
-        if self.is_first_pass {
-            self.is_first_pass = false;
-            self.forget_reset();
-        }
+        self.is_first_pass = false;
         if let Some(error) = &self.node_error {
             tracing::error!(error, "cannot write the node's rules");
         }
@@ -180,6 +178,9 @@ impl Reconciler {
 
         let mut failures = Failures::new();
         let intents = self.add_pods(planner, desired, &mut failures);
+        if self.is_first_pass {
+            self.restore_dns(planner, &intents, &mut failures);
+        }
         if let Goal::Drain(plan) = self.goal {
             teardown::drain(&mut self.pods, plan);
         }
@@ -191,7 +192,7 @@ impl Reconciler {
         self.apply_outbound(planner, &intents, &mut failures);
         for pod in self.pods.current.values_mut().filter(|pod| !pod.lifecycle.is_enrolling()) {
             self.context.heartbeat.beat();
-            pod.forget_closed(&self.context);
+            pod.forget_outdated(&self.context);
         }
         self.apply_node(planner, &intents)?;
 
@@ -243,7 +244,7 @@ impl Reconciler {
             let mode = desired.mode_of(name);
             let intent = self.intent(planner, name, mode, &mut common_plans);
             if !self.pods.current.contains_key(name)
-                && let Err(error) = self.add_pod(name, path, mode, &intent.plan, planner)
+                && let Err(error) = self.add_pod(name, path, mode, &intent.plan)
             {
                 failures.insert(name.clone(), error.to_string());
             }
@@ -287,7 +288,6 @@ impl Reconciler {
         path: &Path,
         mode: EnrolmentMode,
         plan: &PodPlan,
-        planner: &Planner<'_>,
     ) -> Result<(), PodError> {
         let netns = Netns::open(path)?;
         if let Some(other) =
@@ -297,13 +297,40 @@ impl Reconciler {
         }
         let mut pod = ManagedPod::new(name, path, netns, mode, plan, &self.context)?;
         pod.set_standby(!self.leadership.is_leader());
-        if self.is_first_pass {
-            pod.restore_dns(plan, planner, &self.context)?;
-        }
         let what = if mode == EnrolmentMode::Observed { "observing" } else { "enrolling" };
         tracing::info!(pod = %name, addresses = ?pod.addresses(), "{what}");
         self.pods.current.insert(name.clone(), pod);
         Ok(())
+    }
+
+    /// Captures the lookups of the pods that an earlier agent has left, without waiting for their certificates.
+    ///
+    /// Every base table comes first. A rule with a BPF program waits for the kernel to free whatever has just been
+    /// replaced, and that would be a wait for each pod.
+    fn restore_dns(
+        &mut self,
+        planner: &Planner<'_>,
+        intents: &Intents<'_>,
+        failures: &mut Failures,
+    ) {
+        let mut restored = Vec::new();
+        for (name, pod) in &mut self.pods.current {
+            self.context.heartbeat.beat();
+            let base = intents
+                .get(name)
+                .map(|intent| pod.restore_base(&intent.plan, planner, &self.context));
+            match base {
+                Some(Ok(true)) => restored.push(pod),
+                Some(Err(error)) => _ = failures.insert(name.clone(), error.to_string()),
+                Some(Ok(false)) | None => {}
+            }
+        }
+        for pod in restored {
+            self.context.heartbeat.beat();
+            if let Err(error) = pod.capture_dns(&self.context) {
+                failures.insert(pod.name().clone(), error.to_string());
+            }
+        }
     }
 
     fn apply_inbound(

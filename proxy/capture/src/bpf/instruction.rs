@@ -1,4 +1,4 @@
-//! The few BPF instructions that [`super::lookup`] needs, encoded as RFC 9669 has them.
+//! The few BPF instructions that rhumb's programs need, encoded as RFC 9669 has them.
 
 use std::os::fd::RawFd;
 
@@ -115,11 +115,14 @@ impl Code {
     }
 
     /// Leaves this program for the first of an array of programs. If that is missing, this one goes on.
+    /// `R1` must still hold the packet.
     pub(super) fn jump_to_first_of(&mut self, array: RawFd) -> &mut Self {
-        self.register(Operation::Move, Register::R1, Register::R6)
-            .map(Register::R2, array)
-            .constant(Operation::Move, Register::R3, 0)
-            .push(CLASS_JUMP | CALL, [0, 0], 0, HELPER_TAIL_CALL)
+        self.map(Register::R2, array).constant(Operation::Move, Register::R3, 0).push(
+            CLASS_JUMP | CALL,
+            [0, 0],
+            0,
+            HELPER_TAIL_CALL,
+        )
     }
 
     /// Returns `R0`.

@@ -34,10 +34,8 @@ pub(crate) fn key(set: u8, Port { address, protocol, port }: Port) -> Key {
 }
 
 /// A program that returns 1 if `map` has the packet's destination in the set with this number, and else 0.
-/// With `liveness`, it returns 1 only while [that](super::liveness) says that the agent is alive.
 pub(crate) fn program(
     map: RawFd,
-    liveness: Option<RawFd>,
     set: u8,
     Lookup { family, has_port, seen_in }: Lookup,
 ) -> Vec<[u8; 8]> {
@@ -60,19 +58,7 @@ pub(crate) fn program(
         code.load_after(Width::Half, R7, 2).register(Or, R0, R8).store(on_stack(PORT_WORD));
     }
     code.look_up(map, on_stack(0));
-    code.skip_if(R0, Condition::NotEqual, 0, 1).exit();
-    match liveness {
-        Some(array) => code.jump_to_first_of(array).constant(Move, R0, 0),
-        None => code.constant(Move, R0, 1),
-    };
-    code.exit();
-    code.0
-}
-
-/// A program that returns 1.
-pub(super) fn always() -> Vec<[u8; 8]> {
-    let mut code = Code::default();
-    code.constant(Move, R0, 1).exit();
+    code.skip_if(R0, Condition::Equal, 0, 1).constant(Move, R0, 1).exit();
     code.0
 }
 

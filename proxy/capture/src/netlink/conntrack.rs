@@ -59,38 +59,35 @@ pub(crate) struct Tracked {
 /// Deletes the entries of TCP connections that were dialled to an `affected` address and have no
 /// socket any more, in the calling thread's namespace.
 pub fn forget_closed(affected: impl Fn(IpAddr) -> bool) -> io::Result<()> {
-    let socket = Socket::netfilter()?;
-    let entries = socket.execute(&conntrack::Request::new().op_get_dump(&Nfgenmsg::new()))?;
-    // Read second, so that every connection in the dump that is still open is among them.
-    let open = open_ports()?;
-    for entry in &entries {
-        let (header, attributes) = OpGetDump::decode_reply(entry);
-        let Ok(tuple) = attributes.get_tuple_orig() else { continue };
-        let is_closed = |ends: Ends| !open.contains(&[ends.client.port(), ends.server.port()]);
-        if tcp_flow(tuple).is_some_and(|ends| affected(ends.server.ip()) && is_closed(ends)) {
-            // It may have expired meanwhile.
-            let _ = socket.call(&deletion(header.nfgen_family, tuple));
-        }
-    }
-    Ok(())
+    forget_outdated(affected, false)
 }
 
-/// Deletes the entries of translated TCP connections that have been reset, in the calling thread's namespace.
+/// Like [`forget_closed`]. With `resets`, it also deletes those of translated TCP connections that have been reset.
 ///
-/// Those of an agent that has gone name its listeners, so a connection that took one over would be refused.
-pub fn forget_reset() -> io::Result<()> {
+/// Those of an agent that has gone name its listeners, so a connection that took one over would be refused. One call
+/// does both, since each reads through the whole machine's table.
+pub fn forget_outdated(affected: impl Fn(IpAddr) -> bool, resets: bool) -> io::Result<()> {
     let socket = Socket::netfilter()?;
+    let mut open = None;
     for entry in socket.execute(&conntrack::Request::new().op_get_dump(&Nfgenmsg::new()))? {
         let (header, attributes) = OpGetDump::decode_reply(&entry);
-        let state = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_STATE];
-        let state = state.into_iter().try_fold(attributes.get_buf(), find_attr);
         let (Ok(original), Ok(reply)) = (attributes.get_tuple_orig(), attributes.get_tuple_reply())
         else {
             continue;
         };
-        let is_translated =
-            tcp_flow(original).map(|ends| ends.server) != tcp_flow(reply).map(|ends| ends.client);
-        if state == Some(&[TCP_CONNTRACK_CLOSE]) && is_translated {
+        let Some(Ends { client, server }) = tcp_flow(original) else { continue };
+        let state = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_STATE];
+        let state = state.into_iter().try_fold(attributes.get_buf(), find_attr);
+        let is_translated = tcp_flow(reply).is_none_or(|ends| ends.client != server);
+        let is_reset = resets && state == Some(&[TCP_CONNTRACK_CLOSE]) && is_translated;
+        let is_affected = affected(server.ip());
+        // Read after the dump, so that every connection in that which is still open is among them.
+        if is_affected && open.is_none() {
+            open = Some(open_ports()?);
+        }
+        let is_closed =
+            open.as_ref().is_some_and(|open| !open.contains(&[client.port(), server.port()]));
+        if is_reset || (is_affected && is_closed) {
             // It may have expired meanwhile.
             let _ = socket.call(&deletion(header.nfgen_family, original));
         }

@@ -16,7 +16,7 @@ use super::{
     ruleset::{Extension, Programs, Ruleset},
     table::{Action, Family, Lookup, Match, Rule, TCP},
 };
-use crate::netlink::request::octets;
+use crate::{marks::LOOPBACK_MARK, netlink::request::octets};
 
 const CT_STATE_ESTABLISHED_OR_RELATED: u32 = 2 | 4;
 const CT_STATE_NEW: u32 = 8;
@@ -96,7 +96,11 @@ impl Ruleset {
 
 impl Variant<'_> {
     /// Appends the rule's expressions to `out`.
-    pub(crate) fn compile(self, programs: &Programs, out: &mut Vec<u8>) {
+    pub(crate) fn compile(
+        self,
+        Ruleset { programs, while_alive, .. }: &Ruleset,
+        out: &mut Vec<u8>,
+    ) {
         let family = self.family.unwrap_or(Family::V4);
         let mut compiler =
             Compiler { code: Assembler::new(out, family), programs, family, seen_in: None };
@@ -108,6 +112,13 @@ impl Variant<'_> {
         }
         for condition in &self.rule.0 {
             compiler.condition(condition);
+        }
+        let is_for_agent = matches!(
+            self.rule.1,
+            Action::Redirect(_) | Action::Deliver(_) | Action::Untrack(LOOPBACK_MARK)
+        );
+        if let Some(program) = while_alive.as_ref().filter(|_| is_for_agent) {
+            compiler.code.run_program(program.0.as_raw_fd());
         }
         for extension in self.extensions {
             compiler.extension(extension);

@@ -114,7 +114,7 @@ impl<'a> Edits<'a> {
         ruleset.table.chains.iter().for_each(|chain| self.add_chain(chain, ruleset));
     }
 
-    fn add_chain(&mut self, chain: &Chain, Ruleset { leading, programs, .. }: &Ruleset) {
+    fn add_chain(&mut self, chain: &Chain, ruleset: &Ruleset) {
         let (kind, hook) = match chain.hook {
             Hook::NatPrerouting => (c"nat", libc::NF_INET_PRE_ROUTING),
             Hook::NatOutput => (c"nat", libc::NF_INET_LOCAL_OUT),
@@ -137,13 +137,13 @@ impl<'a> Edits<'a> {
             .push_num(hook as u32)
             .push_priority(chain.priority);
         self.push(&op);
-        let leading = leading.iter().filter(|(name, _)| *name == chain.name);
+        let leading = ruleset.leading.iter().filter(|(name, _)| *name == chain.name);
         let leading =
             leading.flat_map(|(_, ExtendedRule { rule, extensions })| rule.variants(extensions));
         for variant in leading.chain(chain.rules.iter().flat_map(|rule| rule.variants(&[]))) {
             let mut op = nftables::Request::new().set_create().set_append().op_newrule_do(&inet());
             variant.compile(
-                programs,
+                ruleset,
                 op.encode()
                     .push_table_bytes(self.table)
                     .push_chain_bytes(name)

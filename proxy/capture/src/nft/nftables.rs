@@ -26,7 +26,10 @@ use super::{
     ruleset::Ruleset,
     table::{Chain, Table},
 };
-use crate::{error::Error, netlink::socket::Socket};
+use crate::{
+    error::Error,
+    netlink::{request::Request, socket::Socket},
+};
 
 /// One namespace's nftables. Dropping it removes the [owned](Table::owned) tables that it wrote.
 #[derive(Debug)]
@@ -144,6 +147,23 @@ impl Nftables {
         self.written.contains_key(name)
     }
 
+    /// Has the kernel load `xt_bpf` if it is a module. A rule would not, since no such module has an `inet` alias.
+    pub(crate) fn load_bpf_match(&self) -> io::Result<()> {
+        // From `linux/netfilter/nf_tables_compat.h`.
+        const NFNL_MSG_COMPAT_GET: u16 = (libc::NFNL_SUBSYS_NFT_COMPAT as u16) << 8;
+        const NFTA_COMPAT_NAME: u16 = 1;
+        const NFTA_COMPAT_REV: u16 = 2;
+        const NFTA_COMPAT_TYPE: u16 = 3;
+        const TYPE_MATCH: u32 = 0;
+        let mut request = Request::default();
+        request.message(NFNL_MSG_COMPAT_GET, 0, header(libc::NFPROTO_IPV4).as_slice(), |m| {
+            m.text(NFTA_COMPAT_NAME, "bpf")
+                .bytes(NFTA_COMPAT_REV, &1u32.to_be_bytes())
+                .bytes(NFTA_COMPAT_TYPE, &TYPE_MATCH.to_be_bytes())
+        });
+        self.socket.call(&request).map(drop)
+    }
+
     /// The socket that owns its owned tables.
     pub(crate) fn descriptor(&self) -> RawFd {
         self.socket.as_fd().as_raw_fd()
@@ -224,15 +244,10 @@ impl Nftables {
 
     /// Whether the kernel would take an owned table with these chains. Nothing is left behind.
     pub(crate) fn accepts(&self, chains: &[Chain]) -> bool {
-        self.accepts_ruleset(Table { chains: chains.into(), ..Table::default() }.into())
-    }
-
-    /// Like [`Self::accepts`], for the chains of a ruleset.
-    pub(crate) fn accepts_ruleset(&self, ruleset: Ruleset) -> bool {
         let probe = Table { name: "rhumb_probe".into(), owned: true, ..Table::default() };
         let mut edits = Edits::new(&probe.name);
         edits.add_table(&probe);
-        edits.add_chains(&ruleset);
+        edits.add_chains(&Table { chains: chains.into(), ..Table::default() }.into());
         edits.delete_table();
         self.commit(&edits, 0).is_ok()
     }
@@ -319,7 +334,7 @@ fn same_but_for_ports(old: &Ruleset, new: &Ruleset) -> bool {
     let names =
         |table: &Table| table.ports.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
     old.leading == new.leading
-        && old.programs == new.programs
+        && (&old.programs, &old.while_alive) == (&new.programs, &new.while_alive)
         && a.chains == b.chains
         && a.ranges == b.ranges
         && names(a) == names(b)

@@ -14,6 +14,8 @@ pub struct Ruleset {
     /// Each has the name of its chain. They keep their order.
     pub(crate) leading: Vec<(String, ExtendedRule)>,
     pub(crate) programs: Programs,
+    /// A condition for each rule that hands a packet to the agent.
+    pub(crate) while_alive: Option<Program>,
 }
 
 /// The BPF programs that answer lookups in sets which the table does not hold itself, by the set's name.
@@ -75,7 +77,7 @@ impl Ruleset {
 
 impl From<Table> for Ruleset {
     fn from(table: Table) -> Self {
-        Self { table, leading: Vec::new(), programs: Programs::new() }
+        Self { table, leading: Vec::new(), programs: Programs::new(), while_alive: None }
     }
 }
 

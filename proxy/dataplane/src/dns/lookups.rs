@@ -14,8 +14,8 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    cluster::ClusterState, handover::sender::HandoverSender, sync::Subscriber,
-    telemetry::tap::observer::FlowObserver, workload::Workload,
+    cluster::ClusterState, handover::sender::HandoverSender, quota::charge::BufferCharge,
+    sync::Subscriber, telemetry::tap::observer::FlowObserver, workload::Workload,
 };
 
 /// How long a response waits for the snapshot to show a Service that it names.
@@ -104,6 +104,7 @@ impl Lookups {
                 return Some(response);
             }
             // The cluster DNS has heard of a new Service before the agent has.
+            let _charge = BufferCharge::of(response.capacity());
             let changed = timeout_at(deadline, cluster.changed()).await;
             if !matches!(changed, Ok(Ok(()))) || Instant::now() >= deadline {
                 return self.fail(

@@ -36,7 +36,7 @@ use crate::{
         Limit, Need,
         charge::{BufferCharge, check_memory, counted_copy},
     },
-    scheduler::scheduled,
+    scheduler::{scheduled, yield_if_due},
 };
 
 /// How often a connection that is to move is checked for being between messages.
@@ -220,6 +220,8 @@ impl Peer {
     /// The next message, or None at the end of the stream.
     async fn read(&self) -> io::Result<Option<Vec<u8>>> {
         loop {
+            // One read can bring hundreds of messages.
+            yield_if_due().await;
             if let Some(message) = take_message(&mut self.unread.borrow_mut()) {
                 return Ok(Some(message));
             }

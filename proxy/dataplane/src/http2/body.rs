@@ -109,7 +109,7 @@ impl BodyPipe {
     pub(crate) fn poll_overflow(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while !self.has_ended && !self.early.back().is_some_and(BodyFrame::is_last) {
             match ready!(self.poll_sender(cx)) {
-                Ok(frame) => self.early.push_back(frame),
+                Ok(frame) => self.keep_early(frame),
                 Err(PipeError::Full) => return Poll::Ready(()),
                 // It is met again once there is a receiver.
                 Err(_) => break,
@@ -161,6 +161,20 @@ impl BodyPipe {
             }
         }
         Poll::Ready(Ok(()))
+    }
+
+    fn keep_early(&mut self, frame: BodyFrame) {
+        if self.early.len() >= MAX_FRAMES {
+            // None of them is the last, so all are data.
+            let mut all = Vec::new();
+            for frame in self.early.drain(..) {
+                if let BodyFrame::Data(bytes, _) = frame {
+                    all.extend_from_slice(&bytes);
+                }
+            }
+            self.early.push_back(BodyFrame::Data(counted_copy(&all, QUEUED_FRAME_BYTES), false));
+        }
+        self.early.push_back(frame);
     }
 
     /// Keeps a frame for a replay, or gives up on replays if the request has grown too large or the pod is short of memory.

@@ -19,8 +19,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::{
     escape::HeaderRewriter,
     frames::{
-        ACK, CONTINUATION, GOAWAY, HEADERS, Head, MAX_PAYLOAD_BYTES, PING, Piece, SETTINGS,
-        Splitter,
+        ACK, CONTINUATION, END_HEADERS, GOAWAY, HEADERS, Head, MAX_PAYLOAD_BYTES, PING, Piece,
+        SETTINGS, Splitter,
     },
     peer::{GoAway, Greeting, Peer},
     settings::Settings,
@@ -47,7 +47,9 @@ struct Reader {
     is_server: bool,
     /// What is ready for h2.
     unread: BytesMut,
-    /// Counts that and an unfinished header block, while they wait for more from the peer.
+    /// The size of a server's header block that is not complete, which h2 holds.
+    continued: usize,
+    /// Counts `unread` and any unfinished header block, while they wait for more from the peer.
     charge: BufferCharge,
     /// Whether h2 has been made to wait since the splitter last paused.
     has_yielded: bool,
@@ -63,6 +65,7 @@ struct Writer {
     /// Whether h2 has written nothing since it last flushed, and so is between two frames.
     is_flushed: bool,
     unsent: BytesMut,
+    charge: BufferCharge,
 }
 
 impl Http2Io {
@@ -74,6 +77,7 @@ impl Http2Io {
             escaper: Some(HeaderRewriter::escaping()),
             is_server: false,
             unread: BytesMut::new(),
+            continued: 0,
             charge: BufferCharge::default(),
             has_yielded: false,
         };
@@ -86,10 +90,11 @@ impl Http2Io {
     pub(crate) fn to_server(socket: Socket, peer: Rc<Peer>, restores: bool) -> Self {
         let reader = Reader {
             peer,
-            splitter: Splitter::new(&[SETTINGS, PING, GOAWAY], 0),
+            splitter: Splitter::new(&[SETTINGS, PING, GOAWAY, CONTINUATION], 0),
             escaper: None,
             is_server: true,
             unread: BytesMut::new(),
+            continued: 0,
             charge: BufferCharge::default(),
             has_yielded: false,
         };
@@ -128,10 +133,9 @@ impl Http2Io {
             }
             return Poll::Ready(self.reader.feed(&[]).map(|()| true));
         }
-        let Reader { unread, escaper, charge, .. } = &mut self.reader;
-        charge.try_resize(
-            unread.capacity() + escaper.as_ref().map_or(0, HeaderRewriter::held_bytes),
-        )?;
+        let Reader { unread, escaper, continued, charge, .. } = &mut self.reader;
+        let unfinished = escaper.as_ref().map_or(*continued, HeaderRewriter::held_bytes);
+        charge.try_resize(unread.capacity() + unfinished)?;
         SCRATCH.with_borrow_mut(|scratch| {
             let count = ready!(self.socket.poll_recv(cx, scratch))?;
             self.reader.feed(&scratch[..count])?;
@@ -140,10 +144,13 @@ impl Http2Io {
     }
 
     fn poll_send_unsent(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let unsent = &mut self.writer.unsent;
+        let Writer { unsent, charge, .. } = &mut self.writer;
         while !unsent.is_empty() {
             let count = ready!(self.socket.poll_send(cx, unsent))?;
             unsent.advance(count);
+            if unsent.is_empty() {
+                (*unsent, *charge) = Default::default();
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -151,7 +158,7 @@ impl Http2Io {
 
 impl Reader {
     fn feed(&mut self, input: &[u8]) -> io::Result<()> {
-        let Self { peer, splitter, escaper, is_server, unread, .. } = self;
+        let Self { peer, splitter, escaper, is_server, unread, continued, .. } = self;
         // A header block that is written out again can be thousands of times its size.
         let length = Cell::new(unread.len());
         let out = &mut |bytes: &[u8]| {
@@ -184,6 +191,10 @@ impl Reader {
                     }
                     Piece::Frame(head, payload) if is_held(peer, head, payload) => {}
                     Piece::Frame(head, payload) => {
+                        if head.kind == CONTINUATION {
+                            let is_last = head.flags & END_HEADERS != 0;
+                            *continued = if is_last { 0 } else { *continued + payload.len() };
+                        }
                         record(peer, head, payload);
                         head.write(payload, out);
                     }
@@ -308,6 +319,7 @@ impl AsyncWrite for Http2Io {
             return socket.poll_send_vectored(cx, parts);
         }
         parts.iter().try_for_each(|part| writer.feed(part, peer))?;
+        writer.charge.resize(writer.unsent.capacity());
         Poll::Ready(Ok(parts.iter().map(|part| part.len()).sum()))
     }
 

@@ -10,7 +10,7 @@
 use std::{cell::Cell, collections::VecDeque, io::Read, rc::Rc};
 
 use super::frame::{ControlFrame, Piece};
-use crate::quota::charge::{BufferCharge, has_spare_memory, is_over_memory};
+use crate::quota::charge::{BufferCharge, has_spare_memory};
 
 /// The bytes that one count of a window update stands for.
 const WINDOW_UNIT: usize = 128 << 10;
@@ -150,8 +150,8 @@ impl Stream {
 
     /// Whether more may be read ahead. `is_needed` says that a handshake is waiting for it.
     pub(crate) fn has_room(&self, is_needed: bool) -> bool {
-        let has_memory = || if is_needed { !is_over_memory() } else { has_spare_memory() };
-        self.unread.is_empty() || (self.unread.len() < MAX_UNREAD_BYTES && has_memory())
+        self.unread.is_empty()
+            || (self.unread.len() < MAX_UNREAD_BYTES && (is_needed || has_spare_memory()))
     }
 
     fn keep(&mut self, bytes: &[u8]) {

@@ -63,11 +63,6 @@ pub(crate) fn has_spare_memory() -> bool {
     with_current(|quota| quota.has_spare_memory()).unwrap_or(true)
 }
 
-/// See [`PodQuota::is_over_memory`].
-pub(crate) fn is_over_memory() -> bool {
-    with_current(|quota| quota.is_over_memory()).unwrap_or(false)
-}
-
 /// See [`PodQuota::check_memory`].
 pub(crate) fn check_memory(limit: Limit) -> bool {
     with_current(|quota| quota.check_memory(limit)).unwrap_or(true)

@@ -2,7 +2,7 @@
 //!
 //! Each connection and stream holds a [`Permit`] from the pod's [`PodQuota`], and is refused if there is none.
 //! Each descriptor and buffer that they then need is counted by a [`charge`]. The [`NodeQuota`] stops the pods
-//! together from exhausting the agent.
+//! together from taking all of the agent's descriptors.
 //!
 //! As a pod nears its share, it first loses what it can do without: pipes, pooled connections, copies kept for
 //! a retry, and reading ahead. Then it gets no new connection. Only after that do its open ones suffer.
@@ -24,6 +24,8 @@ const MAX_BUFFERED_BYTES: usize = 256 << 20;
 /// left of [`NODE_SPARE_BYTES`].
 const SPARE_BYTES: usize = MAX_BUFFERED_BYTES / 2;
 const NODE_SPARE_BYTES: usize = 512 << 20;
+/// A pod may always have this much for that, so that no other pod can take its retries away.
+const MIN_SPARE_BYTES: usize = 2 << 20;
 /// The most long HTTP/1 heads that one pod has unfinished. Each can hold 256 KiB.
 const MAX_LONG_HEADS: usize = 256;
 /// The most pipes that hold one pod's data. Each has two descriptors, and up to 256 KiB in the kernel.
@@ -218,7 +220,7 @@ impl PodQuota {
     /// Whether the pod may buffer what it could do without.
     pub(crate) fn has_spare_memory(&self) -> bool {
         let free = NODE_SPARE_BYTES.saturating_sub(self.node.counts.get(Resource::Bytes));
-        self.held(Resource::Bytes) < SPARE_BYTES.min(free)
+        self.held(Resource::Bytes) < free.clamp(MIN_SPARE_BYTES, SPARE_BYTES)
     }
 
     pub(crate) fn is_over_memory(&self) -> bool {
@@ -332,6 +334,17 @@ mod tests {
             assert!(other.has_room(Need::Spare) && other.connection().is_some());
         }
         assert!(greedy.connection().is_none());
+    }
+
+    #[test]
+    fn pods_that_fill_the_nodes_spare_memory_leave_a_quiet_pod_some() {
+        let node = NodeQuota::new(20_000, usize::MAX);
+        let [a, b, quiet] =
+            ["a/a", "a/b", "a/c"].map(|pod| PodQuota::new(pod.into(), node.clone()));
+        let _full = [&a, &b].map(|pod| pod.count(Resource::Bytes, 256 << 20));
+        assert!(quiet.has_spare_memory() && !a.has_spare_memory());
+        let _more = quiet.count(Resource::Bytes, 2 << 20);
+        assert!(!quiet.has_spare_memory() && !quiet.is_over_memory());
     }
 
     #[test]

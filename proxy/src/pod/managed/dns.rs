@@ -10,25 +10,26 @@ use crate::{
 };
 
 impl ManagedPod {
-    /// For an agent that has just started: captures lookups at once, without waiting for the pod's certificate.
-    /// That is safe only where an earlier agent has left rules for the aliases.
-    pub(crate) fn restore_dns(
+    /// For an agent that has just started: writes the base table at once, without waiting for the pod's certificate.
+    /// Returns whether lookups can then be captured, which is safe only where an earlier agent has left rules for
+    /// the aliases.
+    pub(crate) fn restore_base(
         &mut self,
         plan: &PodPlan,
         planner: &Planner<'_>,
         node: &NodeContext,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let had_overlap_rule = refuses_lookups(&self.nftables) || !node.refuse_lookups;
-        if self.is_adopted && had_overlap_rule && plan.has_overlap_rule {
+        let is_restored = self.is_adopted && had_overlap_rule && plan.has_overlap_rule;
+        if is_restored {
             self.plan.sidecar = plan.sidecar;
-            self.capture_dns(node)?;
             // An exclusion may have ended since, and a Service's name must not lead to an address that is still excluded.
             self.apply_base(plan, planner, node)?;
         }
-        Ok(())
+        Ok(is_restored)
     }
 
-    pub(super) fn capture_dns(&mut self, node: &NodeContext) -> Result<(), Error> {
+    pub(crate) fn capture_dns(&mut self, node: &NodeContext) -> Result<(), Error> {
         let dns = match &self.dns {
             Some(dns) => dns,
             None => {
@@ -38,7 +39,7 @@ impl ManagedPod {
             }
         };
         let rules = DnsRules { sidecar: self.plan.sidecar, ..dns.rules.clone() };
-        Ok(self.nftables.apply_ruleset(self.network.dns(rules, node.rank))?)
+        self.apply_owned(self.network.dns(rules, node.rank), node)
     }
 
     /// Captures no more lookups. Those under way are still answered.

@@ -36,7 +36,7 @@ impl ManagedPod {
         let mut restore = || {
             self.nftables.apply(conntrack_only(node).table())?;
             self.bypassed = IpSet::default();
-            self.forget_closed(node);
+            self.forget_outdated(node);
             self.release_dns(None)?;
             self.reconcile_terminating(planner, node, now)
         };
@@ -56,7 +56,7 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         self.lifecycle.advance(now, self.facts(planner));
         if self.lifecycle.holds_aliases() {
-            self.apply_live(
+            self.apply_owned(
                 planner.live(&self.plan, self.live_id, &[], None).table().into(),
                 node,
             )?;

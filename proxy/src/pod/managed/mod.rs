@@ -14,8 +14,8 @@ use std::{
 };
 
 use rhumb_capture::{
-    Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OwnNetwork, PodNetwork, forget_closed,
-    forget_reset, netlink,
+    Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OwnNetwork, PodNetwork, forget_outdated,
+    netlink,
     nft::{Nftables, Ports, Ruleset},
     route_to_loopback,
 };
@@ -59,6 +59,8 @@ pub(crate) struct ManagedPod {
     pub(crate) path: PathBuf,
     /// Whether it still had an earlier agent's rules when this one found it.
     pub(crate) is_adopted: bool,
+    /// Whether another agent may have reset connections in it, whose conntrack entries name that one's listeners.
+    pub(crate) has_foreign_resets: bool,
     /// The plan last applied.
     pub(crate) plan: PodPlan,
     /// The addresses that its base table sends as aliases now.
@@ -138,6 +140,7 @@ impl ManagedPod {
             lifecycle,
             path: path.into(),
             is_adopted,
+            has_foreign_resets: is_adopted,
             plan: PodPlan::default(),
             bypassed: IpSet::default(),
             forgotten_for: IpSet::default(),
@@ -162,13 +165,6 @@ impl ManagedPod {
             has_addresses,
         ) {
             tracing::debug!(pod = %self.name(), %error, "cannot read the pod's own rules");
-        }
-    }
-
-    /// Forgets the connections that another agent has reset, whose conntrack entries name its listeners.
-    pub(crate) fn forget_reset(&self, node: &NodeContext) {
-        if let Ok(Err(error)) = self.workload.netns.run_in(&node.host_netns, forget_reset) {
-            tracing::warn!(pod = %self.name(), %error, "cannot forget reset connections");
         }
     }
 
@@ -291,7 +287,7 @@ impl ManagedPod {
         if is_serving {
             let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
             let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
-            self.apply_live(self.network.live(live), node)?;
+            self.apply_owned(self.network.live(live), node)?;
         }
         // A tap needs the names too. Where there is no overlap rule, capture changes no answer.
         let captures_dns =
@@ -334,9 +330,10 @@ impl ManagedPod {
         result
     }
 
-    fn apply_live(&mut self, live: Ruleset, node: &NodeContext) -> Result<(), Error> {
-        let live = node.shared_sets.bind(live, &self.nftables).map_err(Error::Program)?;
-        Ok(self.nftables.apply_ruleset(live)?)
+    /// Writes a table that hands the pod's calls or lookups to this agent.
+    fn apply_owned(&mut self, ruleset: Ruleset, node: &NodeContext) -> Result<(), Error> {
+        let ruleset = node.shared_sets.bind(ruleset, &self.nftables).map_err(Error::Program)?;
+        Ok(self.nftables.apply_ruleset(ruleset)?)
     }
 
     fn apply_base(
@@ -390,15 +387,19 @@ impl ManagedPod {
         );
     }
 
-    /// Forgets the closed connections to addresses that have led to their other owner since this was last called.
+    /// Forgets the closed connections to addresses that have led to their other owner since this was last called,
+    /// and any that another agent has reset.
     ///
     /// It reads through the whole machine's conntrack table. So a pass writes every pod's rules first.
-    pub(crate) fn forget_closed(&mut self, node: &NodeContext) {
+    pub(crate) fn forget_outdated(&mut self, node: &NodeContext) {
         let before = std::mem::replace(&mut self.forgotten_for, self.bypassed.clone());
+        let resets = std::mem::take(&mut self.has_foreign_resets);
         let has_changed = |address| before.contains(address) != self.bypassed.contains(address);
-        if before != self.bypassed
-            && let Ok(Err(error)) =
-                self.workload.netns.run_in(&node.host_netns, || forget_closed(has_changed))
+        if (resets || before != self.bypassed)
+            && let Ok(Err(error)) = self
+                .workload
+                .netns
+                .run_in(&node.host_netns, || forget_outdated(has_changed, resets))
         {
             tracing::warn!(pod = %self.name(), %error, "cannot forget closed connections");
         }
