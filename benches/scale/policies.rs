@@ -24,6 +24,8 @@ use crate::{
 const CHANGES: u32 = 15;
 const JOINS: u32 = 200;
 
+type NthChange<'a> = &'a dyn Fn(u32) -> Vec<Object>;
+
 pub fn unrelated_change(plan: &Plan) -> Result<Vec<Row>> {
     let (cluster, pods, []) = cluster(plan.size(110), [])?;
     let rig = Rig::new(cluster, MtlsMode::Off)?;
@@ -34,7 +36,7 @@ pub fn unrelated_change(plan: &Plan) -> Result<Vec<Row>> {
         labels: [("rhumb.dev/mesh".into(), "enabled".into())].into(),
         ..Namespace::default()
     };
-    let kinds: [(&str, &dyn Fn(u32) -> Vec<Object>); 4] = [
+    let kinds: [(&str, NthChange); 4] = [
         ("A new Service, median ms", &deployment),
         ("A new Node, median ms", &|n| vec![node(n)]),
         ("A new Namespace in the mesh, median ms", &|n| {

@@ -37,9 +37,9 @@ const HTTP2_PREFACE_TIMEOUT: Duration = Duration::from_millis(250);
 pub(crate) async fn detect(
     connection: &Connection,
     client: &Socket,
-    mut upstream: Option<Upstream>,
+    mut upstream: Option<Box<Upstream>>,
     first: &mut Vec<u8>,
-) -> Result<(DetectedProtocol, Option<Upstream>), Error> {
+) -> Result<(DetectedProtocol, Option<Box<Upstream>>), Error> {
     let app = connection.balancer.endpoint_set().options.app;
     // Under load the client has nearly always spoken already, and the runtime has not heard yet.
     SCRATCH.with_borrow_mut(|scratch| match client.recv_now(scratch) {
@@ -59,7 +59,7 @@ pub(crate) async fn detect(
     if !client_spoke {
         let dialled = match upstream {
             Some(dialled) => dialled,
-            None => tcp::dial(connection, FirstSpeaker::Either).await?,
+            None => tcp::dial(connection, FirstSpeaker::Either).await?.into(),
         };
         if has_server_spoken_first(connection, client, &dialled.socket).await? {
             return Ok((DetectedProtocol::Tcp, Some(dialled)));

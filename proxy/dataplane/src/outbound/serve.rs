@@ -116,9 +116,7 @@ async fn proxy(
     upstream: Option<Box<Upstream>>,
 ) -> Result<(), Error> {
     let mut first = Vec::new();
-    let (protocol, upstream) =
-        Box::pin(detect(connection, &client, upstream.map(|upstream| *upstream), &mut first))
-            .await?;
+    let (protocol, upstream) = Box::pin(detect(connection, &client, upstream, &mut first)).await?;
     connection.protocol.set(protocol);
     connection.balancer.carried_http.store(protocol != DetectedProtocol::Tcp, Relaxed);
     connection.balancer.stats().connection(protocol);
@@ -130,7 +128,8 @@ async fn proxy(
             Box::pin(http2::server::serve(connection, client, first, upstream)).await
         }
         DetectedProtocol::Tcp => {
-            tcp::serve(connection, &client, first, upstream, LatencyProbe::FirstBytes).await
+            Box::pin(tcp::serve(connection, &client, first, upstream, LatencyProbe::FirstBytes))
+                .await
         }
     }
 }

@@ -113,11 +113,11 @@ pub(crate) async fn serve(
     connection: &Connection,
     client: &Socket,
     unsent: Vec<u8>,
-    upstream: Option<Upstream>,
+    upstream: Option<Box<Upstream>>,
     probe: LatencyProbe,
 ) -> Result<(), Error> {
     let Upstream { mut in_flight, socket: server, connected_at } = match upstream {
-        Some(upstream) => upstream,
+        Some(upstream) => *upstream,
         None => {
             let first_speaker =
                 if unsent.is_empty() { FirstSpeaker::Either } else { FirstSpeaker::Client };

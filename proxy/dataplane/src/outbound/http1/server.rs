@@ -49,7 +49,7 @@ pub(crate) async fn serve(
     connection: &Connection,
     client: &Socket,
     first: Vec<u8>,
-    upstream: Option<Upstream>,
+    upstream: Option<Box<Upstream>>,
 ) -> Result<(), Error> {
     let session = ClientSession {
         connection,
@@ -72,7 +72,7 @@ pub(crate) async fn serve(
     };
     tokio::select! {
         biased;
-        result = session.requests(first, upstream.map(Box::new)) => result?,
+        result = session.requests(first, upstream) => result?,
         () = drained => {}
         never = session.pin_if_slow() => match never {},
     }
@@ -219,7 +219,7 @@ impl ClientSession<'_> {
                     self.connection,
                     self.client,
                     unsent,
-                    upstream,
+                    upstream.map(Box::new),
                     LatencyProbe::HttpStatus,
                 );
                 return Box::pin(relay).await.map(ControlFlow::Break);

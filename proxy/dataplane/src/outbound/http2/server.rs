@@ -36,7 +36,7 @@ pub(crate) async fn serve(
     connection: &Rc<Connection>,
     client: Socket,
     first: Vec<u8>,
-    upstream: Option<Upstream>,
+    upstream: Option<Box<Upstream>>,
 ) -> Result<(), Error> {
     let _counted =
         connection.pod.workload.long_lived.count(&connection.dialled, LongLivedKind::Http2);
@@ -46,7 +46,7 @@ pub(crate) async fn serve(
     drop(first);
     let connect = async {
         let _ = timeout(CLIENT_SETTINGS_TIMEOUT, peer.greeting.wait()).await;
-        Box::pin(session.connect(upstream)).await
+        Box::pin(session.connect(upstream.map(|upstream| *upstream))).await
     };
     let connected = tokio::select! {
         biased;
