@@ -107,6 +107,7 @@ agent:
   cniBinDir: /opt/cni/bin
   cniConfDir: /etc/cni/net.d
   # There is no memory limit, because killing the agent would cut every proxied connection on its node.
+  # The requests suit up to 500 nodes. See "Sizing" in docs/install.md.
   resources:
     requests: {cpu: 100m, memory: 96Mi}
   # The chart makes the class rhumb-agent, which never pre-empts a pod. With system-node-critical the
@@ -121,9 +122,10 @@ destination:
   # The addresses of any nameservers other than the cluster's that enrolled pods ask, such as those in
   # a pod's dnsConfig. The service stands in for these too while an agent is down.
   nameservers: []
+  # The requests suit up to 500 nodes, and the limit 5,000. See "Sizing" in docs/install.md.
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
-    limits: {memory: 1Gi}
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 2Gi}
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{key: CriticalAddonsOnly, operator: Exists}]
