@@ -29,7 +29,7 @@ use tokio::{
 
 use super::lookups::{Lookups, MAX_OPEN_LOOKUPS, NAMESERVER_TIMEOUT};
 use crate::{
-    net::listener::bind,
+    net::{listener::bind, options::register},
     quota::{
         Limit, Need,
         charge::{BufferCharge, DescriptorCharge},
@@ -144,15 +144,17 @@ impl Lookups {
         let _charge = DescriptorCharge::new();
         socket.connect(&nameserver.into())?;
         socket.send(query)?;
-        let socket = UdpSocket::from_std(socket.into())?;
-        let receive = || {
+        // A `UdpSocket` would also ask to hear that it is writable, which costs each lookup an event.
+        let interest = Interest::READABLE | Interest::ERROR;
+        let socket = register(socket, interest)?;
+        let receive = |socket: &Socket| {
             DATAGRAM.with_borrow_mut(|buffer| {
                 let (length, _) =
-                    rustix::net::recv(&socket, &mut **buffer, rustix::net::RecvFlags::empty())?;
+                    rustix::net::recv(socket, &mut **buffer, rustix::net::RecvFlags::empty())?;
                 Ok(buffer[..length].to_vec())
             })
         };
-        socket.async_io(Interest::READABLE | Interest::ERROR, receive).await
+        socket.async_io(interest, receive).await
     }
 }
 
