@@ -10,6 +10,8 @@ mod cpus;
 mod load;
 mod lookups;
 mod memory;
+#[path = "../common/page.rs"]
+mod page;
 mod paired;
 mod plan;
 mod report;

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use rhumb_sandbox::Result;
 
 use crate::{
-    chart,
+    chart, page,
     results::{Case, DIRECT, HAPROXY, Metric, OTHER, RHUMB, Results, Spread},
     targets::TARGETS,
 };
@@ -14,21 +14,13 @@ const MARKS: [&str; 2] = ["<!-- make bench writes from here -->", "<!-- to here 
 
 /// Rewrites the marked part of docs/performance.md, and the chart.
 pub fn publish(results: &Results) -> Result<()> {
-    let page = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/performance.md");
-    let (text, [open, close]) = (fs::read_to_string(&page)?, MARKS);
-    let parts =
-        text.split_once(open).and_then(|(before, rest)| Some((before, rest.split_once(close)?.1)));
-    let (before, after) = parts.ok_or(format!("{page:?} lacks {open} or {close}"))?;
     if let Some(target) = TARGETS.iter().find(|target| results.case(target.case).is_none()) {
         return Err(format!("only a whole run is published, and this lacks {}", target.case).into());
     }
     let picture = "![CPU for a request, against HAProxy](performance.svg)";
-    fs::write(
-        &page,
-        format!("{before}{open}\n\n{picture}\n\n{}\n{close}{after}", markdown(results)),
-    )?;
-    fs::write(page.with_extension("svg"), chart::svg(results))?;
-    eprintln!("wrote {} and its chart", page.display());
+    page::rewrite(MARKS, &format!("{picture}\n\n{}", markdown(results)))?;
+    fs::write(Path::new(page::PAGE).with_extension("svg"), chart::svg(results))?;
+    eprintln!("wrote {} and its chart", page::PAGE);
     Ok(())
 }
 

@@ -10,6 +10,8 @@ mod inputs;
 mod limits;
 mod measure;
 mod node;
+#[path = "../common/page.rs"]
+mod page;
 mod policies;
 mod replica;
 mod report;

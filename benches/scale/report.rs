@@ -1,12 +1,11 @@
 //! The table of results, which is printed as it grows and then written into docs/performance.md.
 
-use std::fs;
-
 use rhumb_sandbox::Result;
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.md");
-const START: &str = "<!-- make bench-scale writes from here -->";
-const END: &str = "<!-- to here, for make bench-scale -->";
+use crate::page;
+
+const MARKS: [&str; 2] =
+    ["<!-- make bench-scale writes from here -->", "<!-- to here, for make bench-scale -->"];
 const HEAD: &str = "| Input | Figure | Must | At a tenth | At full size |\n|---|---|--:|--:|--:|\n";
 
 /// One figure, and the bound that it has to meet.
@@ -85,10 +84,7 @@ impl Table {
     /// Fails if any row has missed its bound.
     pub fn finish(self, rewrites_page: bool) -> Result<()> {
         if rewrites_page {
-            let page = fs::read_to_string(PAGE)?;
-            let parts = page.split_once(START).zip(page.split_once(END));
-            let ((before, _), (_, after)) = parts.ok_or("the page has lost its marks")?;
-            fs::write(PAGE, format!("{before}{START}\n\n{HEAD}{}\n{END}{after}", self.lines))?;
+            page::rewrite(MARKS, &format!("{HEAD}{}", self.lines))?;
         }
         match self.missed {
             0 => Ok(()),

@@ -58,15 +58,17 @@ impl PolicySet {
             IpSet::union_of(policies().map(|(_, excluded)| excluded.clone())).intersection(&aliased)
         };
         let excluded = IpSet::union_of(each.iter().cloned());
+        let bypass = excluded.intersection(&aliased);
+        let has_domains = self.0.iter().any(|policy| !policy.spec.external_domains.is_empty());
         PodPolicy {
-            bypass: excluded.intersection(&aliased),
             keep_address: reach(config.settings.keep_pod_address, |policy| {
                 policy.spec.keep_pod_address
             }),
             cloak: reach(config.settings.cloak, |policy| policy.spec.cloak),
-            has_overlap_rule: !reach(false, |_| true).is_empty(),
+            has_overlap_rule: !bypass.is_empty() || (has_domains && !aliased.is_empty()),
             digest: digest(&excluded),
             excluded,
+            bypass,
         }
     }
 

@@ -31,9 +31,7 @@ pub use crate::compat::grpc::*;
 /// What the benchmarks need in order to stand in for thousands of agents.
 #[doc(hidden)]
 pub mod testing {
-    pub use super::wire::{
-        Object, Position, WatchRequest, WatchResponse, destination_client::DestinationClient,
-    };
+    pub use super::wire::{Object, WatchRequest, destination_client::DestinationClient};
 
     /// The digests of an agent on `node` that has all that `store` has.
     pub fn digests(store: &super::SnapshotStore, node: &str) -> Vec<u64> {

@@ -50,3 +50,17 @@ impl PodRecords {
         lock(&self.pods).iter().filter_map(Weak::upgrade).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_is_shared_while_it_is_held_and_listed_no_longer() {
+        let records = PodRecords::new(NodeQuota::new(1000, 1000));
+        let [first, again] = [(); 2].map(|()| records.of(&"a/a".into(), 0));
+        assert!(Arc::ptr_eq(&first, &again));
+        drop((first, again));
+        assert!(records.all().is_empty());
+    }
+}

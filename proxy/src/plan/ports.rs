@@ -30,7 +30,6 @@ pub(crate) struct ServicePorts {
 }
 
 /// What has changed at one ClusterIP.
-#[derive(Default)]
 pub(crate) struct Refreshed {
     /// Whether any set has.
     pub(crate) any: bool,

@@ -2,17 +2,9 @@
 //!
 //! While a pod has no agent, its rules stay as they were, and the destination service answers its lookups. If an
 //! exclusion has been removed since, a Service's own address would still lead out of the cluster in that pod.
-//! So each pod is annotated with a digest of the exclusions that its rules were written for.
+//! So each pod is annotated with a [digest](crate::PolicySet::digest) of the exclusions that its rules were written for.
 
-use super::resolver::Resolver;
-use crate::{annotations::EXCLUSIONS_KEY, object::Pod, pod_policy::PolicySet};
-
-impl Resolver<'_> {
-    /// The digest of the exclusions that apply to the pod now. None if none does.
-    pub fn exclusions(self) -> Option<String> {
-        PolicySet::of(self.config, self.snapshot, self.pod).digest()
-    }
-}
+use crate::{annotations::EXCLUSIONS_KEY, object::Pod};
 
 impl Pod {
     /// The digest in its annotation.
