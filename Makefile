@@ -7,11 +7,14 @@ endif
 # Cargo's profile for the image. `make test-cluster PROFILE=dev` builds far faster.
 PROFILE ?= production
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)/rhumb
+# `make dist` builds for this machine, and for whichever of the two architectures it is not.
+OTHER_CPU := $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
+OTHER_TARGET := $(OTHER_CPU)-unknown-linux-gnu
 # Where the tests keep Kubernetes and their other programs.
 export RHUMB_TOOLS ?= $(HOME)/.cache/rhumb/tools
 
-.PHONY: test test-grpcurl test-cluster soak fuzz bench bench-quick bench-micro bench-scale bench-idle
-.PHONY: lint static image dist crd
+.PHONY: test test-grpcurl test-cluster test-kernels test-dist soak fuzz bench bench-quick bench-micro bench-scale bench-idle
+.PHONY: lint static image other-image dist crd
 
 # For example: make test ARGS='--test e2e a_failed_connect'
 test:
@@ -24,12 +27,24 @@ test-grpcurl:
 	.ci/install grpcurl
 	cargo test --locked --workspace --test e2e $(AS_ROOT) -- --ignored grpcurl
 
-# For example: make test-cluster CASES='overlap uninstall'
+# For example: make test-cluster SUITES=main CASES='overlap uninstall'
+SUITES ?= $(if $(CASES),main,main oldest)
 test-cluster: image
 	.ci/install cluster
 	tests/previous-release
 	deploy/dist.sh target/image target/dist
-	$(SUDO) tests/cluster/run $(CASES)
+	set -e; for suite in $(SUITES); do SUITE=$$suite $(SUDO) tests/cluster/run $(CASES); done
+
+# For example: make test-kernels PARTS=short
+PARTS ?= short modules long cluster
+test-kernels: $(if $(filter cluster,$(PARTS)),image)
+	.ci/install test cluster kernels
+	$(SUDO) tests/kernels/run "$$(cargo test --locked --workspace --test e2e --no-run --message-format json | \
+		jq -r 'select(.target.name == "e2e").executable')" $(PARTS)
+
+test-dist: dist
+	.ci/install kernels arm64
+	tests/kernels/arm64 target/dist
 
 # For example: make soak SEED=7 LENGTH=600
 soak:
@@ -69,9 +84,18 @@ static:
 image: static
 	deploy/image.sh target/image/root localhost/rhumb:dev /rhumb target/image/rhumb.tar
 
-dist: image
+other-image:
+	.ci/install cross
+	cargo rustc --locked --profile $(PROFILE) --target $(OTHER_TARGET) --bin rhumb \
+		--config 'target.$(OTHER_TARGET).linker = "$(OTHER_CPU)-linux-gnu-gcc"' -- -C target-feature=+crt-static
+	install -D $(or $(CARGO_TARGET_DIR),target)/$(OTHER_TARGET)/$(PROFILE:dev=debug)/rhumb target/other-image/root/rhumb
+	install -m 644 LICENSE target/other-image/root/
+	deploy/image.sh target/other-image/root localhost/rhumb:dev /rhumb target/other-image/rhumb.tar \
+		$(if $(filter aarch64,$(OTHER_CPU)),arm64,amd64)
+
+dist: image other-image
 	.ci/install dist
-	deploy/dist.sh target/image target/dist
+	deploy/dist.sh target/image target/dist target/other-image
 
 crd:
 	cargo run --locked --quiet -- crd > deploy/helm/rhumb/templates/crd.yaml
@@ -82,4 +106,5 @@ lint:
 	cargo check --locked --workspace
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	pyflakes3 tests/cluster/*.py tests/e2e/fidelity/apps
-	shellcheck .ci/* tests/previous-release tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh
+	cppcheck --quiet --enable=warning,style --error-exitcode=1 tests/e2e/platform/*.c
+	shellcheck .ci/* tests/kernels/* tests/previous-release tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh

@@ -1,29 +1,33 @@
 #!/usr/bin/env bash
 # Packs what `make image` built: the binary's tarball, the chart, the image, and their checksums.
 #
-#   dist.sh IMAGE_FOLDER OUTPUT_FOLDER
+#   dist.sh IMAGE_FOLDER OUTPUT_FOLDER [IMAGE_FOLDER_OF_ANOTHER_ARCHITECTURE...]
 set -euo pipefail
 
 image=$1 output=$2 here=$(dirname "$0")
 [[ -z ${RHUMB_TOOLS:-} ]] || PATH=$PATH:$RHUMB_TOOLS/current/bin:$RHUMB_TOOLS/helm/bin
 version=$("$image/root/rhumb" --version)
 version=${version#rhumb }
-platform=linux-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
-name=rhumb-$version-$platform
 
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
-mkdir -p "$work/$name/completions" "$output"
+mkdir -p "$output"
 rm -f "$output"/rhumb-* "$output/SHA256SUMS"
-cp "$image"/root/{rhumb,LICENSE} "$here/../README.md" "$work/$name"
-cp -r "$here/../docs" "$work/$name"
-ln -s rhumb "$work/$name/kubectl-rhumb"
-for file in bash=rhumb.bash zsh=_rhumb fish=rhumb.fish; do
-  "$image/root/rhumb" completions "${file%=*}" >"$work/$name/completions/${file#*=}"
+for folder in "$image" "${@:3}"; do
+  platform=linux-$(tar -xOf "$folder/rhumb.tar" config.json | grep -oP '"architecture": "\K\w+')
+  name=rhumb-$version-$platform
+  mkdir -p "$work/$name/completions"
+  cp "$folder"/root/{rhumb,LICENSE} "$here/../README.md" "$work/$name"
+  cp -r "$here/../docs" "$work/$name"
+  ln -s rhumb "$work/$name/kubectl-rhumb"
+  for file in bash=rhumb.bash zsh=_rhumb fish=rhumb.fish; do
+    "$image/root/rhumb" completions "${file%=*}" >"$work/$name/completions/${file#*=}"
+  done
+  tar --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=a+rX,go-w -C "$work" -c "$name" |
+    gzip --no-name >"$output/$name.tar.gz"
+  cp "$folder/rhumb.tar" "$output/rhumb-image-$version-$platform.tar"
 done
-tar --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=a+rX,go-w -C "$work" -c "$name" |
-  gzip --no-name >"$output/$name.tar.gz"
+"$here/image-index.sh" "localhost/rhumb:$version" "$output/rhumb-oci-$version.tar" "$output"/rhumb-image-*.tar
 helm package "$here/helm/rhumb" --version "$version" --app-version "$version" --destination "$output" >/dev/null
-cp "$image/rhumb.tar" "$output/rhumb-image-$version-$platform.tar"
 cd "$output"
 sha256sum rhumb-* | tee SHA256SUMS

@@ -1,15 +1,11 @@
 #!/usr/bin/env bash
 # Writes an image archive with no daemon or registry. The same files always give the same archive.
 #
-#   image.sh ROOT_FOLDER TAG ENTRYPOINT ARCHIVE
+#   image.sh ROOT_FOLDER TAG ENTRYPOINT ARCHIVE [ARCHITECTURE]
 set -euo pipefail
 
 root=$1 tag=$2 entrypoint=$3 archive=$(realpath -m "$4")
-case $(uname -m) in
-  x86_64) architecture=amd64 ;;
-  aarch64) architecture=arm64 ;;
-  *) architecture=$(uname -m) ;;
-esac
+architecture=${5:-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')}
 pack() { tar --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=a+rX "$@"; }
 
 work=$(mktemp -d)

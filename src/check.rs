@@ -19,7 +19,7 @@ use crate::{
     inventory::InventoryFlags,
     runtime::block_on,
     status,
-    terminal::{Progress, wrap},
+    terminal::{Progress, wrap, wrap_command},
 };
 
 /// Without `--all`: the most items under a finding, findings of one kind, and lines of the policy.
@@ -43,7 +43,7 @@ Examples:
   rhumb check --manifests dump --service-cidr 10.0.0.0/16 --hosts onprem.txt
 
 From Kubernetes 1.33, add servicecidrs and ipaddresses to the dump, and once
-rhumb is installed, outboundpolicies."
+rhumb is installed, outboundpolicies. docs/check.md lists what else it can read."
 )]
 pub struct Args {
     #[command(flatten)]
@@ -175,7 +175,11 @@ fn add_chart_values(settings: &mut Settings, inventory: &Inventory) -> anyhow::R
     settings.cluster_networks.extend(chart.cluster_networks);
     settings.shadow_all_services |= chart.shadow_all_services;
     settings.cloak |= chart.cloak;
+    settings.keep_pod_address |= chart.keep_pod_address;
     settings.disabled |= chart.disabled;
+    if settings.mtls == default.mtls {
+        settings.mtls = chart.mtls;
+    }
     if settings.service_cidrs.is_empty() {
         settings.service_cidrs = chart.service_cidrs;
     }
@@ -195,7 +199,9 @@ fn add_chart_values(settings: &mut Settings, inventory: &Inventory) -> anyhow::R
 fn cautions(report: &Report, all: bool) -> io::Result<()> {
     let mut err = anstream::stderr().lock();
     (report.findings.iter())
-        .filter(|finding| ["shadowed", "cloak", "too-wide"].contains(&finding.check))
+        .filter(|finding| {
+            ["shadowed", "cloak", "too-wide", "network-policy-alias"].contains(&finding.check)
+        })
         .try_for_each(|finding| paragraph(&mut err, finding, if all { usize::MAX } else { ITEMS }))
 }
 
@@ -237,7 +243,16 @@ fn paragraph(out: &mut impl Write, finding: &Finding, most: usize) -> io::Result
     if let Some(rest @ 1..) = finding.items.len().checked_sub(most).filter(|_| most > 0) {
         lines.push(format!("  and {rest} more; --all lists them"));
     }
-    lines.extend(finding.fix.iter().flat_map(|fix| wrap(&format!("fix: {fix}"), 6, "     ")));
+    match &finding.fix {
+        Some(command)
+            if ["install", "network-policy-alias"].contains(&finding.check)
+                && finding.items.is_empty() =>
+        {
+            lines.extend(wrap_command(command, 8).into_iter().map(|line| format!("  {line}")));
+        }
+        Some(fix) => lines.extend(wrap(&format!("fix: {fix}"), 6, "     ")),
+        None => {}
+    }
     for (i, line) in lines.iter().enumerate() {
         let (label, style) = if i == 0 { (label, style) } else { ("", Style::new()) };
         writeln!(out, "{style}{label:<4}{style:#}  {line}")?;

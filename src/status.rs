@@ -157,8 +157,8 @@ fn text(
 }
 
 fn needs_attention(pod: &PodStatus) -> bool {
-    use EnrolmentStatus::{BesideSidecar, Enrolled, Observed};
-    !matches!(pod.enrolment(), Enrolled | BesideSidecar | Observed)
+    use EnrolmentStatus::{BesideSidecar, ByName, Enrolled, Observed};
+    !matches!(pod.enrolment(), Enrolled | BesideSidecar | ByName | Observed)
 }
 
 fn summary(pods: &[PodStatus]) -> String {

@@ -43,6 +43,27 @@ pub fn wrap(text: &str, indent: usize, hang: &str) -> Vec<String> {
     textwrap::wrap(&escaped(text), options).into_iter().map(String::from).collect()
 }
 
+/// The lines of a shell command, which still works when they are pasted. It may break inside single quotes, so a
+/// space there must be one that can be a line break, as in JSON.
+pub fn wrap_command(command: &str, indent: usize) -> Vec<String> {
+    let options = Options::new(WIDTH - indent - " \\".len())
+        .subsequent_indent("  ")
+        .break_words(false)
+        .word_separator(WordSeparator::AsciiSpace)
+        .word_splitter(WordSplitter::NoHyphenation);
+    // A value stays on the line of its flag.
+    let command = escaped(command).replace("--set ", "--set\u{a0}");
+    let lines = textwrap::wrap(&command, options);
+    let mut lines: Vec<_> =
+        lines.iter().map(|line| line.replace("--set\u{a0}", "--set ")).collect();
+    let (mut quotes, all_but_last) = (0, lines.len().saturating_sub(1));
+    for line in &mut lines[..all_but_last] {
+        quotes += line.replace(r"'\''", "").matches('\'').count();
+        line.push_str(if quotes % 2 == 0 { " \\" } else { "" });
+    }
+    lines
+}
+
 /// Prints a warning on standard error.
 pub fn warn(text: &str) {
     let _ = writeln!(stderr(), "{}", wrap(text, 0, "  ").join("\n"));

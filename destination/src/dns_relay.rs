@@ -127,6 +127,7 @@ impl PodView {
             Some(
                 EnrolmentStatus::Enrolled
                     | EnrolmentStatus::BesideSidecar
+                    | EnrolmentStatus::ByName
                     | EnrolmentStatus::Degraded(_)
             )
         );

@@ -46,6 +46,8 @@ pub(crate) struct ClusterCache {
     outside_endpoints: BTreeMap<(IpAddr, Name), Name>,
     /// What has been logged, so that each thing is said once.
     warnings: BTreeSet<String>,
+    /// Whether the CNI plugin holds only the pods that a policy must protect.
+    pub(crate) is_holding_by_policy: bool,
 }
 
 /// What a batch of changes touched.
@@ -70,8 +72,10 @@ struct Touched {
 
 impl ClusterCache {
     pub(crate) fn new(node: &str, named: BTreeSet<Name>, services: Arc<ServiceTable>) -> Self {
+        let mut state = ClusterState::default();
+        state.snapshot.set_socket_balancer(node, false);
         Self {
-            state: ClusterState::default(),
+            state,
             published: Publisher::default(),
             announced: PeerMap::default(),
             ports: ServicePorts::default(),
@@ -83,6 +87,7 @@ impl ClusterCache {
             peers: Arc::default(),
             outside_endpoints: BTreeMap::new(),
             warnings: BTreeSet::new(),
+            is_holding_by_policy: false,
         }
     }
 
@@ -107,6 +112,15 @@ impl ClusterCache {
     /// The edits that the shared sets need for the changes since the last call.
     pub(crate) fn take_set_edits(&mut self) -> Vec<SetEdit> {
         self.ports.take_edits()
+    }
+
+    /// Records whether a socket balancer covers the node's pods, and returns whether that has changed.
+    pub(crate) fn set_socket_balancer(&mut self, has_one: bool) -> bool {
+        let has_changed = self.state.snapshot.set_socket_balancer(&self.node, has_one);
+        if has_changed {
+            self.published.publish(self.state.clone());
+        }
+        has_changed
     }
 
     /// Applies changes and publishes the result to the workers. Returns whether any table may have to follow.
@@ -309,7 +323,8 @@ impl ClusterCache {
                 }
             }
             Object::Authorization(policy) => {
-                touched.rules |= self.has_pod_in(policy.name.namespace())
+                touched.rules |=
+                    self.has_pod_in(policy.name.namespace()) || self.is_holding_by_policy
             }
             Object::Node(node) => touched.rules |= node.name.as_str() == self.node,
             Object::ServiceCidr(_) | Object::Policy(_) => {}

@@ -24,6 +24,12 @@ const NEW_POD_TIMEOUT: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+/// How many looks in a row may find the plugin taken out of the chain, before the agent stops putting it back.
+const MAX_UNDONE: u32 = 4;
+/// How long it then waits before it tries once more.
+const UNDONE_BACKOFF: Duration = Duration::from_secs(30);
+const UNDONE: &str = "another program takes the plugin out of the network configuration each time. Cilium \
+    does that unless its setting cni.exclusive (cni-exclusive in cilium-config) is false";
 
 /// A CNI ADD that has not been answered. The pod's containers do not start until it is.
 pub(crate) struct PendingAdd {
@@ -44,6 +50,8 @@ pub(crate) struct CniServer {
     hold_list: Option<HoldList>,
     /// What this agent last wrote to the plugin's file.
     written: Option<HoldList>,
+    /// How many looks in a row have had to put the plugin into the chain, and when the last of them did.
+    undone: (u32, Instant),
     /// Why new pods are not being held, if they are not.
     pub(crate) error: Option<String>,
 }
@@ -73,6 +81,7 @@ impl CniServer {
             accept_task: None,
             hold_list: None,
             written: None,
+            undone: (0, Instant::now()),
             error: None,
         }
     }
@@ -115,8 +124,19 @@ impl CniServer {
         }
         let installed =
             if is_complete && self.accept_task.is_some() { Ok(()) } else { self.install() };
-        // This runs even if that failed, since it takes a missing plugin out of the chain.
+        let (count, last_at) = self.undone;
+        if count >= MAX_UNDONE
+            && last_at.elapsed() < UNDONE_BACKOFF
+            && !self.installation.is_chained()
+        {
+            return Err(io::Error::other(UNDONE));
+        }
+        // This runs even if installing failed, since it takes a missing plugin out of the chain.
         let has_changed = self.installation.chain()?;
+        self.undone = (if has_changed { count + 1 } else { 0 }, Instant::now());
+        if self.undone.0 >= MAX_UNDONE {
+            return Err(io::Error::other(UNDONE));
+        }
         self.installation.keep_copy(self.keeps_copy)?;
         if has_changed && installed.is_ok() {
             tracing::info!("put the CNI plugin into the network configuration");

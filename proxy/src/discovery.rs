@@ -156,11 +156,17 @@ impl PodDiscovery {
         desired
     }
 
-    /// Whom the plugin should hold when no agent can say.
+    /// Whether strict mode or an AuthorizationPolicy would be broken if the pod ran outside the mesh.
+    pub(crate) fn is_protected(&self, snapshot: &Snapshot, pod: &Name) -> bool {
+        !snapshot.has_other_mesh(pod) && snapshot.inbound(&self.settings, pod, "").is_enforcing()
+    }
+
+    /// Whom the plugin should hold when no agent can say. With `by_policy`, that is only the protected pods.
     pub(crate) fn hold_list<'a>(
         &self,
         snapshot: &Snapshot,
         local: impl Iterator<Item = &'a Pod>,
+        by_policy: bool,
     ) -> HoldList {
         let labelled = snapshot
             .namespaces()
@@ -173,9 +179,13 @@ impl PodDiscovery {
         let is_holdable = |namespace: &str| {
             namespace != "kube-system" && Some(namespace) != self.own_namespace.as_deref()
         };
-        hold_list.namespaces.retain(|namespace| is_holdable(namespace));
+        hold_list.namespaces.retain(|namespace| {
+            is_holdable(namespace)
+                && (!by_policy || snapshot.enforces_in(&self.settings, namespace))
+        });
         for pod in local.filter(|pod| is_holdable(pod.name.namespace())) {
-            let held = self.selects(snapshot, pod);
+            let held = self.selects(snapshot, pod)
+                && (!by_policy || self.is_protected(snapshot, &pod.name));
             if held != hold_list.namespaces.contains(pod.name.namespace()) {
                 hold_list.pods.insert(pod.name.to_string(), held);
             }

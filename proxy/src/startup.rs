@@ -40,13 +40,17 @@ pub fn run_in_cluster(options: Options, feed: Feed, cluster: Option<Access>) -> 
 pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(), Error> {
     let descriptors = raise_descriptor_limit();
     let records = PodRecords::new(NodeQuota::new(descriptors, options.connections_per_pod));
-    // This comes first because it also tests the kernel and the agent's capabilities.
-    let leader_lock = LeaderLock::announce(fastrand::u32(..))?;
     let handover = Arc::new(Handover::new()?);
-    let leader_lock = leader_lock.with_key(&handover.key.to_hex());
+    // This comes first because it also tests the agent's capabilities.
+    let leader_lock = match LeaderLock::announce(fastrand::u32(..)) {
+        Ok(lock) => Some(lock.with_key(&handover.key.to_hex())),
+        // The agent stays, to say so and to hold back the pods that must not run unprotected.
+        Err(rhumb_capture::Error::NoOwnerFlag) => None,
+        Err(error) => return Err(error.into()),
+    };
     let host_netns = Arc::new(Netns::current()?);
     let services = Arc::<ServiceTable>::default();
-    let cache =
+    let mut cache =
         ClusterCache::new(&options.node, options.pods.keys().cloned().collect(), services.clone());
     let taps = Arc::<Taps>::default();
     let (findings, finding_sender) = FindingLog::new();
@@ -68,7 +72,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
     let server = AdminServer::start(registry, ready, watchdog.clone(), Some(handlers))?;
     // During an upgrade the old agent has the address, until it starts to drain.
     let (admin, admin_listener) = server
-        .listen(options.admin, leader_lock.has_peer_agent())
+        .listen(options.admin, leader_lock.as_ref().is_none_or(LeaderLock::has_peer_agent))
         .map_err(|error| Error::Admin(options.admin, error))?;
     if let Some(path) = &options.admin_socket {
         server.listen_at(path).map_err(|error| Error::AdminSocket(path.clone(), error))?;
@@ -97,6 +101,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         signer: feed.signer.clone(),
         trust: watch::Sender::default(),
         certificate_changed: Arc::default(),
+        routes_changed: Arc::default(),
         refuse_lookups: options.refuse_lookups,
         dns_relays: DnsRelays::new(),
         shared_sets: SharedSets::open(),
@@ -104,6 +109,8 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         alias_grace: options.alias_grace,
     };
     let reconciler = Reconciler::new(options.node.clone(), leader_lock, context)?;
+    cache.is_holding_by_policy = reconciler.node.platform.cannot_enrol().is_some();
+    cache.report(reconciler.warnings(), &metrics);
     server.start_watchdog(extra.is_supervised);
     tracing::info!(node = options.node, %admin, workers = options.workers, descriptors, "started");
 

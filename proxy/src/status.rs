@@ -41,6 +41,9 @@ pub(crate) struct StatusView<'a> {
 impl StatusView<'_> {
     /// The agent is ready when it is synced, and every pod that should be enrolled is.
     pub(crate) fn readiness(&self) -> Readiness {
+        if let Some(reason) = self.reconciler.node.platform.cannot_enrol() {
+            return Err(reason);
+        }
         if self.progress.state != SyncState::Synced {
             return Err("not synced".into());
         }
@@ -51,6 +54,13 @@ impl StatusView<'_> {
             Some((pod, error)) => Err(format!("pod {pod} is not enrolled: {error}")),
             None => Ok(()),
         }
+    }
+
+    /// Whether it will never be ready, and yet holds back the pods that must not run outside the mesh.
+    pub(crate) fn has_done_all_it_can(&self) -> bool {
+        self.reconciler.node.platform.cannot_enrol().is_some()
+            && self.progress.state == SyncState::Synced
+            && self.cni_error.is_none()
     }
 
     pub(crate) fn set_gauges(&self) {
@@ -64,7 +74,7 @@ impl StatusView<'_> {
         metrics.pods_failed.set(self.failed_pods().count() as i64);
         let others = [
             self.progress.rejected.is_some(),
-            reconciler.node.platform.unsupported.is_some(),
+            reconciler.node.platform.warnings().next().is_some(),
             self.cni_error.is_some(),
         ];
         let problems = self.cache.state.config.problems.len()
@@ -212,12 +222,15 @@ impl StatusView<'_> {
         if let Some(error) = self.reconciler.error_of(name) {
             return Some(EnrolmentStatus::Failed(error));
         }
-        let unsupported = self.reconciler.node.platform.unsupported.map(|plane| plane.to_string());
+        let unsupported = self.reconciler.node.platform.unsupported().map(String::from);
+        let unsupported =
+            unsupported.filter(|_| managed.is_some_and(|pod| pod.plan.has_overlap_rule));
         let aliases = self.cache.state.config.aliases.iter().map(|range| range.external);
         let own_rules = || managed?.own_network.warning(aliases);
         Some(match unsupported.or_else(|| managed?.certificate_error()).or_else(own_rules) {
             Some(why) => EnrolmentStatus::Degraded(why),
             None if snapshot.has_other_mesh(name) => EnrolmentStatus::BesideSidecar,
+            None if snapshot.has_socket_balancer(name) => EnrolmentStatus::ByName,
             None => EnrolmentStatus::Enrolled,
         })
     }

@@ -40,6 +40,29 @@ impl Agent {
     /// Starts an agent on `node`, and waits until it is ready. Its admin address is on that node.
     pub fn start_on(
         node: &Host,
+        rhumb: Command,
+        cluster: &Cluster,
+        pods: &[&Host],
+        flags: &[&str],
+    ) -> Result<Self> {
+        let mut agent = Self::spawn_on(node, rhumb, cluster, pods, flags)?;
+        let start = Instant::now();
+        while !node
+            .http(agent.admin)
+            .and_then(|mut client| client.get("/ready"))
+            .is_ok_and(|(status, _)| status == 200)
+        {
+            if agent.process.0.try_wait()?.is_some() || start.elapsed() > STARTUP {
+                return Err(format!("the agent did not become ready:\n{}", agent.log()).into());
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(agent)
+    }
+
+    /// Like [`Self::start_on`], with no wait.
+    pub fn spawn_on(
+        node: &Host,
         mut rhumb: Command,
         cluster: &Cluster,
         pods: &[&Host],
@@ -58,19 +81,7 @@ impl Agent {
             .stdout(Stdio::null())
             .stderr(File::create(&log)?)
             .process_group(0);
-        let mut agent = Self { process: node.spawn(&mut rhumb)?, admin, log };
-        let start = Instant::now();
-        while !node
-            .http(admin)
-            .and_then(|mut client| client.get("/ready"))
-            .is_ok_and(|(status, _)| status == 200)
-        {
-            if agent.process.0.try_wait()?.is_some() || start.elapsed() > STARTUP {
-                return Err(format!("the agent did not become ready:\n{}", agent.log()).into());
-            }
-            thread::sleep(Duration::from_millis(10));
-        }
-        Ok(agent)
+        Ok(Self { process: node.spawn(&mut rhumb)?, admin, log })
     }
 
     /// The status and body of a page of its admin address.

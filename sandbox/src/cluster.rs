@@ -178,6 +178,11 @@ impl Cluster {
     /// Gives the pods and Services to the stand-in for kube-proxy, and writes them as manifests.
     pub fn publish(&self) -> Result<()> {
         self.node.run(Nftables::open)?.apply(self.kube_proxy()?)?;
+        self.write_manifests()
+    }
+
+    /// Only writes the manifests.
+    pub fn write_manifests(&self) -> Result<()> {
         let pods = self.pods.iter().map(|(name, node, addresses)| {
             let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
             json!({

@@ -38,7 +38,7 @@ helm_install() {
 # An nginx configuration that answers with NAME, on ports 80 and 8080 and over HTTP/2 on 81.
 nginx_config() {
   echo "daemon off; master_process off; user root; pid /run/nginx.pid; error_log stderr; events {} http { access_log off;" \
-    "server { listen 80; listen 8080; listen 81 http2; location / { return 200 $1; } } }"
+    "server { listen 80; listen [::]:80; listen 8080; listen [::]:8080; listen 81 http2; location / { return 200 $1; } } }"
 }
 
 # The container of a server that answers with its pod's name.
@@ -69,16 +69,16 @@ address_of() { k get pod -n "${1%/*}" "${1#*/}" -o 'jsonpath={.status.podIP}'; }
 
 status_of() { k get pod -n "${1%/*}" "${1#*/}" -o 'jsonpath={.metadata.annotations.rhumb\.dev/status}'; }
 
-# who POD TARGET...: who answers at each
+# who POD TARGET...: who answers at each, within 2 s or $CALL_TIMEOUT
 who() {
   # shellcheck disable=SC2016
   inside "$1" sh -c 'for t; do
-      curl -sm 2 "$t"; case $? in 0) echo ;; 7) echo refused ;; 28) echo dropped ;; *) echo failed ;; esac
-    done' sh "${@:2}" | paste -sd' '
+      curl -sm "$0" "$t"; case $? in 0) echo ;; 7) echo refused ;; 28) echo dropped ;; *) echo failed ;; esac
+    done' "${CALL_TIMEOUT:-2}" "${@:2}" | paste -sd' '
 }
 
 # everyone POD TARGET: all who answer 200 requests on one connection
-everyone() { inside "$1" curl -sm 20 -w '\n' "http://$2/[1-200]" | sort -u | paste -sd' '; }
+everyone() { inside "$1" curl -sm "${WITHIN:-20}" -w '\n' "http://$2/[1-200]" | sort -u | paste -sd' '; }
 
 # metric NODE PATTERN: the sum of the agent's series that match
 metric() {
@@ -102,16 +102,17 @@ netns_of() {
 
 # Stops node1's agent, as a crash that lasts would, while a command runs.
 without_agent() {
-  local away='{key: kubernetes.io/hostname, operator: NotIn, values: [node1]}' affinity strategy
+  local away='{key: kubernetes.io/hostname, operator: NotIn, values: [node1]}' affinity strategy usual
   local own=(-n rhumb-system -l app.kubernetes.io/component=agent --field-selector spec.nodeName=node1)
   affinity="{nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [{matchExpressions: [$away]}]}}}"
   strategy=$(k get -n rhumb-system daemonset rhumb-agent -o 'jsonpath={.spec.updateStrategy}')
+  usual=$(k get -n rhumb-system daemonset rhumb-agent -o 'jsonpath={.spec.template.spec.affinity}')
   k patch -n rhumb-system daemonset rhumb-agent -p "spec: {updateStrategy: {type: OnDelete, rollingUpdate: null}, template: {spec: {affinity: $affinity}}}" >/dev/null
   # It would wait half a minute for a replacement.
   k delete pod "${own[@]}" --grace-period 1 &>/dev/null
   await is '' k get pod "${own[@]}" -o name
   "$@"
-  k patch -n rhumb-system daemonset rhumb-agent --field-manager helm -p "spec: {updateStrategy: $strategy, template: {spec: {affinity: null}}}" >/dev/null
+  k patch -n rhumb-system daemonset rhumb-agent --field-manager helm -p "spec: {updateStrategy: $strategy, template: {spec: {affinity: ${usual:-null}}}}" >/dev/null
   await is ready on node1 curl -s 127.0.0.1:9440/ready
 }
 

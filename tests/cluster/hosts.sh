@@ -2,6 +2,8 @@
 # Sealed hosts. Each has namespaces of every kind, and none has a link to this machine's network.
 #
 #   control .4, node1 .11, node2 .12 on 10.224.90.0/26 ── router ── onprem 10.1.0.2, 10.0.121.215-217
+#
+# With DUAL_STACK, each address has an IPv6 twin: 10.224.90.11 has fd00:224::90:11.
 
 HOSTS=(router onprem control node1 node2)
 
@@ -37,20 +39,36 @@ hierarchies() {
 
 enter_cgroups() {
   local folder
-  while read -r folder; do echo "$BASHPID" >"$folder/$1/cgroup.procs"; done <"$WORK/cgroups"
+  while read -r folder; do
+    folder+=/$1
+    [[ ! -d $folder/init ]] || folder+=/init
+    echo "$BASHPID" >"$folder/cgroup.procs"
+  done <"$WORK/cgroups"
+}
+
+has_only_cgroup_v2() { [[ $(cut -d' ' -f3 "$WORK/hierarchies") == cgroup2 ]]; }
+
+# Gives a cgroup's controllers to its children. Cgroup v2 allows that only in one that has no process itself.
+delegate() {
+  local pid
+  mkdir "$1/init"
+  while read -r pid <"$1/cgroup.procs"; do echo "$pid" >"$1/init/cgroup.procs" || :; done
+  sed -E 's/\S+/+&/g' "$1/cgroup.controllers" >"$1/cgroup.subtree_control"
 }
 
 make_cgroups() {
   local point path folder child
   hierarchies >"$WORK/hierarchies"
-  [[ $(wc -l <"$WORK/hierarchies") -gt 1 ]] || die "the test's nested kubelets need cgroup v1 or hybrid mode"
   while read -r point path _; do
+    # There, our own cgroup has no controller to give, since it has processes.
+    ! has_only_cgroup_v2 || path=/
     folder=$point${path}rhumb-test-$$
     echo "$folder" >>"$WORK/cgroups"
     for child in "$folder" "${HOSTS[@]/#/$folder/}"; do
       mkdir "$child"
-      [[ ! -e $child/cpuset.cpus ]] || cp "$child"/../cpuset.{cpus,mems} "$child"
+      has_only_cgroup_v2 || [[ ! -e $child/cpuset.cpus ]] || cp "$child"/../cpuset.{cpus,mems} "$child"
     done
+    ! has_only_cgroup_v2 || delegate "$folder"
   done <"$WORK/hierarchies"
 }
 
@@ -63,6 +81,7 @@ host_init() {
   mount -n -t tmpfs tmpfs /run
   umount --recursive --lazy /sys
   mount -t sysfs -o ro sysfs /sys
+  [[ -z $APPARMOR ]] || mount -t securityfs securityfs /sys/kernel/security
   mount -t tmpfs tmpfs /sys/fs/cgroup
   while read -r point _ type key; do
     mkdir -p "$point"
@@ -94,12 +113,13 @@ make_hosts() {
     mkdir "$WORK/$host"
     (
       enter_cgroups "$host"
-      exec env -i PATH="$PATH" WORK="$WORK" unshare --net --mount --pid --uts --ipc --cgroup --kill-child \
+      exec env -i PATH="$PATH" WORK="$WORK" APPARMOR="$APPARMOR" unshare --net --mount --pid --uts --ipc --cgroup --kill-child \
         bash -ec "$(declare -f host_init); host_init $host"
     ) </dev/null &>"$WORK/log/$host.log" &
     echo $! >>"$WORK/roots"
     disown
     await test -s "$WORK/$host/pid"
+    ! has_only_cgroup_v2 || delegate "$(<"$WORK/cgroups")/$host"
   done
   on router sh -ec '
     sysctl -qw net.ipv4.ip_forward=1 net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.default.send_redirects=0
@@ -117,6 +137,24 @@ make_hosts() {
     ip route add 10.224.81.0/24 via 10.224.90.11
     ip route add 10.224.82.0/24 via 10.224.90.12'
   for address in 10.0.121.{215..217}; do on onprem ip address add "$address" dev lo; done
+  [[ -z $DUAL_STACK ]] || add_ipv6
+}
+
+add_ipv6() {
+  local host address
+  for host in "${HOSTS[@]}"; do
+    on "$host" sysctl -qw net.ipv6.conf.{all,default}.accept_dad=0 net.ipv6.conf.all.forwarding=1 net.ipv6.icmp.ratelimit=0
+  done
+  for address in onprem=fd00:1::2 control=fd00:224::90:4 node{1=fd00:224::90:11,2=fd00:224::90:12}; do
+    host=${address%=*} address=${address#*=}
+    on "$host" sh -ec "ip address add $address/112 dev eth0 nodad; ip route add default via ${address%:*}:1"
+  done
+  on router sh -ec 'ip address add fd00:224::90:1/112 dev lan nodad
+    ip address add fd00:1::1/112 dev onprem nodad
+    ip route add fd00::121:0/112 via fd00:1::2
+    ip route add fd00:224::81:0/112 via fd00:224::90:11
+    ip route add fd00:224::82:0/112 via fd00:224::90:12'
+  for address in fd00::121:{215..217}; do on onprem ip address add "$address" dev lo; done
 }
 
 destroy_hosts() {

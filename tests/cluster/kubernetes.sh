@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2153
 # A real Kubernetes on the hosts: pods in 10.224.80.0/21, Services in 10.0.0.0/16, Nodes with no podCIDR.
+# With DUAL_STACK, pods are in fd00:224::80:0/108 too, and Services in fd00::120:0/108.
 
 NODES=(node1 node2)
 API=10.224.90.4
@@ -26,13 +27,14 @@ EOF
 start_api_server() {
   local pki=$WORK/pki
   start control "$1" --secure-port "$2" --etcd-prefix "$3" --etcd-servers http://127.0.0.1:2379 \
-    --advertise-address $API --service-cluster-ip-range "${4:-10.0.0.0/16}" --authorization-mode Node,RBAC \
+    --advertise-address $API --service-cluster-ip-range "${4:-10.0.0.0/16${DUAL_STACK:+,fd00::120:0/108}}" --authorization-mode Node,RBAC \
     --allow-privileged --client-ca-file "$pki/ca.crt" \
     --tls-cert-file "$pki/api.crt" --tls-private-key-file "$pki/api.key" \
     --service-account-issuer https://kubernetes.default.svc \
     --service-account-key-file "$pki/tokens.key" --service-account-signing-key-file "$pki/tokens.key" \
     --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \
-    --kubelet-preferred-address-types InternalIP
+    --kubelet-preferred-address-types InternalIP --enable-aggregator-routing \
+    --admission-control-config-file "$WORK/admission.yaml"
   await k --server "https://$API:$2" get --raw /readyz
 }
 
@@ -46,7 +48,7 @@ kube_proxy() {
     fi
     # The size of the conntrack table belongs to the whole machine.
     start "$node" kube-proxy --kubeconfig "$WORK/pki/kube-proxy.conf" --proxy-mode "$1" \
-      --cluster-cidr 10.224.80.0/21 --conntrack-max-per-core 0 --oom-score-adj 0
+      --cluster-cidr "10.224.80.0/21${DUAL_STACK:+,fd00:224::80:0/108}" --conntrack-max-per-core 0 --oom-score-adj 0
   done
   for node in "${NODES[@]}"; do await on "$node" curl -ksm 1 https://10.0.0.1/; done
 }
@@ -75,10 +77,12 @@ make_image() {
 }
 
 start_runtime() {
+  local ranges="[{\"subnet\": \"10.224.8${1#node}.0/24\"}]" routes='{"dst": "0.0.0.0/0"}'
+  [[ -z $DUAL_STACK ]] || ranges+=", [{\"subnet\": \"fd00:224::8${1#node}:0/112\"}]" routes+=', {"dst": "::/0"}'
   cp "$RHUMB_TOOLS"/current/lib/cni/{ptp,host-local,loopback} "$WORK/$1/opt/cni/bin"
   cat >"$WORK/$1/10-test.conflist" <<EOF
 {"cniVersion": "1.0.0", "name": "test", "plugins": [{"type": "ptp",
-  "ipam": {"type": "host-local", "subnet": "10.224.8${1#node}.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}]}
+  "ipam": {"type": "host-local", "ranges": [$ranges], "routes": [$routes]}}]}
 EOF
   on "$1" install -D -m 644 "$1/10-test.conflist" /etc/cni/net.d/10-test.conflist
   on "$1" sysctl -qw net.ipv4.ip_forward=1 net.ipv4.icmp_ratelimit=0
@@ -94,7 +98,7 @@ EOF
 
 start_kubelet() {
   start "$1" kubelet --config "$WORK/kubelet.yaml" --kubeconfig "$WORK/pki/$1.conf" \
-    --node-ip "10.224.90.1${1#node}" --node-labels "topology.kubernetes.io/zone=zone${1#node}"
+    --node-ip "10.224.90.1${1#node}${DUAL_STACK:+,fd00:224::90:1${1#node}}" --node-labels "topology.kubernetes.io/zone=zone${1#node}"
 }
 
 start_kubernetes() {
@@ -111,6 +115,13 @@ start_kubernetes() {
     start_runtime "$name"
   done
 
+  # As on GKE, a pod of this class needs a quota.
+  cat >"$WORK/admission.yaml" <<EOF
+apiVersion: apiserver.config.k8s.io/v1
+kind: AdmissionConfiguration
+plugins: [{name: ResourceQuota, configuration: {apiVersion: apiserver.config.k8s.io/v1, kind: ResourceQuotaConfiguration,
+  limitedResources: [{resource: pods, matchScopes: [{scopeName: PriorityClass, operator: In, values: [system-node-critical]}]}]}}]
+EOF
   start control etcd --data-dir /run/etcd --logger zap \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
   start_api_server kube-apiserver 6443 /registry
@@ -134,7 +145,7 @@ EOF
   await k get serviceaccount default
   await k wait --for condition=Ready --timeout 5s "${NODES[@]/#/node/}"
   kube_proxy iptables
-  printf '. {\n hosts /dev/null {\n 10.0.121.215 bar.onprem twin.onprem\n }\n}\n' >"$WORK/Corefile"
+  printf '. {\n hosts /dev/null {\n 10.0.121.215 bar.onprem twin.onprem\n %s\n }\n}\n' "${DUAL_STACK:+fd00::121:215 bar.onprem}" >"$WORK/Corefile"
   start onprem coredns -conf "$WORK/Corefile"
   k apply -f - <"$HERE/dns.yaml" >/dev/null
   await on node1 busybox timeout 1 busybox nslookup -type=a kubernetes.default.svc.cluster.local 10.0.0.10

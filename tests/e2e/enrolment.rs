@@ -8,25 +8,32 @@ use std::{
     process::{Command, Stdio},
 };
 
-use rhumb_sandbox::{Agent, CELLS, EXCLUDED, Host, KubeProxy, Overlap, Transport::Tcp, WEB};
+use rhumb_sandbox::{
+    Agent, CELLS, Cluster, EXCLUDED, Host, KubeProxy, Overlap, Transport::Tcp, WEB,
+};
 use serde_json::{Value, json};
 
 use crate::support::{applied, enrol, eventually, metric, overlap, rhumb, run};
 
 const FOO: ([u8; 4], u16) = (CELLS[0].address, 80);
 const POLICY: [&str; 2] = ["--exclude-cidr", EXCLUDED];
-const MAIN_CNI: &str =
+pub const MAIN_CNI: &str =
     r#"{"name": "main", "cniVersion": "1.0.0", "plugins": [{"type": "ptp", "z": 1, "a": 2}]}"#;
 
 /// A node whose namespace `shop` is labelled, with the folders that a runtime would have.
-struct Node {
-    network: Overlap,
-    agent: Agent,
+pub struct Node {
+    pub network: Overlap,
+    pub agent: Agent,
 }
 
+type Start = fn(&Host, Command, &Cluster, &[&Host], &[&str]) -> rhumb_sandbox::Result<Agent>;
+
 impl Node {
-    fn new() -> Self {
-        let network = overlap(KubeProxy::Iptables);
+    pub fn new() -> Self {
+        Self::with_agent(overlap(KubeProxy::Iptables), Agent::start_on)
+    }
+
+    pub fn with_agent(network: Overlap, start: Start) -> Self {
         let Overlap { cluster, client, plain, .. } = &network;
         let [netns, bin, conf] =
             ["netns", "bin", "conf"].map(|name| cluster.scratch.path().join(name));
@@ -36,24 +43,34 @@ impl Node {
         fs::write(conf.join("10-main.conflist"), MAIN_CNI).unwrap();
         let labelled = "{kind: Namespace, metadata: {name: shop, labels: {rhumb.dev/mesh: enabled}}}\n---\n{kind: Namespace, metadata: {name: default}}";
         cluster.write_manifest("namespaces.yaml", labelled).unwrap();
-        Self { agent: Self::start_agent(&network, &POLICY), network }
+        Self { agent: Self::start_with(start, &network, &POLICY), network }
     }
 
-    fn start_agent(Overlap { cluster, .. }: &Overlap, more: &[&str]) -> Agent {
+    fn start_agent(network: &Overlap, more: &[&str]) -> Agent {
+        Self::start_with(Agent::start_on, network, more)
+    }
+
+    fn start_with(start: Start, Overlap { cluster, .. }: &Overlap, more: &[&str]) -> Agent {
         let flags =
             [("netns", "netns"), ("cni-bin", "bin"), ("cni-conf", "conf")].map(|(flag, name)| {
                 format!("--{flag}-dir={}", cluster.scratch.path().join(name).display())
             });
-        Agent::start(rhumb(), cluster, &[], &[&flags.each_ref().map(String::as_str), more].concat())
-            .unwrap()
+        start(
+            &cluster.node,
+            rhumb(),
+            cluster,
+            &[],
+            &[&flags.each_ref().map(String::as_str), more].concat(),
+        )
+        .unwrap()
     }
 
-    fn at(&self, path: &str) -> PathBuf {
+    pub fn at(&self, path: &str) -> PathBuf {
         self.network.cluster.scratch.path().join(path)
     }
 
     /// Runs the installed plugin as a runtime does, and returns whether it succeeded and its output.
-    fn plugin(&self, command: &str, pod: &Host, input: &str) -> (bool, Value) {
+    pub fn plugin(&self, command: &str, pod: &Host, input: &str) -> (bool, Value) {
         let (namespace, name) = pod.name.split_once('/').unwrap();
         let mut plugin = Command::new(self.at("bin/rhumb"));
         plugin
@@ -238,19 +255,6 @@ fn a_pod_that_cannot_be_found_or_judged_is_named_by_readiness() {
     eventually("it is unready", || {
         agent.get(&network.cluster, "/ready").unwrap().1.contains("podSelector")
     });
-}
-
-#[test]
-fn data_planes_that_cannot_work_are_named_and_ipvs_never_gets_an_external_flow() {
-    let network = overlap(KubeProxy::Iptables);
-    let agent = enrol(&network, &["--exclude-cidr", EXCLUDED]);
-    let node = &network.cluster.node;
-    run(node, "ip", &["link", "add", "kube-ipvs0", "type", "bridge"]);
-    eventually("IPVS is named", || agent.log().contains("IPVS mode"));
-    assert_eq!(network.client.ask(Tcp, FOO).to_string(), "refused");
-    run(node, "ip", &["link", "set", "kube-ipvs0", "name", "cilium_host"]);
-    run(node, "nft", &["delete table inet nat"]);
-    eventually("Cilium is named", || agent.log().contains("Cilium replaces kube-proxy"));
 }
 
 #[test]

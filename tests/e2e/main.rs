@@ -25,6 +25,7 @@ mod observe;
 mod overlap;
 mod own_network;
 mod pki;
+mod platform;
 mod renewal;
 mod right_host;
 mod shared_sets;

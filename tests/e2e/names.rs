@@ -35,9 +35,10 @@ txt-record=bar.onprem,10.0.121.215
 ";
 
 /// dnsmasq, on every address of a host.
-fn nameserver(network: &Overlap, host: &Host, records: &str) -> Process {
+pub fn nameserver(network: &Overlap, host: &Host, records: &str) -> Process {
     let file = network.cluster.scratch.path().join(format!("{}.conf", host.name.replace('/', "-")));
-    fs::write(&file, format!("no-resolv\nno-hosts\nlocal=/#/\nedns-packet-max=1232\n{records}"))
+    let rest = if records.contains("server=") { "" } else { "local=/#/" };
+    fs::write(&file, format!("no-resolv\nno-hosts\n{rest}\nedns-packet-max=1232\n{records}"))
         .unwrap();
     let process = host
         .spawn(Command::new("dnsmasq").args(["--no-daemon", "-C"]).arg(file).stderr(Stdio::null()))

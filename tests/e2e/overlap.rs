@@ -11,12 +11,12 @@ use rhumb_sandbox::{
 use crate::support::{abort, applied, enrol, metric, overlap, rhumb, run};
 
 const FOO: ([u8; 4], u16) = (CELLS[0].address, 80);
-const EXTERNAL_ALIAS: [&str; 2] = ["241.0.121.215", "fd72:6875:6d62:241::121:215"];
-const SERVICE_ALIAS: [&str; 2] = ["242.0.121.215", "fd72:6875:6d62:242::121:215"];
+pub const EXTERNAL_ALIAS: [&str; 2] = ["241.0.121.215", "fd72:6875:6d62:241::121:215"];
+pub const SERVICE_ALIAS: [&str; 2] = ["242.0.121.215", "fd72:6875:6d62:242::121:215"];
 
 /// Checks the four cells over TCP and UDP, in both families.
 #[track_caller]
-fn assert_cells(pod: &Host, wanted: [&str; 4]) {
+pub fn assert_cells(pod: &Host, wanted: [&str; 4]) {
     let ways = [(Tcp, 0), (Udp, 0), (Tcp, 1), (Udp, 1)];
     let rows = std::thread::scope(|scope| {
         ways.map(|(transport, family)| scope.spawn(move || pod.ask_cells(transport, family)))
@@ -28,7 +28,7 @@ fn assert_cells(pod: &Host, wanted: [&str; 4]) {
 }
 
 #[track_caller]
-fn assert_alias(pod: &Host, aliases: [&str; 2], port: u16, wanted: &str) {
+pub fn assert_alias(pod: &Host, aliases: [&str; 2], port: u16, wanted: &str) {
     for (alias, transport) in aliases.into_iter().flat_map(|alias| [(alias, Tcp), (alias, Udp)]) {
         let answer = pod.ask(transport, (alias.parse::<IpAddr>().unwrap(), port));
         assert_eq!(answer.to_string(), wanted, "{alias} {port} {transport:?}");

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A container or virtual machine inside `pod`, which routes for it and masquerades it.
-fn guest(pod: &Host, address: [u8; 4]) -> Host {
+pub fn guest(pod: &Host, address: [u8; 4]) -> Host {
     let guest = pod.guest("guest", twin(address)).unwrap();
     nft(pod, "chain s { type nat hook postrouting priority 100; oif eth0 masquerade; }");
     guest

@@ -6,6 +6,10 @@
 # mTLS, AuthorizationPolicies and the fix for overlapping addresses. Masquerade stays on.
 enabled: true
 
+# aks, eks, gke, k3s or kind. It sets the nodes' CNI folders, and whatever else that platform needs.
+# Empty suits any cluster that has the usual folders. `rhumb check` prints it.
+platform: ""
+
 # Exclusions: addresses that lead out of the cluster for every enrolled pod, even where a Service
 # has the same address. Enrolled pods then reach such a Service only by its name.
 exclusionCIDRs: []
@@ -78,6 +82,8 @@ image:
   tag: dev
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+# Labels for every object of the chart, and for its pods.
+commonLabels: {}
 
 log:
   format: text
@@ -102,10 +108,10 @@ agent:
   # then read the metrics, which include the names of Services and pods.
   adminAddress: 127.0.0.1
   adminPort: 9440
-  # Folders on the node.
+  # Folders on the node. An empty one is the platform's: usually /opt/cni/bin and /etc/cni/net.d.
   netnsDir: /var/run/netns
-  cniBinDir: /opt/cni/bin
-  cniConfDir: /etc/cni/net.d
+  cniBinDir: ""
+  cniConfDir: ""
   # There is no memory limit, because killing the agent would cut every proxied connection on its node.
   # The requests suit up to 500 nodes. See "Sizing" in docs/install.md.
   resources:
@@ -114,8 +120,19 @@ agent:
   # kubelet never evicts the agent, but each upgrade pre-empts a pod on every node that is full.
   priorityClassName: rhumb-agent
   nodeSelector: {kubernetes.io/os: linux}
+  # This leaves out virtual nodes and Fargate, which run no DaemonSet.
+  affinity: &real-nodes
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions:
+              - {key: type, operator: NotIn, values: [virtual-kubelet]}
+              - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
   tolerations: [{operator: Exists}]
   podAnnotations: {}
+  podLabels: {}
+  # More environment variables, as in a container's `env`.
+  env: []
 
 destination:
   replicas: 2
@@ -128,8 +145,11 @@ destination:
     limits: {memory: 2Gi}
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}
+  affinity: *real-nodes
   tolerations: [{key: CriticalAddonsOnly, operator: Exists}]
   podAnnotations: {}
+  podLabels: {}
+  env: []
 
 # docs/tools.md explains these. The first two need the Prometheus Operator's CRDs.
 monitoring:

@@ -14,7 +14,7 @@ use crate::{
     json::{each, kube_proxy, text, words},
 };
 
-/// What turns a ClusterIP into an endpoint. Later ones are worse for rhumb.
+/// What turns a ClusterIP into an endpoint. Where nodes differ, the later one counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ProxyMode {
@@ -28,7 +28,7 @@ pub enum ProxyMode {
     Cilium,
 }
 
-/// The mode, or the worst of them while nodes differ.
+/// The mode, or the last of them while nodes differ.
 pub(crate) fn mode(inventory: &Inventory) -> Option<ProxyMode> {
     let replaces =
         inventory.config_map("cilium-config").map(|map| text(map, "/kube-proxy-replacement"));
@@ -78,7 +78,7 @@ fn kube_proxies(inventory: &Inventory) -> impl Iterator<Item = (&Name, &Value, &
 }
 
 /// GKE calls its Cilium `anetd`.
-fn cilium(inventory: &Inventory) -> impl Iterator<Item = &Name> {
+pub(crate) fn cilium(inventory: &Inventory) -> impl Iterator<Item = &Name> {
     inventory
         .all("DaemonSet")
         .map(|(name, _)| name)

@@ -25,7 +25,7 @@ use crate::{
 const MAX_EXCLUSIONS: usize = 4096;
 
 /// A policy for all that those in force leave broken.
-pub(crate) struct SuggestedPolicy(OutboundPolicy);
+pub(crate) struct SuggestedPolicy(pub(crate) OutboundPolicy);
 
 impl SuggestedPolicy {
     pub(crate) fn new(context: &Context<'_>, verdicts: &[HostVerdict<'_>]) -> Self {
@@ -35,7 +35,7 @@ impl SuggestedPolicy {
             let is_off = context.config.settings.disabled && !one.rules.is_empty();
             !one.is_fixed && !is_off && !one.host.is_presumed && one.breaks != Breaks::Never
         };
-        for one in verdicts.iter().filter(is_due).filter(|_| context.mode < Some(ProxyMode::Ipvs)) {
+        for one in verdicts.iter().filter(is_due).filter(|one| context.can_fix(one)) {
             match Rule::of(one) {
                 Some(Rule::Domain(domain)) => {
                     domains.insert(domain);
@@ -113,7 +113,9 @@ impl SuggestedPolicy {
                 .iter()
                 .filter_map(|policy| uncloaked(context, policy, verdicts)),
         );
-        if context.config.settings.cloak || policies.iter().any(|(policy, _)| policy.spec.cloak) {
+        let is_asked_for =
+            context.config.settings.cloak || policies.iter().any(|(policy, _)| policy.spec.cloak);
+        if is_asked_for && context.may_need_cloak() {
             found.push(cloak(context, self.0.spec.cloak));
         }
         found
@@ -142,7 +144,7 @@ fn uncloaked(
     let is_told = verdicts.iter().any(|one| {
         one.needs_cloak && !one.is_fixed && one.rules.iter().any(|p| p.name == policy.name)
     });
-    if is_told || policy.spec.cloak || context.config.settings.cloak {
+    if is_told || !context.may_need_cloak() || policy.spec.cloak || context.config.settings.cloak {
         return None;
     }
     let fix = "cloak: true. NetworkPolicy and other firewall rules on the node then \

@@ -18,3 +18,15 @@ pub fn pluralize(count: usize, noun: &str) -> String {
         None => format!("{count} {noun}s"),
     }
 }
+
+/// A command as a shell would need it typed. A name from a dump may hold anything.
+pub(crate) fn shell_words(words: &[&str]) -> String {
+    let is_plain = |word: &str| {
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:".contains(c))
+    };
+    let quote = |word: &&str| match is_plain(word) {
+        true => (*word).to_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    words.iter().map(quote).collect::<Vec<_>>().join(" ")
+}

@@ -50,7 +50,7 @@ impl Inventory {
         set.map(|(name, _)| name.namespace())
     }
 
-    fn is_installed(&self) -> bool {
+    pub(crate) fn is_installed(&self) -> bool {
         let mut parts =
             self.ours("DaemonSet", "agent").chain(self.ours("Deployment", "destination"));
         parts.next().or(self.ours("Pod", "agent").next()).is_some()

@@ -15,6 +15,16 @@ use crate::{
     scope::Scope,
 };
 
+/// How the names of the ConfigMaps that matter start.
+const CONFIG_MAPS: [&str; 6] = [
+    "kube-proxy",
+    "cilium-config",
+    "amazon-vpc-cni",
+    "azure-ip-masq-agent-config",
+    "linkerd-config",
+    "rhumb-destination",
+];
+
 /// A cluster as it was when it was read.
 #[derive(Debug, Default)]
 pub struct Inventory {
@@ -104,12 +114,14 @@ impl Inventory {
             _ if linkerd_usage::is_its_domain(group) => false,
             "Service" => text(object, "/spec/type") == "ExternalName",
             "Pod" => kube_proxy(&object["spec"]).is_some() || is_ours(object),
-            "ConfigMap" => ["kube-proxy", "cilium-config", "linkerd-config", "rhumb-destination"]
-                .iter()
-                .any(|known| name.local().starts_with(known)),
+            "ConfigMap" => CONFIG_MAPS.iter().any(|known| name.local().starts_with(known)),
             "Event" => text(object, "/source/component") == "rhumb",
             "Deployment" => is_ours(object),
             "Node" | "NetworkPolicy" | "DaemonSet" | "IPPool" => true,
+            "CiliumNetworkPolicy" | "CiliumClusterwideNetworkPolicy" => true,
+            "ValidatingWebhookConfiguration" | "MutatingWebhookConfiguration" | "APIService" => {
+                true
+            }
             "OutboundPolicy" | "AuthorizationPolicy" => true,
             _ => false,
         };

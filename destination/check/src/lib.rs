@@ -7,6 +7,7 @@
 //! `rhumb-destination` reads a live cluster, and re-exports this crate as `check`.
 
 mod certificate;
+mod cilium;
 mod collisions;
 mod compat;
 mod config_maps;
@@ -23,11 +24,14 @@ mod json;
 mod linkerd;
 mod linkerd_usage;
 mod masquerade;
+mod network_policy;
 mod platform;
+mod provider;
 mod referenced_hosts;
 mod report;
 mod reserve;
 mod scope;
+mod webhooks;
 
 pub use collisions::evaluate::{Breaks, Collision};
 #[allow(deprecated, reason = "the released names")]

@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use crate::{
     context::Context,
-    data_plane::ProxyMode,
     finding::{
         Finding,
         Level::{Fail, Ok, Warn},
     },
     inventory::Inventory,
     json::{Release, release, text},
+    provider::is_virtual,
 };
 
 const OLDEST_KUBERNETES: Release = Release { major: 1, minor: 29 };
@@ -48,8 +48,11 @@ impl Inventory {
         self.version.as_deref().and_then(release).or(kubelets.max())
     }
 
+    /// The nodes that can have an agent.
     pub(crate) fn linux_nodes(&self) -> impl Iterator<Item = (&Name, &Value)> {
-        self.all("Node").filter(|(_, node)| matches!(info(node, "operatingSystem"), "" | "linux"))
+        self.all("Node").filter(|(_, node)| {
+            matches!(info(node, "operatingSystem"), "" | "linux") && !is_virtual(node)
+        })
     }
 }
 
@@ -67,14 +70,14 @@ fn summary(Context { inventory, mode, .. }: &Context<'_>) -> Option<Finding> {
     let kubernetes = inventory.kubernetes().filter(|release| *release >= OLDEST_KUBERNETES);
     let parts = [
         kubernetes.map(|release| format!("Kubernetes {release}")),
-        mode.filter(|mode| *mode < ProxyMode::Ipvs).map(|mode| mode.to_string()),
+        mode.map(|mode| mode.to_string()),
         (!kernels.is_empty()).then(|| format!("Linux {}", kernels.join(" and "))),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
     (!parts.is_empty()).then(|| Finding::new(Ok, "platform", parts.join(", ")))
 }
 
-fn unsupported(Context { inventory, mode, .. }: &Context<'_>) -> [Option<Finding>; 5] {
+fn unsupported(Context { inventory, mode, .. }: &Context<'_>) -> [Option<Finding>; 6] {
     let nodes = |field: &'static str, is_bad: fn(&str) -> bool| {
         let all = inventory.linux_nodes().map(move |(name, node)| (name, info(node, field)));
         all.filter(move |(_, value)| is_bad(value)).map(|(name, value)| format!("{name}: {value}"))
@@ -88,27 +91,14 @@ fn unsupported(Context { inventory, mode, .. }: &Context<'_>) -> [Option<Finding
             Finding::new(Fail, "kubernetes", format!("Kubernetes {release} is not supported"))
                 .fix("upgrade to 1.29 or later")
         }),
-        match mode {
-            Some(ProxyMode::Iptables | ProxyMode::Nftables) => None,
-            Some(mode) => Some(
-                Finding::new(
-                    Fail,
-                    "kube-proxy",
-                    format!("{mode} is not supported: rhumb cannot get past it"),
-                )
-                .fix("run kube-proxy in iptables or nftables mode"),
-            ),
-            None => Some(
-                Finding::new(
-                    Warn,
-                    "kube-proxy",
-                    "kube-proxy's mode is not known; taking it to be iptables",
-                )
-                .fix(
-                    "pass --kube-proxy-mode; on a node, `curl localhost:10249/proxyMode` shows it",
-                ),
-            ),
-        },
+        mode.is_none().then(|| {
+            Finding::new(
+                Warn,
+                "kube-proxy",
+                "kube-proxy's mode is not known; taking it to be iptables",
+            )
+            .fix("pass --kube-proxy-mode; on a node, `curl localhost:10249/proxyMode` shows it")
+        }),
         Finding::new(Fail, "kernel", "the agent needs Linux 5.13 or later, which these nodes lack")
             .about(nodes("kernelVersion", is_old))
             .fix("upgrade them, or keep the agent off them with agent.nodeSelector")
@@ -119,6 +109,13 @@ fn unsupported(Context { inventory, mode, .. }: &Context<'_>) -> [Option<Finding
         Finding::new(Warn, "windows", "pods on Windows nodes stay outside the mesh")
             .about(windows.map(|(name, _)| name))
             .if_any(),
+        Finding::new(
+            Warn,
+            "virtual-nodes",
+            "pods on these nodes stay outside the mesh, since they run no DaemonSet",
+        )
+        .about(inventory.all("Node").filter(|(_, node)| is_virtual(node)).map(|(name, _)| name))
+        .if_any(),
     ]
 }
 

@@ -9,6 +9,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
+    cilium,
+    cilium::Cilium,
     collisions::{
         evaluate::{Collision, evaluate},
         messages,
@@ -21,7 +23,7 @@ use crate::{
     hosts::host::Host,
     installed,
     inventory::Inventory,
-    linkerd, masquerade, platform,
+    linkerd, masquerade, network_policy, platform, provider, webhooks,
 };
 
 /// All that `check` has to say.
@@ -51,6 +53,7 @@ pub fn check(
     let config = inventory.config(settings);
     let context = Context {
         inventory,
+        cilium: Cilium::of(inventory),
         has_linkerd: linkerd::is_in_use(inventory),
         service_ranges: config.service_ranges.iter().copied().collect(),
         excluded: config.policies.iter().map(|policy| policy.spec.excluded()).collect(),
@@ -68,11 +71,15 @@ pub fn check(
     let fix = SuggestedPolicy::new(&context, &verdicts);
     let sections = [
         platform::findings(&context),
+        cilium::findings(&context),
         messages::findings(&context, hosts, &verdicts),
         fix.findings(&context, &verdicts),
+        network_policy::findings(&context, &fix.0),
+        webhooks::findings(&context),
         masquerade::findings(&context),
         linkerd::findings(inventory),
         installed::findings(inventory, settings, now.try_into().unwrap_or_default()),
+        Vec::from_iter(provider::install_command(&context)),
     ];
     Report {
         service_ranges: context.config.service_ranges.iter().map(ToString::to_string).collect(),

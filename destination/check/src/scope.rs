@@ -26,7 +26,7 @@ pub enum Wanted {
 
 /// The API group and kind of all that is read, Linkerd's own groups apart. The first three are
 /// those of [`Scope::Addresses`].
-const KINDS: [(&str, &str, Wanted); 19] = [
+const KINDS: [(&str, &str, Wanted); 24] = [
     ("", "Service", Wanted::All),
     ("networking.k8s.io", "ServiceCIDR", Wanted::All),
     ("networking.k8s.io", "IPAddress", Wanted::All),
@@ -40,6 +40,11 @@ const KINDS: [(&str, &str, Wanted); 19] = [
     ("apps", "Deployment", Wanted::Labelled("app.kubernetes.io/name=rhumb")),
     ("rhumb.dev", "OutboundPolicy", Wanted::All),
     ("rhumb.dev", "AuthorizationPolicy", Wanted::All),
+    ("admissionregistration.k8s.io", "ValidatingWebhookConfiguration", Wanted::All),
+    ("admissionregistration.k8s.io", "MutatingWebhookConfiguration", Wanted::All),
+    ("apiregistration.k8s.io", "APIService", Wanted::All),
+    ("cilium.io", "CiliumNetworkPolicy", Wanted::All),
+    ("cilium.io", "CiliumClusterwideNetworkPolicy", Wanted::All),
     ("crd.projectcalico.org", "IPPool", Wanted::All),
     ("gateway.networking.k8s.io", "HTTPRoute", Wanted::All),
     ("gateway.networking.k8s.io", "GRPCRoute", Wanted::All),

@@ -65,6 +65,11 @@ impl Inbound {
         Self { node_addresses: Vec::new(), ..self.clone() }
     }
 
+    /// Whether any caller can be refused.
+    pub fn is_enforcing(&self) -> bool {
+        self.mode == MtlsMode::Strict || self.policies.iter().any(|policy| policy.is_enforced())
+    }
+
     /// Checks a caller. One that is plaintext has no identity.
     pub fn authorize(&self, caller: Option<&Identity>, source: IpAddr, port: u16) -> Decision {
         let source = source.to_canonical();
@@ -126,6 +131,12 @@ impl Inbound {
     }
 }
 
+impl AuthorizationPolicy {
+    fn is_enforced(&self) -> bool {
+        self.spec.mode == Enforcement::Enforce
+    }
+}
+
 impl Pod {
     /// What other nodes act on, if it accepts mTLS.
     pub(crate) fn mtls_peer(&self) -> Option<(&Identity, &[IpAddr])> {
@@ -140,6 +151,12 @@ impl Snapshot {
             true => MtlsMode::Off,
             false => self.asked_mode(settings, namespace),
         }
+    }
+
+    /// Whether [`Inbound::is_enforcing`] could hold for some pod of a namespace.
+    pub fn enforces_in(&self, settings: &Settings, namespace: &str) -> bool {
+        self.mtls_mode(settings, namespace) == MtlsMode::Strict
+            || self.authorizations_in(namespace).any(|policy| policy.is_enforced())
     }
 
     /// The mode that the operator has asked for.
@@ -163,6 +180,14 @@ impl Snapshot {
         let mut last = None;
         (self.pod_addresses().filter(move |address| last.replace(*address) != Some(*address)))
             .filter_map(|address| Some((address, self.mtls_identity_at(settings, address)?)))
+    }
+
+    /// Like [`Self::inbound`], for one who has no trust roots, as the agents do: the reader of a dump, say.
+    pub fn asked_inbound(&self, settings: &Settings, name: &Name, node: &str) -> Inbound {
+        Inbound {
+            mode: self.asked_mode(settings, name.namespace()),
+            ..self.inbound(settings, name, node)
+        }
     }
 
     /// What decides the connections to a pod of this node, which need not be in the snapshot.

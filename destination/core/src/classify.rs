@@ -119,10 +119,17 @@ pub fn classify(
     caller: Source<'_>,
     target: Target,
 ) -> Verdict {
-    let verdict = by_rows(snapshot, config, caller, target);
-    if !caller.pod.is_some_and(|pod| snapshot.has_other_mesh(pod)) {
-        return verdict;
+    let mut verdict = by_rows(snapshot, config, caller, target);
+    if caller.pod.is_some_and(|pod| snapshot.has_other_mesh(pod)) {
+        verdict = beside_other_mesh(snapshot, verdict);
     }
+    if caller.pod.is_some_and(|pod| snapshot.has_socket_balancer(pod)) {
+        verdict = snapshot.under_socket_balancer(verdict, target.address.ip().to_canonical());
+    }
+    verdict
+}
+
+fn beside_other_mesh(snapshot: &Snapshot, verdict: Verdict) -> Verdict {
     // Another mesh takes every port of a ClusterIP for the Service's, and sends each that it has there.
     let is_cluster_ip = snapshot.service_at(verdict.address).is_some();
     match (verdict.reason, verdict.shadows.clone()) {

@@ -28,6 +28,7 @@ mod overrides;
 mod pod_policy;
 mod settings;
 mod snapshot;
+mod socket_balancer;
 mod status;
 
 pub use alias::{AliasError, AliasPrefixes, AliasRange, overlap};

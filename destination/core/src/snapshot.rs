@@ -33,6 +33,8 @@ pub struct Snapshot {
     services_by_address: Index<IpAddr>,
     pods_by_address: Index<IpAddr>,
     slices_by_service: Index<Name>,
+    /// In an agent's copy: its node, and whether a socket balancer covers the pods there.
+    pub(crate) own_node: Option<(Name, bool)>,
 }
 
 impl Snapshot {

@@ -8,6 +8,7 @@ use std::fmt;
 use crate::object::Pod;
 
 const BESIDE_SIDECAR: &str = "names only, beside its sidecar";
+const BY_NAME: &str = "by name, since a socket balancer takes bare ClusterIPs";
 
 /// What an agent has done with a pod that is labelled for the mesh.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +17,8 @@ pub enum EnrolmentStatus {
     Enrolled,
     /// It has another mesh's sidecar, so rhumb only corrects its DNS answers.
     BesideSidecar,
+    /// Its rules are in place, and a socket balancer such as Cilium's takes what it dials by ClusterIP.
+    ByName,
     /// Nothing about it is changed, and rhumb reports what it would have done.
     Observed,
     /// It cannot be enrolled, and that is expected. The text says why.
@@ -32,7 +35,7 @@ impl EnrolmentStatus {
     /// The one word that the text starts with.
     pub fn label(&self) -> &str {
         match self {
-            Self::Enrolled | Self::BesideSidecar => "enrolled",
+            Self::Enrolled | Self::BesideSidecar | Self::ByName => "enrolled",
             Self::Observed => "observed",
             Self::Skipped(_) => "skipped",
             Self::Degraded(_) => "degraded",
@@ -48,6 +51,7 @@ impl From<&str> for EnrolmentStatus {
             None if text == "enrolled" => Self::Enrolled,
             None if text == "observed" => Self::Observed,
             Some(("enrolled", BESIDE_SIDECAR)) => Self::BesideSidecar,
+            Some(("enrolled", BY_NAME)) => Self::ByName,
             Some(("skipped", why)) => Self::Skipped(why.into()),
             Some(("degraded", why)) => Self::Degraded(why.into()),
             Some(("failed", why)) => Self::Failed(why.into()),
@@ -62,6 +66,7 @@ impl fmt::Display for EnrolmentStatus {
         match self {
             Self::Enrolled | Self::Observed => f.write_str(label),
             Self::BesideSidecar => write!(f, "{label}: {BESIDE_SIDECAR}"),
+            Self::ByName => write!(f, "{label}: {BY_NAME}"),
             Self::Skipped(why) | Self::Degraded(why) | Self::Failed(why) => {
                 write!(f, "{label}: {why}")
             }
@@ -86,6 +91,7 @@ mod tests {
         for (text, status) in [
             ("enrolled", Enrolled),
             ("enrolled: names only, beside its sidecar", BesideSidecar),
+            ("enrolled: by name, since a socket balancer takes bare ClusterIPs", ByName),
             ("observed", Observed),
             ("skipped: it uses the node's network", Skipped("it uses the node's network".into())),
             ("degraded: not observed: why", Degraded("not observed: why".into())),

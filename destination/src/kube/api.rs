@@ -3,17 +3,19 @@
 //! [`Api`] wraps kube's client with rhumb's time limits and errors. The other modules here add their
 //! own calls to it.
 
-use std::{path::Path, time::Duration};
+use std::{env, path::Path, time::Duration};
 
+use hyper_util::client::proxy::matcher::Intercept;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     api::{Patch, PatchParams},
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
     runtime::watcher,
 };
 use rhumb_destination_core::{EXCLUSIONS_ANNOTATION, IDENTITY_ANNOTATION, Name, STATUS_ANNOTATION};
 use serde_json::json;
 
+use super::proxy;
 use crate::error_chain::describe;
 
 /// The longest that a request other than a watch may take.
@@ -25,7 +27,10 @@ pub struct Api(pub(crate) kube::Client);
 
 /// Where the API server is, and how to prove who is calling.
 #[derive(Clone, Debug)]
-pub struct Access(kube::Config);
+pub struct Access {
+    config: kube::Config,
+    proxy: Option<Intercept>,
+}
 
 /// Why a request to the API server failed.
 #[derive(Debug, thiserror::Error)]
@@ -44,27 +49,55 @@ pub enum Error {
 impl Access {
     /// The current kubeconfig, or else the pod's service account.
     pub async fn infer() -> Result<Self, Error> {
-        kube::Config::infer().await.map(Self).map_err(|error| Error::NoCluster(error.to_string()))
+        let config =
+            kube::Config::infer().await.map_err(|error| Error::NoCluster(error.to_string()))?;
+        Self::new(config, &Kubeconfig::read().unwrap_or_default(), None)
     }
 
     /// A context of a kubeconfig, each by default the current one. Never the service account.
     pub async fn named(file: Option<&Path>, context: Option<String>) -> Result<Self, Error> {
         let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-        let load = async {
-            let kubeconfig = file.map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
-            kube::Config::from_custom_kubeconfig(kubeconfig, &options).await
+        let no_cluster = |error: KubeconfigError| Error::NoCluster(error.to_string());
+        let kubeconfig =
+            file.map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(no_cluster)?;
+        let config = kube::Config::from_custom_kubeconfig(kubeconfig.clone(), &options).await;
+        Self::new(config.map_err(no_cluster)?, &kubeconfig, options.context.as_ref())
+    }
+
+    /// `config` must be from this context of this kubeconfig, or be a service account's, which is never proxied.
+    fn new(
+        mut config: kube::Config,
+        kubeconfig: &Kubeconfig,
+        context: Option<&String>,
+    ) -> Result<Self, Error> {
+        let Some(url) = config.proxy_url.take() else { return Ok(Self { config, proxy: None }) };
+        let own_url = || {
+            let name = context.or(kubeconfig.current_context.as_ref())?;
+            let context =
+                kubeconfig.contexts.iter().find(|known| known.name == *name)?.context.as_ref()?;
+            let cluster = kubeconfig.clusters.iter().find(|known| known.name == context.cluster)?;
+            cluster.cluster.as_ref()?.proxy_url.as_ref().filter(|url| !url.is_empty())
         };
-        load.await.map(Self).map_err(|error| Error::NoCluster(error.to_string()))
+        let set = ["NO_PROXY", "no_proxy"]
+            .into_iter()
+            .find_map(|name| env::var(name).ok().filter(|list| !list.is_empty()));
+        let no_proxy = own_url().is_none().then(|| set.unwrap_or_default());
+        let proxy = proxy::choose(&config.cluster_url, &url, no_proxy.as_deref())
+            .map_err(Error::Unreachable)?;
+        Ok(Self { config, proxy })
     }
 
     /// An API server that asks for no credentials, such as `kubectl proxy`.
     pub fn at(url: tonic::transport::Uri) -> Self {
-        Self(kube::Config::new(url))
+        Self { config: kube::Config::new(url), proxy: None }
     }
 
     /// A client for the current runtime.
     pub fn api(&self) -> Result<Api, Error> {
-        Ok(Api(self.0.clone().try_into()?))
+        Ok(Api(match &self.proxy {
+            Some(proxy) => proxy::client(&self.config, proxy)?,
+            None => self.config.clone().try_into()?,
+        }))
     }
 }
 

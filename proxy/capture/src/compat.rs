@@ -1,15 +1,16 @@
-//! The names that release 0.1.0 had for items that have since been renamed.
+//! The names that release 0.1.0 had for items that have since been renamed or replaced.
 //!
 //! Nothing in rhumb uses them. An enum is re-exported, rather than given a deprecated type alias, so
 //! that `use Old::Variant` keeps working too.
 
-use std::io;
+use std::{fmt, io};
 
 use crate::{
     cni::{
         install::Installation,
         protocol::{CniAddRequest, HoldList},
     },
+    data_plane::{DataPlane, KubeProxyMode},
     error::Error,
     leader::LeaderLock,
     netns::Netns,
@@ -31,6 +32,36 @@ pub type Presence = LeaderLock;
 /// The released name of [`crate::MTLS_DSCP`].
 #[deprecated(note = "renamed to `MTLS_DSCP`")]
 pub const MUTUAL_DSCP: u8 = crate::MTLS_DSCP;
+
+/// A way of carrying Services that release 0.1.0 did not work with. [`DataPlane`] has replaced it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unsupported {
+    /// kube-proxy in IPVS mode.
+    Ipvs,
+    /// Cilium in place of kube-proxy.
+    CiliumSocketBalancing,
+}
+
+impl Unsupported {
+    /// Looks at the calling thread's namespace, whose nftables are `node`.
+    #[deprecated(note = "both are supported now; use `DataPlane::detect`")]
+    pub fn detect(node: &Nftables) -> Option<Self> {
+        match DataPlane::detect(node) {
+            DataPlane { kube_proxy: Some(KubeProxyMode::Ipvs), .. } => Some(Self::Ipvs),
+            DataPlane { kube_proxy: None, has_cilium: true } => Some(Self::CiliumSocketBalancing),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ipvs => "kube-proxy is in IPVS mode",
+            Self::CiliumSocketBalancing => "Cilium replaces kube-proxy here",
+        })
+    }
+}
 
 pub(crate) mod cni {
     pub use crate::cni::CniAddReply as Admission;

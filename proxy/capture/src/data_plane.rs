@@ -1,50 +1,43 @@
-//! Recognises the nodes on which rhumb's rules cannot do their job.
-//!
-//! It asks the kernel what carries Services on the node. The agent reports the answer in its status.
+//! Asks the kernel what carries Services on the node. The node's rules depend on the answer.
 
-use std::fmt;
+use crate::{legacy_iptables, netlink::route::link_index, nft::nftables::Nftables};
 
-use crate::{netlink::route::link_index, nft::nftables::Nftables};
-
-/// A way of carrying Services that rhumb does not work with.
+/// What carries Services and pods' packets on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unsupported {
-    /// Every ClusterIP is an address of the node, so nothing can be routed past it.
+pub struct DataPlane {
+    /// None if the node has none of kube-proxy's rules.
+    pub kube_proxy: Option<KubeProxyMode>,
+    /// Whether Cilium runs here, beside kube-proxy or in its place.
+    pub has_cilium: bool,
+}
+
+/// One of kube-proxy's modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KubeProxyMode {
+    /// It refuses what is sent on to a Service port that has no endpoints.
+    Iptables,
+    /// It refuses or drops whatever is sent on to the Service range.
+    Nftables,
+    /// Each ClusterIP is an address of the node.
     Ipvs,
-    /// A ClusterIP is replaced inside `connect()`, before any rule sees it.
-    CiliumSocketBalancing,
 }
 
-impl Unsupported {
+impl DataPlane {
     /// Looks at the calling thread's namespace, whose nftables are `node`.
-    pub fn detect(node: &Nftables) -> Option<Self> {
-        let has_kube_proxy = || {
-            // Legacy iptables cannot be read here, but it does list its tables.
-            let legacy = std::fs::read_to_string("/proc/thread-self/net/ip_tables_names");
-            node.has_chain("nat", "KUBE-SERVICES")
-                || node.has_chain("kube-proxy", "services")
-                || legacy.is_ok_and(|names| names.contains("nat"))
+    pub fn detect(node: &Nftables) -> Self {
+        // IPVS mode has a chain of that name too.
+        let has_iptables_chain = || {
+            node.has_chain("nat", KUBE_SERVICES) || legacy_iptables::has_nat_chain(KUBE_SERVICES)
         };
-        if link_index("kube-ipvs0").is_some() {
-            Some(Self::Ipvs)
+        let kube_proxy = if node.has_chain("kube-proxy", "services") {
+            Some(KubeProxyMode::Nftables)
+        } else if link_index("kube-ipvs0").is_some() {
+            Some(KubeProxyMode::Ipvs)
         } else {
-            (link_index("cilium_host").is_some() && !has_kube_proxy())
-                .then_some(Self::CiliumSocketBalancing)
-        }
+            has_iptables_chain().then_some(KubeProxyMode::Iptables)
+        };
+        Self { kube_proxy, has_cilium: link_index("cilium_host").is_some() }
     }
 }
 
-impl fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Ipvs => {
-                "kube-proxy is in IPVS mode, which rhumb cannot get past; excluded addresses inside the \
-                 Service range are refused"
-            }
-            Self::CiliumSocketBalancing => {
-                "Cilium replaces kube-proxy here, and its socket balancing takes ClusterIPs before rhumb \
-                 sees them; neither exclusions nor balancing can be relied on"
-            }
-        })
-    }
-}
+const KUBE_SERVICES: &str = "KUBE-SERVICES";

@@ -20,7 +20,7 @@ pub enum Error {
     Refused { table: String, cause: io::Error },
     #[error("cannot read nftables: {0}")]
     Read(io::Error),
-    #[error("cannot set the route to its loopback interface: {0}")]
+    #[error("cannot read or set its routes: {0}")]
     Route(io::Error),
     #[error("an agent is running here, and would put its rules back; stop it first")]
     AgentRunning,

@@ -1,12 +1,14 @@
-//! Reads the IPv4 filter table of legacy iptables, which nftables cannot see.
+//! Reads the IPv4 tables of legacy iptables, which nftables cannot see.
 //!
-//! It answers one question for [`crate::own_network`]. The layouts are those of
+//! It answers one question each for [`crate::own_network`] and [`crate::data_plane`]. The layouts are those of
 //! `linux/netfilter_ipv4/ip_tables.h`.
 
 use std::{
     fs, io,
     os::fd::{AsRawFd, OwnedFd},
 };
+
+use rustix::net::{AddressFamily, SocketType};
 
 use crate::nft::pod_firewall::has_allowance_comment;
 
@@ -28,18 +30,29 @@ const TARGET: usize = 112;
 const TARGET_NAME: usize = TARGET + 2;
 const VERDICT: usize = TARGET + 32;
 const DROP: i32 = -1;
+/// A NAT table is read every two seconds, and so only up to this size.
+const MAX_NAT_BYTES: usize = 1 << 20;
+
+/// Whether the NAT table of the calling thread's namespace has one of kube-proxy's chains.
+///
+/// Only kube-proxy makes a table that is too large to read, so that counts too.
+pub(crate) fn has_nat_chain(name: &str) -> bool {
+    let Some(table) = LegacyTable::open("nat") else { return false };
+    let name = [name.as_bytes(), b"\0"].concat();
+    table.size() > MAX_NAT_BYTES
+        || table
+            .entries()
+            .is_ok_and(|entries| entries.windows(name.len()).any(|bytes| bytes == name))
+}
 
 /// The chains of the calling thread's namespace that drop whatever they do not know.
 pub(crate) fn default_drops() -> Vec<String> {
-    // Asking for a table that is not in use would create it.
-    let tables = fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();
-    let Some((info, entries)) = tables.contains("filter").then(read_table).and_then(Result::ok)
-    else {
-        return Vec::new();
-    };
+    let Some(table) = LegacyTable::open("filter") else { return Vec::new() };
+    let Ok(entries) = table.entries() else { return Vec::new() };
     let chains = [(libc::NF_INET_LOCAL_IN, "INPUT"), (libc::NF_INET_LOCAL_OUT, "OUTPUT")];
-    let dropping =
-        chains.iter().filter(|(hook, _)| drops(&info, &entries, *hook as usize) == Some(true));
+    let dropping = chains
+        .iter()
+        .filter(|(hook, _)| drops(&table.info, &entries, *hook as usize) == Some(true));
     dropping.map(|(_, name)| format!("iptables-legacy {name}")).collect()
 }
 
@@ -67,21 +80,35 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
 }
 
-/// The table's `ipt_getinfo`, and its entries.
-fn read_table() -> io::Result<(Vec<u8>, Vec<u8>)> {
-    let socket = rustix::net::socket(
-        rustix::net::AddressFamily::INET,
-        rustix::net::SocketType::DGRAM,
-        None,
-    )?;
-    let mut info = b"filter".to_vec();
-    info.resize(INFO_BYTES, 0);
-    get_option(&socket, IPT_SO_GET_INFO, &mut info)?;
-    let size: [u8; 4] = field(&info, TABLE_SIZE).unwrap_or_default();
-    let mut table = [&info[..NAME_BYTES], &size].concat();
-    table.resize(ENTRIES + u32::from_ne_bytes(size) as usize, 0);
-    get_option(&socket, IPT_SO_GET_ENTRIES, &mut table)?;
-    Ok((info, table.split_off(ENTRIES)))
+struct LegacyTable {
+    socket: OwnedFd,
+    /// Its `ipt_getinfo`.
+    info: Vec<u8>,
+}
+
+impl LegacyTable {
+    /// None if the table is not in use, or cannot be read.
+    fn open(name: &str) -> Option<Self> {
+        // Asking for a table that is not in use would create it.
+        let tables = fs::read_to_string("/proc/thread-self/net/ip_tables_names").ok()?;
+        tables.lines().find(|table| *table == name)?;
+        let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None).ok()?;
+        let mut info = name.as_bytes().to_vec();
+        info.resize(INFO_BYTES, 0);
+        get_option(&socket, IPT_SO_GET_INFO, &mut info).ok()?;
+        Some(Self { socket, info })
+    }
+
+    fn size(&self) -> usize {
+        u32::from_ne_bytes(field(&self.info, TABLE_SIZE).unwrap_or_default()) as usize
+    }
+
+    fn entries(&self) -> io::Result<Vec<u8>> {
+        let mut table = [&self.info[..NAME_BYTES], &self.info[TABLE_SIZE..]].concat();
+        table.resize(ENTRIES + self.size(), 0);
+        get_option(&self.socket, IPT_SO_GET_ENTRIES, &mut table)?;
+        Ok(table.split_off(ENTRIES))
+    }
 }
 
 fn get_option(socket: &OwnedFd, option: i32, value: &mut [u8]) -> io::Result<()> {

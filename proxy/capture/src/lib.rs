@@ -13,6 +13,7 @@ pub mod cni;
 mod compat;
 mod data_plane;
 mod error;
+mod features;
 mod leader;
 mod legacy_iptables;
 mod marks;
@@ -20,20 +21,24 @@ pub mod netlink;
 mod netns;
 pub mod nft;
 mod own_network;
+mod routing;
 mod rules;
 mod shared_ports;
+mod socket_balancer;
 
 pub use cleanup::{Removed, abandoned, cleanup, restore};
 #[allow(deprecated, reason = "the released names")]
-pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence};
-pub use data_plane::Unsupported;
+pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence, Unsupported};
+pub use data_plane::{DataPlane, KubeProxyMode};
 pub use error::Error;
+pub use features::MissingFeature;
 pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
-    conntrack::{forget_closed, forget_outdated, open_connections},
+    conntrack::{forget_closed, forget_outdated, has_connection, open_connections},
     nflog::{FlowLog, LoggedFlow},
     route::route_to_loopback,
+    routing::RouteEvents,
     sock_diag::{close_accepted, close_masqueraded},
     socket_options::{SocketInspector, SocketOptions},
 };
@@ -55,3 +60,4 @@ pub use rules::{
     pod_network::PodNetwork,
 };
 pub use shared_ports::{SharedPorts, SharedSet};
+pub use socket_balancer::SocketBalancerProbe;

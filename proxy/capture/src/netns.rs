@@ -100,18 +100,7 @@ impl Netns {
 
     /// The namespace's own addresses, other than loopback and link-local ones.
     pub fn addresses(&self, host_netns: &Self) -> Result<Vec<IpAddr>, Error> {
-        let dump = rt_addr::Request::new().op_getaddr_dump(&Ifaddrmsg::new());
-        let replies =
-            self.run_in(host_netns, || Socket::route()?.execute(&dump))?.map_err(Error::Read)?;
-        let own = replies.iter().filter_map(|reply| {
-            let (_, attributes) = OpGetaddrDump::decode_reply(reply);
-            // On a point-to-point link, `address` is the peer's.
-            attributes.get_local().or(attributes.get_address()).ok()
-        });
-        let link_local = |a: &IpAddr| matches!(a, IpAddr::V6(a) if a.is_unicast_link_local());
-        let mut own: Vec<_> = own.filter(|a| !a.is_loopback() && !link_local(a)).collect();
-        own.sort_unstable();
-        Ok(own)
+        self.run_in(host_netns, own_addresses)?.map_err(Error::Read)
     }
 
     /// Whether a program in the namespace has a UDP socket open.
@@ -122,6 +111,21 @@ impl Netns {
                 .any(|table| fs::read_to_string(table).is_ok_and(|text| text.lines().count() > 1))
         })
     }
+}
+
+/// [`Netns::addresses`], of the calling thread's namespace.
+pub(crate) fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    let replies =
+        Socket::route()?.execute(&rt_addr::Request::new().op_getaddr_dump(&Ifaddrmsg::new()))?;
+    let own = replies.iter().filter_map(|reply| {
+        let (_, attributes) = OpGetaddrDump::decode_reply(reply);
+        // On a point-to-point link, `address` is the peer's.
+        attributes.get_local().or(attributes.get_address()).ok()
+    });
+    let link_local = |a: &IpAddr| matches!(a, IpAddr::V6(a) if a.is_unicast_link_local());
+    let mut own: Vec<_> = own.filter(|a| !a.is_loopback() && !link_local(a)).collect();
+    own.sort_unstable();
+    Ok(own)
 }
 
 thread_local!(static STICKY_NETNS: Cell<u64> = const { Cell::new(0) });

@@ -97,6 +97,7 @@ impl Agent {
             self.start_shutdown();
         }
         let certificate_changed = self.reconciler.context.certificate_changed.clone();
+        let routes_changed = self.reconciler.context.routes_changed.clone();
         loop {
             // A pass that failed early leaves deadlines in the past. The drift check tries those again.
             let deadline =
@@ -107,6 +108,7 @@ impl Agent {
                 Some(collision) = inbox.collisions.recv() => self.record_collision(collision),
                 Some(request) = inbox.admin.recv() => self.handle_admin(request),
                 () = certificate_changed.notified() => self.handle_certificate(),
+                () = routes_changed.notified() => if self.reconciler.refresh_networks() { self.reconcile() },
                 Some(()) = changed(&mut self.extra.dns_relays), if self.progress.has_snapshot() => self.reconcile(),
                 () = at(deadline) => self.reconcile(),
                 _ = drift_poll.tick(), if self.progress.has_snapshot() => self.check_drift(),
@@ -190,14 +192,19 @@ impl Agent {
 
     /// Makes one pass over the node's and the pods' rules, and reports the result.
     fn reconcile(&mut self) {
+        self.refresh_socket_balancer();
         if let Some(relays) = &mut self.extra.dns_relays {
             self.reconciler.context.dns_relays.clone_from(&relays.borrow_and_update());
         }
+        // A relay is at a ClusterIP, and a rule that sent a lookup there would come too late for the balancer.
+        if self.reconciler.node.platform.has_socket_balancer {
+            self.reconciler.context.dns_relays.clear();
+        }
         let cluster = &self.cache.state;
         if let Some(cni) = &mut self.cni {
-            let has_changed = cni.set_hold_list(
-                self.discovery.hold_list(&cluster.snapshot, self.cache.local_pods()),
-            );
+            let (local, by_policy) = (self.cache.local_pods(), self.cache.is_holding_by_policy);
+            let has_changed =
+                cni.set_hold_list(self.discovery.hold_list(&cluster.snapshot, local, by_policy));
             if has_changed && self.reconciler.leadership.is_leader() {
                 cni.reconcile();
             }
@@ -225,6 +232,20 @@ impl Agent {
         self.report_to_source();
     }
 
+    /// Finds out whether a socket balancer covers the pods, tells the workers, and says whether that has changed.
+    fn refresh_socket_balancer(&mut self) -> bool {
+        let Reconciler { node, context, .. } = &mut self.reconciler;
+        node.platform
+            .refresh_socket_balancer(self.cache.planner().ports.served(), &context.host_netns);
+        let has_one = node.platform.has_socket_balancer;
+        let has_changed = self.cache.set_socket_balancer(has_one);
+        if has_changed {
+            let what = if has_one { "now replaces" } else { "no longer replaces" };
+            tracing::info!("a socket balancer {what} pods' ClusterIPs inside connect()");
+        }
+        has_changed
+    }
+
     /// A certificate has come, or a first request for one has failed.
     fn handle_certificate(&mut self) {
         // When a hundred pods start together, one pass at the end does for all of them.
@@ -240,9 +261,10 @@ impl Agent {
     }
 
     fn check_drift(&mut self) {
-        let drift = drift::check(&mut self.reconciler);
+        let aliases = self.cache.state.config.aliases.iter().map(|range| range.service.addr());
+        let drift = drift::check(&mut self.reconciler, &Vec::from_iter(aliases));
         self.metrics.repairs.inc_by(drift.repairs);
-        if drift.needs_reconcile {
+        if self.refresh_socket_balancer() || drift.needs_reconcile {
             self.discovery.forget_addresses();
             self.reconcile();
         }
@@ -340,10 +362,12 @@ impl Agent {
             let is_ready = readiness.is_ok();
             self.reconciler.leadership.set_ready(is_ready);
             let _ = self.readiness.send_replace(readiness);
+            let may_lift =
+                is_ready || (self.shutdown.is_none() && self.view().has_done_all_it_can());
             if let Some(lifts_taint) =
-                self.extra.lifts_taint.as_ref().filter(|was| *was.borrow() != is_ready)
+                self.extra.lifts_taint.as_ref().filter(|was| *was.borrow() != may_lift)
             {
-                lifts_taint.send_replace(is_ready);
+                lifts_taint.send_replace(may_lift);
             }
         }
     }

@@ -49,6 +49,9 @@ impl Agent {
     pub(super) fn answer_enrolled_adds(&mut self) {
         for add in std::mem::take(&mut self.enrolling_adds) {
             match self.reconciler.error_of(&add.pod()) {
+                Some(_) if self.cache.is_holding_by_policy && !self.is_protected(&add.pod()) => {
+                    add.answer(CniAddReply::Start)
+                }
                 Some(error) => add.answer(CniAddReply::Failed(error)),
                 None if self.reconciler.pods.is_waiting(&add.pod()) => {
                     self.enrolling_adds.push(add)
@@ -56,6 +59,10 @@ impl Agent {
                 None => add.answer(CniAddReply::Start),
             }
         }
+    }
+
+    fn is_protected(&self, pod: &Name) -> bool {
+        self.discovery.is_protected(&self.cache.state.snapshot, pod)
     }
 
     pub(super) fn held_pods(&self) -> BTreeSet<Name> {

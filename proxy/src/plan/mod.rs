@@ -9,8 +9,8 @@ use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
 use rhumb_capture::{
-    Aliases, BaseRules, Cloaked, LiveRules, NodeRules, PodGroup,
-    nft::{Port, Ports},
+    Aliases, BaseRules, Cloaked, DataPlane, KubeProxyMode, LiveRules, NodeRules, PodGroup,
+    nft::{Port, Ports, Table},
 };
 use rhumb_dataplane::PodPolicies;
 use rhumb_destination::{Config, Name, PodPolicy, PolicySet, Service, Snapshot};
@@ -32,10 +32,40 @@ pub(crate) struct PodPlan {
     pub(crate) captures_dns: bool,
     /// Whether its traffic is another mesh's. It then gets only DNS and the external alias.
     pub(crate) sidecar: bool,
+    /// Whether its ClusterIPs are replaced inside `connect()`, so that only DNS answers can steer it.
+    pub(crate) has_socket_balancer: bool,
     /// Whether it is only observed. It then gets DNS capture, and no rule that moves a flow.
     pub(crate) observed: bool,
     /// The first and last port of each range that it leaves to kube-proxy.
     skipped: Vec<(u16, u16)>,
+}
+
+impl PodPlan {
+    /// The live table for a pod that has this plan.
+    pub(crate) fn live_table(&self, rules: LiveRules) -> Table {
+        if self.has_socket_balancer { rules.table_under_socket_balancer() } else { rules.table() }
+    }
+}
+
+/// Which flows to the Service range the node refuses to forward, unless they are cloaked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Refused {
+    Nothing,
+    /// Those to a Service port that has no endpoints.
+    EmptyPorts,
+    Everything,
+}
+
+impl From<DataPlane> for Refused {
+    fn from(data_plane: DataPlane) -> Self {
+        match data_plane.kube_proxy {
+            Some(KubeProxyMode::Iptables) => Self::EmptyPorts,
+            Some(KubeProxyMode::Ipvs) => Self::Nothing,
+            None if data_plane.has_cilium => Self::Nothing,
+            // kube-proxy may be yet to start.
+            Some(KubeProxyMode::Nftables) | None => Self::Everything,
+        }
+    }
 }
 
 /// All that the rules are made from.
@@ -64,9 +94,12 @@ impl Planner<'_> {
                 (policy, if has_other_mesh { self.beside_other_mesh(plan) } else { plan })
             });
         let is_dns = self.is_dns(name);
+        let has_socket_balancer = snapshot.has_socket_balancer(name);
+        let aliases_services = has_socket_balancer && !has_other_mesh && !config.aliases.is_empty();
         PodPlan {
+            has_socket_balancer,
             has_overlap_rule: plan.has_overlap_rule && !is_dns,
-            captures_dns: plan.captures_dns && !is_dns,
+            captures_dns: (plan.captures_dns || aliases_services) && !is_dns,
             skipped: snapshot
                 .skipped_ports(name)
                 .ranges()
@@ -187,7 +220,7 @@ impl Planner<'_> {
     pub(crate) fn node<'p>(
         &self,
         pods: impl Iterator<Item = (&'p [IpAddr], &'p PodPlan, &'p IpSet)>,
-        iptables: bool,
+        refused: Refused,
     ) -> NodeRules {
         let mut groups: BTreeMap<_, Vec<IpNet>> = BTreeMap::new();
         for (addresses, plan, bypassed) in pods {
@@ -198,11 +231,11 @@ impl Planner<'_> {
             pods: IpSet::from_iter(pods).ranges().collect(),
             guarded: guarded.ranges().collect(),
             keep_address: keep_address.ranges().collect(),
-            cloak: cloak.ranges().collect(),
+            cloak: cloak.ranges().filter(|_| refused != Refused::Nothing).collect(),
         });
-        let cloaked = match iptables {
-            true => Cloaked::Only(self.ports.empty.clone()),
-            false => Cloaked::All,
+        let cloaked = match refused {
+            Refused::EmptyPorts => Cloaked::Only(self.ports.empty.clone()),
+            Refused::Everything | Refused::Nothing => Cloaked::All,
         };
         NodeRules {
             aliases: self.aliases(),
@@ -214,13 +247,17 @@ impl Planner<'_> {
     }
 
     /// Whether kube-proxy would refuse some of what this plan sends past it uncloaked.
-    pub(crate) fn lacks_cloak(&self, plan: &PodPlan, iptables: bool) -> bool {
+    pub(crate) fn lacks_cloak(&self, plan: &PodPlan, refused: Refused) -> bool {
         let bare = plan.bypass.without(&plan.cloak);
-        if !iptables && plan.has_overlap_rule && plan.cloak.is_empty() {
-            return true;
+        match refused {
+            Refused::Nothing => false,
+            Refused::EmptyPorts => {
+                !bare.is_empty() && self.ports.empty.iter().any(|port| bare.contains(port.address))
+            }
+            Refused::Everything => {
+                !bare.is_empty() || (plan.has_overlap_rule && plan.cloak.is_empty())
+            }
         }
-        !bare.is_empty()
-            && (!iptables || self.ports.empty.iter().any(|port| bare.contains(port.address)))
     }
 
     fn aliases(&self) -> Vec<Aliases> {

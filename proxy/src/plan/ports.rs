@@ -3,7 +3,11 @@
 //! These are the only parts of the rules that grow with the cluster. They are kept up to date one address at a
 //! time, with a list of the edits that the node's shared sets need.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use rhumb_capture::{
     SharedSet,
@@ -48,6 +52,13 @@ impl ServicePorts {
     /// How many members a pod's own copy of the shared sets has.
     pub(crate) fn len(&self) -> usize {
         self.balanced.len() + self.passed.len() + self.peers.len()
+    }
+
+    /// TCP ports that have endpoints, the cluster's own first.
+    pub(crate) fn served(&self) -> impl Iterator<Item = SocketAddr> {
+        let all =
+            self.pinned.iter().chain(self.balanced.iter()).filter(|port| port.protocol == TCP);
+        all.map(|port| SocketAddr::new(port.address, port.port))
     }
 
     /// Notes whether a pod's address is called with mTLS.

@@ -14,6 +14,13 @@ use super::{ports::protocol_number, *};
 
 const POD: [&str; 2] = ["192.168.0.2", "fd99::2"];
 const STRANGER: [&str; 2] = ["192.168.0.3", "fd99::3"];
+/// What the node refuses, and whether it has a socket balancer.
+const DATA_PLANES: [(Refused, bool); 4] = [
+    (Refused::EmptyPorts, false),
+    (Refused::Everything, false),
+    (Refused::Nothing, false),
+    (Refused::Nothing, true),
+];
 
 #[derive(Debug, PartialEq)]
 enum Fate {
@@ -113,12 +120,17 @@ struct Model {
     live: Table,
     node: Table,
     plan: PodPlan,
-    iptables: bool,
+    refused: Refused,
 }
 
 impl Model {
-    fn new(World { objects, settings }: World, iptables: bool) -> Self {
-        let snapshot: Snapshot = objects.into_iter().collect();
+    fn new(
+        World { objects, settings }: World,
+        refused: Refused,
+        has_socket_balancer: bool,
+    ) -> Self {
+        let mut snapshot: Snapshot = objects.into_iter().collect();
+        snapshot.set_socket_balancer(NODE, has_socket_balancer);
         let config = Config::resolve(&settings, &snapshot);
         let mut ports = ServicePorts::default();
         for i in 0..32 {
@@ -130,10 +142,12 @@ impl Model {
         let addresses = POD.map(|a| a.parse().unwrap());
         let listeners: [SocketAddr; 2] = ["127.0.0.1:1", "[::1]:1"].map(|a| a.parse().unwrap());
         let node =
-            planner.node([(&addresses[..], &plan, &plan.bypass)].into_iter(), iptables).table();
-        let (base, live) =
-            (planner.base(&plan, 1).table(), planner.live(&plan, 1, &listeners, None).table());
-        Self { snapshot, config, base, live, node, plan, iptables }
+            planner.node([(&addresses[..], &plan, &plan.bypass)].into_iter(), refused).table();
+        let (base, live) = (
+            planner.base(&plan, 1).table(),
+            plan.live_table(planner.live(&plan, 1, &listeners, None)),
+        );
+        Self { snapshot, config, base, live, node, plan, refused }
     }
 
     /// Whether kube-proxy knows this port, and if so whether it has endpoints for it.
@@ -147,11 +161,20 @@ impl Model {
     fn kube_proxy_refuses(&self, address: IpAddr, target: Target) -> bool {
         let known = self.kube_proxy(address, target);
         let in_range = self.config.service_ranges.iter().any(|range| range.contains(&address));
-        known == Some(false) || (!self.iptables && in_range)
+        match self.refused {
+            Refused::Nothing => false,
+            Refused::EmptyPorts => known == Some(false),
+            Refused::Everything => known == Some(false) || in_range,
+        }
     }
 
     fn fate(&self, sources: [&str; 2], pod: &[&Table], target: Target) -> Fate {
         let (all, original) = (i32::MIN..i32::MAX, target.address.ip());
+        let socket_balancer =
+            self.kube_proxy(original, target).filter(|_| self.plan.has_socket_balancer);
+        if let Some(has_endpoints) = socket_balancer {
+            return if has_endpoints { Fate::KubeProxy(original) } else { Fate::Refused };
+        }
         let to = Port {
             address: original,
             protocol: protocol_number(target.protocol),
@@ -167,8 +190,9 @@ impl Model {
         let (node, mut flow) =
             (&[&self.node], Flow { original: flow.to.address, translated: false, ..flow });
         run(node, Hook::NatPrerouting, all.clone(), &mut flow);
-        if !flow.translated && self.kube_proxy(flow.to.address, target) == Some(true) {
-            return Fate::KubeProxy(flow.to.address);
+        let is_taken = !flow.translated && !self.plan.has_socket_balancer;
+        if let Some(has_endpoints) = self.kube_proxy(flow.to.address, target).filter(|_| is_taken) {
+            return if has_endpoints { Fate::KubeProxy(flow.to.address) } else { Fate::Refused };
         }
         // kube-proxy's filter, at both the priorities that it has had.
         for priorities in [i32::MIN..-110, -110..0] {
@@ -189,8 +213,9 @@ impl Model {
     fn unmeshed(&self, to: IpAddr, target: Target) -> Fate {
         match self.kube_proxy(to, target) {
             Some(true) => Fate::KubeProxy(to),
-            _ if self.kube_proxy_refuses(to, target) => Fate::Refused,
-            _ => Fate::Network { to, masqueraded: false },
+            Some(false) => Fate::Refused,
+            None if self.kube_proxy_refuses(to, target) => Fate::Refused,
+            None => Fate::Network { to, masqueraded: false },
         }
     }
 }
@@ -199,13 +224,13 @@ proptest! {
     #![proptest_config(world::config())]
 
     #[test]
-    fn the_rules_agree_with_the_classifier(mut world in world(), iptables: bool, sidecar in prop::bool::weighted(0.2)) {
+    fn the_rules_agree_with_the_classifier(mut world in world(), (refused, has_socket_balancer) in prop::sample::select(&DATA_PLANES[..]), sidecar in prop::bool::weighted(0.2)) {
         for object in &mut world.objects {
             if let Object::Pod(pod) = object && let Some(details) = &mut Arc::make_mut(pod).details {
                 details.sidecar = sidecar;
             }
         }
-        let model = Model::new(world, iptables);
+        let model = Model::new(world, refused, has_socket_balancer);
         let pod = CALLER.into();
         for (target, ..) in targets() {
             let verdict = classify(&model.snapshot, &model.config, Source { pod: Some(&pod), node: Some(NODE) }, target);

@@ -28,6 +28,8 @@ pub(crate) struct NodeContext {
     pub(crate) trust: watch::Sender<Option<TrustBundle>>,
     /// Wakes the control loop when a pod's first attempt at a certificate ends, or it gets its first.
     pub(crate) certificate_changed: Arc<Notify>,
+    /// Wakes the control loop when a pod has changed its links or routes.
+    pub(crate) routes_changed: Arc<Notify>,
     /// Whether a pod with an overlap rule is refused lookups while no agent runs.
     pub(crate) refuse_lookups: bool,
     /// Where lookups that would be refused can go instead.

@@ -25,7 +25,7 @@ impl FlowLogState {
         &mut self,
         pod: &Name,
         rules: LogRules,
-        network: PodNetwork,
+        network: &PodNetwork,
         nftables: &mut Nftables,
         start_reader: impl FnOnce() -> Result<FlowLogHandle, Box<dyn Error>>,
     ) {

@@ -12,5 +12,6 @@ pub(crate) mod inbound;
 pub(crate) mod lifecycle;
 pub(crate) mod managed;
 pub(crate) mod renewal;
+pub(crate) mod route_watch;
 pub(crate) mod shared_sets;
 pub(crate) mod translated;

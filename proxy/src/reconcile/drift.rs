@@ -1,6 +1,8 @@
 //! Notices what changes with no event: tables that someone edited, addresses, namespaces that have gone,
 //! kube-proxy's mode, and the other agent. The control loop calls [`check`] every two seconds.
 
+use std::net::IpAddr;
+
 use super::{reconciler::Reconciler, teardown::OrphanScan};
 
 /// What a check found.
@@ -12,7 +14,8 @@ pub(crate) struct Drift {
     pub(crate) needs_reconcile: bool,
 }
 
-pub(crate) fn check(reconciler: &mut Reconciler) -> Drift {
+/// `service_aliases` has an address from each range of those.
+pub(crate) fn check(reconciler: &mut Reconciler, service_aliases: &[IpAddr]) -> Drift {
     reconciler.refresh_leadership();
     // While another agent ran, its pods could not be told from abandoned ones.
     let peer_has_gone = reconciler.leadership.refresh_peer();
@@ -28,6 +31,8 @@ pub(crate) fn check(reconciler: &mut Reconciler) -> Drift {
     let Reconciler { context, node, pods, node_error, .. } = reconciler;
     let mut drift = Drift::default();
     drift.needs_reconcile |= node.refresh_platform(&context.host_netns);
+    drift.needs_reconcile |=
+        node.platform.refresh_host_routing(pods, service_aliases, &context.host_netns);
     // Whatever failed is tried again.
     drift.needs_reconcile |= node_error.is_some() || !pods.failures.is_empty();
     // A terminating pod's last connection may have ended.
@@ -48,7 +53,6 @@ pub(crate) fn check(reconciler: &mut Reconciler) -> Drift {
             pod.workload.addresses.store(addresses.into());
             drift.needs_reconcile = true;
         }
-        drift.needs_reconcile |= pod.refresh_uplink(context);
         pod.inspect_own_network(context);
         drift.needs_reconcile |= pod.own_network.is_sandboxed;
     }

@@ -6,8 +6,10 @@
 //! what has changed with no event.
 
 pub(crate) mod drift;
+mod host_routing;
 pub(crate) mod leadership;
 pub(crate) mod node;
+pub(crate) mod platform;
 pub(crate) mod pods;
 pub(crate) mod reconciler;
 pub(crate) mod teardown;

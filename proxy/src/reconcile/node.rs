@@ -6,13 +6,13 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use rhumb_capture::{
-    Error, MASQUERADE_TABLE, Netns, NodeRules, PlaintextFilter, Unsupported, can_cloak,
-    can_set_window, kube_proxy_uses_iptables, masquerade_table,
+    Error, MASQUERADE_TABLE, Netns, NodeRules, PlaintextFilter, masquerade_table,
     nft::{Nftables, Ranges},
 };
 use rhumb_destination::Inbound;
 use rhumb_policy::IpSet;
 
+use super::platform::Platform;
 use crate::{
     plan::{Planner, PodPlan},
     pod::inbound::plaintext_filters,
@@ -30,20 +30,6 @@ const CANNOT_CLOAK: &str = "kube-proxy will refuse some excluded addresses, and 
 pub(crate) struct NodeFirewall {
     nftables: Nftables,
     pub(crate) platform: Platform,
-    /// Whether the kernel lets a rule rewrite a packet's destination.
-    pub(crate) can_cloak: bool,
-    /// Whether the kernel lets a rule set a SYN's window, which is the second mark of mTLS.
-    can_set_window: bool,
-}
-
-/// What the rules depend on, and can change while the agent runs.
-#[derive(PartialEq)]
-pub(crate) struct Platform {
-    /// The addresses of the node's interfaces.
-    pub(crate) addresses: Vec<IpAddr>,
-    /// A way of carrying Services that rhumb cannot work with, if the node has one.
-    pub(crate) unsupported: Option<Unsupported>,
-    kube_proxy_uses_iptables: bool,
 }
 
 /// What the node's table needs to know of one pod.
@@ -60,13 +46,7 @@ impl NodeFirewall {
     /// No table is written yet.
     pub(crate) fn open(host_netns: &Netns) -> Result<Self, Error> {
         let nftables = Nftables::open()?;
-        let platform = Platform::read(&nftables, host_netns.addresses(host_netns)?);
-        Ok(Self {
-            platform,
-            can_cloak: can_cloak(&nftables),
-            can_set_window: can_set_window(&nftables),
-            nftables,
-        })
+        Ok(Self { platform: Platform::probe(&nftables, host_netns)?, nftables })
     }
 
     /// While this is set, the node's tables are left to another agent.
@@ -76,12 +56,7 @@ impl NodeFirewall {
 
     /// Looks at the platform again, and says whether it has changed.
     pub(crate) fn refresh_platform(&mut self, host_netns: &Netns) -> bool {
-        let addresses =
-            host_netns.addresses(host_netns).unwrap_or_else(|_| self.platform.addresses.clone());
-        let platform = Platform::read(&self.nftables, addresses);
-        let has_changed = platform != self.platform;
-        self.platform = platform;
-        has_changed
+        self.platform.refresh(&self.nftables, host_netns)
     }
 
     /// Puts back the tables that someone has changed, and returns their names.
@@ -114,19 +89,14 @@ impl NodeFirewall {
         pods: &[NodePod<'_>],
         are_filters_current: bool,
     ) -> Result<(), Error> {
-        // Under IPVS an alias would lead to the Service. With no pods, the node refuses every alias.
-        let aliased = if self.platform.unsupported == Some(Unsupported::Ipvs) { &[] } else { pods };
-        let aliased = aliased.iter().map(|pod| (&pod.addresses[..], pod.plan, pod.bypassed));
+        let Platform { data_plane, can_set_window, .. } = self.platform;
+        let aliased = pods.iter().map(|pod| (&pod.addresses[..], pod.plan, pod.bypassed));
         let rules = NodeRules {
             gated: pods.iter().filter_map(NodePod::filters).collect(),
-            sets_window: self.can_set_window,
-            ..planner.node(aliased, self.platform.kube_proxy_uses_iptables)
+            sets_window: can_set_window,
+            ..planner.node(aliased, data_plane.into())
         };
-        self.nftables.apply(if are_filters_current {
-            rules.table_with_refusals()
-        } else {
-            rules.table()
-        })
+        self.nftables.apply_ruleset(rules.ruleset(data_plane, are_filters_current))
     }
 
     /// Why kube-proxy will refuse some of what these plans exclude, if it will.
@@ -136,20 +106,9 @@ impl NodeFirewall {
         plans: impl Iterator<Item = &'a PodPlan>,
     ) -> Option<&'static str> {
         let distinct: BTreeSet<_> = plans.collect();
-        let lacks_cloak = distinct
-            .iter()
-            .any(|plan| planner.lacks_cloak(plan, self.platform.kube_proxy_uses_iptables));
-        lacks_cloak.then_some(if self.can_cloak { NEEDS_CLOAK } else { CANNOT_CLOAK })
-    }
-}
-
-impl Platform {
-    fn read(nftables: &Nftables, addresses: Vec<IpAddr>) -> Self {
-        Self {
-            addresses,
-            unsupported: Unsupported::detect(nftables),
-            kube_proxy_uses_iptables: kube_proxy_uses_iptables(nftables),
-        }
+        let lacks_cloak =
+            distinct.iter().any(|plan| planner.lacks_cloak(plan, self.platform.data_plane.into()));
+        lacks_cloak.then_some(if self.platform.can_cloak { NEEDS_CLOAK } else { CANNOT_CLOAK })
     }
 }
 

@@ -85,7 +85,7 @@ impl Reconciler {
     /// No flow is touched yet.
     pub(crate) fn new(
         node_name: String,
-        lock: LeaderLock,
+        lock: Option<LeaderLock>,
         context: NodeContext,
     ) -> Result<Self, Error> {
         Ok(Self {
@@ -117,6 +117,12 @@ impl Reconciler {
         self.orphan_scan = teardown::release_orphans(&self.pods, &self.context, named);
     }
 
+    /// Reads the routes of the pods that have changed theirs, and returns whether any table has to follow.
+    pub(crate) fn refresh_networks(&mut self) -> bool {
+        let pods = self.pods.current.values_mut();
+        pods.fold(false, |any, pod| pod.refresh_network(&self.context) | any)
+    }
+
     /// Call it when another agent has gone.
     pub(crate) fn forget_reset(&mut self) {
         for pod in self.pods.current.values_mut().filter(|pod| pod.is_adopted) {
@@ -128,10 +134,10 @@ impl Reconciler {
 
     /// What the operator should know about this node.
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        let unsupported = self.node.platform.unsupported.map(|plane| plane.to_string());
-        unsupported
-            .or(self.cloak_warning.map(String::from))
-            .into_iter()
+        self.node
+            .platform
+            .warnings()
+            .chain(self.cloak_warning.map(String::from))
             .chain(self.cost_warning.clone())
     }
 
@@ -168,6 +174,18 @@ impl Reconciler {
     ) -> Result<(), Error> {
         self.refresh_leadership();
         let is_leader = self.leadership.is_leader();
+        if let Some(reason) = self.node.platform.cannot_enrol() {
+            let names = desired.located.keys().chain(&desired.unlocated);
+            self.pods.failures = names.map(|name| (name.clone(), reason.clone())).collect();
+            self.pods.observed.clone_from(&desired.observed);
+            // It needs less of the kernel, and pods outside the mesh rely on it too.
+            let has_masquerade = planner.config.settings.masquerade.is_some();
+            return if has_masquerade {
+                self.node.apply_masquerade(planner, is_leader)
+            } else {
+                Ok(())
+            };
+        }
         teardown::remove_unwanted(&mut self.pods, desired, is_leader, planner, &self.context, now);
         // An uninstall removes every pod's tables at its end, so the connections that only those carry can drain too.
         if self.goal != Goal::Unenrol {
@@ -266,7 +284,7 @@ impl Reconciler {
         };
         // Without the cloak some flows are refused. Without the rest of the plan, they would reach the
         // wrong host.
-        if !self.node.can_cloak {
+        if !self.node.platform.can_cloak {
             plan.cloak = IpSet::default();
         }
         // Another mesh's sidecar decides what reaches its pod.

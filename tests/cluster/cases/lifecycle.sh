@@ -2,7 +2,8 @@
 # Installing, upgrading and uninstalling.
 
 # Twenty pods run before rhumb is installed. All are enrolled, none restarts, no connection is cut.
-case_install() {
+# start_workloads MORE_PODS_IN_SHOP REPLICAS_OF_WEB
+start_workloads() {
   local i
   nginx_config on-prem >"$WORK/onprem.conf"
   on onprem mkdir /var/lib/nginx
@@ -13,19 +14,24 @@ case_install() {
   done
   {
     pod shop/test node1
-    for i in {1..19}; do pod "shop/old-$i" "node$((i % 2 + 1))"; done
+    for i in $(seq "$1"); do pod "shop/old-$i" "node$((i % 2 + 1))"; done
     pod other/plain node1
     pod default/foo node2
     service foo 10.0.121.215
     service empty 10.0.121.217
     service web 10.0.1.1
     echo "---
-{apiVersion: apps/v1, kind: Deployment, metadata: {name: web}, spec: {replicas: 3, selector: {matchLabels: {app: web}},
+{apiVersion: apps/v1, kind: Deployment, metadata: {name: web}, spec: {replicas: $2, selector: {matchLabels: {app: web}},
   template: {metadata: {labels: {app: web}}, spec: {terminationGracePeriodSeconds: 5,
-    containers: [$(server 'lifecycle: {preStop: {sleep: {seconds: 2}}},')]}}}}"
+    containers: [$(server 'lifecycle: {preStop: {exec: {command: [sleep, "2"]}}},')]}}}}"
   } | apply
   for i in shop other default; do ready $i; done
   await is 'foo on-prem on-prem refused' cells shop/test
+}
+
+case_install() {
+  local i
+  start_workloads 19 3
   inside shop/test sh -c '(for i in $(seq 300); do [ -e /tmp/enough ] && break; printf "GET / HTTP/1.1\r\nHost: a\r\n\r\n"; sleep 1; done |
     nc 10.0.121.215 80) >/tmp/held 2>&1 &'
 

@@ -121,4 +121,6 @@ case_dist() {
   exits 0 on control unpacked/rhumb demo
   is "$(on control helm template "$CHART")" on control helm template "$dist"/rhumb-*.tgz
   import_image "$dist"/rhumb-image-*.tar
+  import_image "$dist"/rhumb-oci-*.tar
+  has 'localhost/rhumb:[0-9.]+ +application/vnd.oci.image.index' on node1 ctr -n k8s.io images list
 }

@@ -1,5 +1,6 @@
 //! `check` on dumps. `make test-cluster` runs it on real API servers.
 
+mod platforms;
 mod reserve;
 
 use std::fs;
@@ -120,6 +121,11 @@ FAIL  bar.onprem:443 reaches Service default/foo
       fix: externalDomains: [onprem]
 warn  1 more host could collide with a future Service; see rhumb reserve
         10.0.9.9
+ok    to install rhumb here, run this with the registry that has its image
+        helm install rhumb deploy/helm/rhumb -n rhumb-system \\
+          --create-namespace --wait --set 'serviceCIDRs={10.0.0.0/16}' \\
+          --set image.repository=registry.example.com/rhumb \\
+          --set image.tag=0.2.0
 
 The policy that fixes this (-o policy prints only it):
 
@@ -192,7 +198,7 @@ fn a_rule_that_falls_short_is_not_taken_for_a_fix() {
     run("check --external-domain corp", &[], HOSTS).says(1, &["FAIL bar.onprem:443"]);
     run("check --exclude-cidr 10.0.0.0/8", &[], HOSTS).says(1, &["covers the whole Service range"]);
     run("check --external-domain onprem --kube-proxy-mode ipvs", &[], HOSTS)
-        .says(1, &["cannot work here"]);
+        .says(0, &["kube-proxy in IPVS mode", "enrolled pods reach 1 host"]);
 }
 
 #[test]
@@ -260,7 +266,7 @@ fn the_mode_comes_from_flags_or_the_mounted_configuration() {
         let objects: Vec<_> = objects.iter().map(String::as_str).collect();
         let ran = run("check -o json", &objects, "10.1.0.2");
         assert_eq!(ran.json()["kubeProxyMode"], wanted);
-        assert_eq!(ran.code, i32::from(wanted == "ipvs" || wanted == "cilium"));
+        assert_eq!(ran.code, i32::from(wanted == "cilium"), "it has BPF host routing");
     }
 }
 

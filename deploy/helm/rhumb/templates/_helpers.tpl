@@ -6,6 +6,9 @@ labels:
   app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
   app.kubernetes.io/version: {{ (index . 0).Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ (index . 0).Release.Service }}
+  {{- with omit ((index . 0).Values.commonLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/component" "app.kubernetes.io/instance" "app.kubernetes.io/version" "app.kubernetes.io/managed-by" }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{- end }}
 
 {{- define "rhumb.namespaced" -}}
@@ -22,9 +25,8 @@ app.kubernetes.io/component: {{ . }}
 {{- define "rhumb.pod" -}}
 {{- $values := index . 2 -}}
 metadata:
-  labels:
-    {{- include "rhumb.selector" (index . 1) | nindent 4 }}
-    rhumb.dev/mesh: disabled
+  {{- $own := set (include "rhumb.selector" (index . 1) | fromYaml) "rhumb.dev/mesh" "disabled" }}
+  labels: {{- merge $own ($values.podLabels | default dict) ((index . 0).Values.commonLabels | default dict) | toYaml | nindent 4 }}
   {{- with $values.podAnnotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -33,6 +35,9 @@ spec:
   enableServiceLinks: false
   priorityClassName: {{ $values.priorityClassName | quote }}
   nodeSelector: {{- toYaml $values.nodeSelector | nindent 4 }}
+  {{- with $values.affinity }}
+  affinity: {{- toYaml . | nindent 4 }}
+  {{- end }}
   {{- $tolerations := $values.tolerations | default list }}
   {{- with (index . 0).Values.startupTaint }}
   {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}

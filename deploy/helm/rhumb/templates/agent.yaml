@@ -5,6 +5,9 @@
 - {apiGroups: [apps], resources: [daemonsets], resourceNames: [rhumb-agent], verbs: [get]}
 {{- end }}
 {{- $agent := .Values.agent -}}
+{{- $platform := .Values.platform | default "" -}}
+{{- $cniBinDirs := dict "gke" "/home/kubernetes/bin" "k3s" "/var/lib/rancher/k3s/data/cni" -}}
+{{- $cniConfDirs := dict "k3s" "/var/lib/rancher/k3s/agent/etc/cni/net.d" -}}
 {{ include "rhumb.rbac" (list $ "agent" "rhumb.agent.clusterRules" "rhumb.agent.rules" dict) }}
 {{- if eq $agent.priorityClassName "rhumb-agent" }}
 ---
@@ -67,6 +70,9 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- with $agent.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           # No port is declared, or the scheduler would not put two agents on a node. Nor could a
           # probe of the port tell which of them had answered.
           readinessProbe:
@@ -102,6 +108,6 @@ spec:
         - name: netns
           hostPath: {path: {{ $agent.netnsDir | quote }}, type: DirectoryOrCreate}
         - name: cni-bin
-          hostPath: {path: {{ $agent.cniBinDir | quote }}, type: Directory}
+          hostPath: {path: {{ coalesce $agent.cniBinDir (get $cniBinDirs $platform) "/opt/cni/bin" | quote }}, type: Directory}
         - name: cni-conf
-          hostPath: {path: {{ $agent.cniConfDir | quote }}, type: Directory}
+          hostPath: {path: {{ coalesce $agent.cniConfDir (get $cniConfDirs $platform) "/etc/cni/net.d" | quote }}, type: Directory}

@@ -28,6 +28,8 @@
 {{- $nameservers := list -}}
 {{- if eq .Values.dnsWhenDown "destination" -}}
 {{- $nameservers = prepend ($destination.nameservers | default list) "" -}}
+{{- /* With AKS's LocalDNS, this is the one for pods whose dnsPolicy is Default. */ -}}
+{{- if eq (.Values.platform | default "") "aks" }}{{ $nameservers = append $nameservers "169.254.10.10" | uniq }}{{ end -}}
 {{- end -}}
 {{ include "rhumb.rbac" (list $ "destination" "rhumb.destination.clusterRules" "rhumb.destination.rules" dict) }}
 ---
@@ -123,6 +125,9 @@ spec:
             - --{{ $flag }}
             {{- end }}
             {{- end }}
+          {{- with $destination.env }}
+          env: {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 8443}
             - {name: admin, containerPort: 9440}

@@ -196,11 +196,24 @@ impl Context<'_> {
         let for_all = || self.config.policies.iter().filter(|policy| policy.spec.selects_all());
         let has_cloak = self.config.settings.cloak
             || for_all().any(|policy| policy.spec.cloak && policy.spec.reaches(at.network()));
-        verdict.is_fixed = mode < ProxyMode::Ipvs
+        verdict.is_fixed = self.can_fix(&verdict)
             && !self.config.settings.disabled
             && verdict.rules.iter().any(|policy| policy.spec.selects_all())
             && (has_cloak || !needs_cloak);
         verdict
+    }
+
+    /// Whether kube-proxy has a filter that refuses what goes past it.
+    pub(crate) fn may_need_cloak(&self) -> bool {
+        !matches!(self.mode, Some(ProxyMode::Ipvs | ProxyMode::Cilium))
+    }
+
+    /// Whether any rule could lead to the host under this cluster's Cilium, if it has one.
+    pub(crate) fn can_fix(&self, verdict: &HostVerdict<'_>) -> bool {
+        let is_on_service_port = matches!(&verdict.conflict, Conflict::Service(service, ports) if service.steward != HandledBy::OtherProxy && !ports.is_empty());
+        let is_taken_first =
+            self.cilium.balances_pods_sockets && is_on_service_port && verdict.host.name.is_none();
+        !self.cilium.has_bpf_host_routing && !is_taken_first
     }
 
     /// Whether one of a policy's rules leads to the host.

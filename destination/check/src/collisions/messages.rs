@@ -12,7 +12,6 @@ use super::{
 };
 use crate::{
     context::Context,
-    data_plane::ProxyMode,
     finding::{
         Finding,
         Level::{Fail, Ok, Warn},
@@ -167,8 +166,11 @@ fn collision(context: &Context<'_>, one: &HostVerdict<'_>) -> Finding {
     let cloak = if one.needs_cloak { ", cloak: true" } else { "" };
     let fix = match Rule::of(one) {
         _ if one.is_of_pods() => "give the host or the pod range other addresses".into(),
-        _ if context.mode >= Some(ProxyMode::Ipvs) => {
-            "delete the Service and create it again with another ClusterIP".into()
+        _ if context.cilium.has_bpf_host_routing => {
+            "turn Cilium's BPF host routing off, or create the Service again with another ClusterIP".into()
+        }
+        _ if !context.can_fix(one) => {
+            "Cilium's socket balancer takes that address; call the host by a name in externalDomains".into()
         }
         _ if context.config.settings.disabled && !one.rules.is_empty() => {
             "turn the kill switch off: set enabled: true in the chart".into()

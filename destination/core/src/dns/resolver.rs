@@ -76,11 +76,15 @@ impl<'a> Resolver<'a> {
         };
         // A sidecar sends the bare address to the Service whatever we say, and knows no Service alias.
         let has_sidecar = pod.is_some_and(|pod| snapshot.has_other_mesh(pod));
+        let socket_balanced = pod.filter(|pod| snapshot.has_socket_balancer(pod));
         let named = self.service_named(name);
         match named.as_ref().map(|name| snapshot.service(name)) {
             Some(Some(service)) if service.cluster_ips.contains(&address) => {
-                let is_shadowed = excluded && !has_sidecar && service.steward != HandledBy::Cluster;
-                return if is_shadowed {
+                let needs_alias = match socket_balanced {
+                    Some(pod) => snapshot.is_all_proxied(service, address, pod),
+                    None => excluded && service.steward != HandledBy::Cluster,
+                };
+                return if needs_alias && !has_sidecar {
                     DnsRewrite::Alias(aliases.service_alias(address))
                 } else {
                     DnsRewrite::Same
@@ -101,10 +105,12 @@ impl<'a> Resolver<'a> {
         }
         let owner = snapshot.service_at(address);
         let is_pinned = owner.is_some_and(|service| service.steward == HandledBy::Cluster);
+        // These take the bare address before the pod's exclusion can.
+        let is_taken_first = has_sidecar || socket_balanced.is_some();
         match owner {
             // The other mesh carries this as it did before enrolment, unless only the cloak gets it through.
             None if has_sidecar && !config.cloaks(snapshot, pod, address) => DnsRewrite::Same,
-            _ if self.domain_rule(name).is_some() || (excluded && has_sidecar && !is_pinned) => {
+            _ if self.domain_rule(name).is_some() || (excluded && is_taken_first && !is_pinned) => {
                 DnsRewrite::Alias(aliases.external_alias(address))
             }
             Some(service) if !excluded || is_pinned => DnsRewrite::Collision(service.name.clone()),

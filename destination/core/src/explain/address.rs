@@ -56,12 +56,21 @@ pub fn explain(
     let is_skipped = from.is_some_and(|pod| snapshot.skipped_ports(pod).contains(number));
     let cloaked = config.cloaks(snapshot, from, address);
     let has_other_mesh = from.is_some_and(|pod| snapshot.has_other_mesh(pod));
+    let has_socket_balancer = from.is_some_and(|pod| snapshot.has_socket_balancer(pod));
     notes.extend(snapshot.missing_slices().filter(|_| service.is_some()).map(String::from));
     notes.extend(pod.and_then(|pod| {
         Some(format!("{} is skipped, so none of this applies: {}", pod.name, pod.skip_reason()?))
     }));
     notes.extend(match (verdict.path, &backends, service) {
-        (Disposition::PastKubeProxy, ..) if cloaked => None,
+        (Disposition::PastKubeProxy, ..) if cloaked || has_socket_balancer => None,
+        (Disposition::KubeProxy, ..) if has_socket_balancer && verdict.reason == Reason::ClusterIp => Some(
+            "the node's socket balancer picks the endpoint inside connect(), before any exclusion applies; \
+             only a name can lead past it"
+                .into(),
+        ),
+        (Disposition::Refused, Some(_), _) if has_socket_balancer && !has_other_mesh => Some(format!(
+            "under a socket balancer, an alias works only for what the agent balances; this port is at {address}"
+        )),
         (Disposition::PastKubeProxy, Some(backends), _)
             if backends.is_empty() && snapshot.missing_slices().is_none() =>
         {

@@ -12,13 +12,8 @@ use rhumb_policy::MtlsMode;
 
 use super::explanation::Explanation;
 use crate::{
-    annotations::Membership,
-    authz::{Decision, Inbound},
-    classify::Disposition,
-    object::Pod,
-    settings::Settings,
-    snapshot::Snapshot,
-    status::EnrolmentStatus,
+    annotations::Membership, authz::Decision, classify::Disposition, object::Pod,
+    settings::Settings, snapshot::Snapshot, status::EnrolmentStatus,
 };
 
 /// The most reasons given, where a Service's endpoints differ.
@@ -79,7 +74,9 @@ impl SecurityCheck<'_> {
             _ => None,
         };
         of_pod(client).or_else(|| of_pod(server)).or_else(|| {
-            let is_left = self.path == Disposition::KubeProxy;
+            // A socket balancer turns the call into one to a pod's own address, and the agent carries those.
+            let is_left = self.path == Disposition::KubeProxy
+                && !self.snapshot.has_socket_balancer(&client.name);
             is_left.then(|| "the agent does not carry it".into())
         })
     }
@@ -95,11 +92,7 @@ impl SecurityCheck<'_> {
                 "the receiver is in another mesh, so rhumb enforces nothing".into(),
             );
         }
-        // Files and a kubeconfig give no trust roots, but the agents there have them.
-        let inbound = Inbound {
-            mode: snapshot.asked_mode(settings, server.name.namespace()),
-            ..snapshot.inbound(settings, &server.name, &server.node)
-        };
+        let inbound = snapshot.asked_inbound(settings, &server.name, &server.node);
         let node = snapshot.node(&client.node).filter(|_| client.host_network);
         let source = (client.addresses.iter().chain(node.iter().flat_map(|node| &node.addresses)))
             .find(|address| address.is_ipv4() == at.is_ipv4())
@@ -116,7 +109,8 @@ impl SecurityCheck<'_> {
 
     /// A pod that `--pod` names has no label, only the status that its agent reports.
     fn is_enrolled(self, pod: &Pod) -> bool {
-        let is_reported = pod.enrolment() == Some(EnrolmentStatus::Enrolled);
+        let is_reported =
+            matches!(pod.enrolment(), Some(EnrolmentStatus::Enrolled | EnrolmentStatus::ByName));
         let is_labelled = self.snapshot.membership(self.settings, pod) == Membership::Enrolled;
         !self.settings.disabled && pod.skip_reason().is_none() && (is_labelled || is_reported)
     }

@@ -81,6 +81,12 @@ impl Installation {
         edit(&file, usize::from(wanted))
     }
 
+    /// Whether the configuration that the runtime uses has the plugin.
+    pub fn is_chained(&self) -> bool {
+        let first = self.files().ok().and_then(|files| fs::read(files.first()?).ok());
+        first.is_some_and(|contents| has_plugin(&contents) == Some(true))
+    }
+
     /// Keeps a copy of the chained configuration that the runtime uses in its place, or removes that.
     ///
     /// Some networks write their configuration anew at each boot, before any agent runs. The copy still has the
@@ -93,10 +99,7 @@ impl Installation {
         };
         let contents = fs::read(&original)?;
         // It may have been rewritten since it was chained, and is then chained and copied at the next look.
-        let is_chained = serde_json::from_slice::<Value>(&contents).is_ok_and(|list| {
-            let mut plugins = list["plugins"].as_array().into_iter().flatten();
-            plugins.any(|plugin| plugin["type"] == PLUGIN) == self.binaries.join(PLUGIN).exists()
-        });
+        let is_chained = has_plugin(&contents) == Some(self.binaries.join(PLUGIN).exists());
         if is_chained && fs::read(&copy).ok().as_ref() != Some(&contents) {
             replace(&copy, &*contents, fs::metadata(original)?.permissions().mode())?;
         }
@@ -106,8 +109,10 @@ impl Installation {
     /// Removes the plugin's entries and files, and returns what it changed.
     pub fn uninstall(&self) -> io::Result<Vec<PathBuf>> {
         let mut changed = Vec::new();
-        let copy = self.configurations.join(COPY);
-        if copy.exists() {
+        // Cilium renames the files of others, unless it is told not to.
+        let copies =
+            [COPY, &format!("{COPY}.cilium_bak")].map(|name| self.configurations.join(name));
+        for copy in copies.into_iter().filter(|copy| copy.exists()) {
             fs::remove_file(&copy)?;
             changed.push(copy);
         }
@@ -145,6 +150,12 @@ impl Installation {
         files.sort();
         Ok(files)
     }
+}
+
+/// Whether a configuration list has an entry of ours. None if it is not JSON.
+fn has_plugin(contents: &[u8]) -> Option<bool> {
+    let list: Value = serde_json::from_slice(contents).ok()?;
+    Some(list["plugins"].as_array().into_iter().flatten().any(|plugin| plugin["type"] == PLUGIN))
 }
 
 /// Gives a configuration list this many entries of ours, and says if that changed it.

@@ -107,6 +107,21 @@ pub fn open_connections() -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
         .collect())
 }
 
+/// Whether the calling thread's namespace tracks a TCP connection whose client and server pass this test.
+pub fn has_connection(test: impl Fn(IpAddr, IpAddr) -> bool) -> io::Result<bool> {
+    let mut dialled = connections()?.into_iter().map(|tracked| tracked.dialled);
+    Ok(dialled.any(|Ends { client, server }| test(client.ip(), server.ip())))
+}
+
+/// Fails if the kernel cannot be asked about conntrack's table.
+pub(crate) fn probe() -> io::Result<()> {
+    let nobody = SocketAddr::from(([0; 4], 0));
+    match dialled(&Socket::netfilter()?, Ends { client: nobody, server: nobody }) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
 /// The TCP connections of the calling thread's namespace.
 pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
     let entries =

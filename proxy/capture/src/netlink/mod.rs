@@ -7,6 +7,7 @@ pub(crate) mod conntrack;
 pub(crate) mod nflog;
 pub(crate) mod request;
 pub(crate) mod route;
+pub(crate) mod routing;
 pub(crate) mod sock_diag;
 pub(crate) mod socket;
 pub(crate) mod socket_options;

@@ -115,14 +115,32 @@ fn close(
             && !ends.contains(&(found.remote, found.local))
             && is_forbidden(found)
     }) {
-        let mut request = Request::default();
-        request.message(SOCK_DESTROY, 0, header(found.family, found.id.clone()).as_slice(), |m| m);
-        match socket.call(&request) {
+        match socket.call(&destruction(found.family, found.id.clone())) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             closed => count += usize::from(closed.is_ok()),
         }
     }
     Ok(count)
+}
+
+/// Fails if the kernel cannot list TCP sockets.
+pub(crate) fn probe_listing() -> io::Result<()> {
+    let nothing = ReqV2 { states: 0, ..header(libc::AF_INET as u8, Sockid::new()) };
+    Socket::diagnostics()?.execute(&inet_diag::Request::new().op_tcp_diag_dump(&nothing)).map(drop)
+}
+
+/// Fails if the kernel cannot close another's socket. It asks for one that cannot exist.
+pub(crate) fn probe_closing() -> io::Result<()> {
+    match Socket::diagnostics()?.call(&destruction(libc::AF_INET as u8, Sockid::new())) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
+fn destruction(family: u8, id: Sockid) -> Request {
+    let mut request = Request::default();
+    request.message(SOCK_DESTROY, 0, header(family, id).as_slice(), |m| m);
+    request
 }
 
 fn ephemeral_ports() -> io::Result<RangeInclusive<u16>> {

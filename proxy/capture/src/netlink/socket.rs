@@ -66,6 +66,18 @@ impl Socket {
         self.call(&Request::of(operation))
     }
 
+    /// Like [`Self::execute`], for at most the first `limit` replies. The socket is given up with the rest unread.
+    pub(crate) fn dump(
+        self,
+        operation: &impl NetlinkRequest,
+        limit: usize,
+    ) -> io::Result<Vec<Vec<u8>>> {
+        retry_on_intr(|| {
+            net::send(&self.0, Request::of(operation).as_bytes(), SendFlags::empty())
+        })?;
+        self.receive_up_to(limit)
+    }
+
     /// Sends a request that has one short reply, and returns its payload. It costs less than [`Self::call`].
     pub(crate) fn call_once<'a>(
         &self,
@@ -81,6 +93,10 @@ impl Socket {
 
     /// The payload of each message that is waiting, or the first error among them.
     pub(crate) fn receive(&self) -> io::Result<Vec<Vec<u8>>> {
+        self.receive_up_to(usize::MAX)
+    }
+
+    fn receive_up_to(&self, limit: usize) -> io::Result<Vec<Vec<u8>>> {
         let (mut replies, mut failure) = (Vec::new(), None);
         let mut buffer = Vec::with_capacity(DATAGRAM);
         // Each read of a dump queues the next part, so an empty queue is the end of any reply.
@@ -100,6 +116,7 @@ impl Socket {
                         failure.get_or_insert(io::Error::from_raw_os_error(-code));
                     }
                     (libc::NLMSG_ERROR | libc::NLMSG_DONE, _) => {}
+                    _ if replies.len() == limit => return Ok(replies),
                     _ => replies.push(payload.to_vec()),
                 }
             }

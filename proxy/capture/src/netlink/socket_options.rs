@@ -14,12 +14,12 @@ use netlink_bindings::{
     utils::find_attr,
 };
 
+use super::route::uplink_index;
 use super::{
     conntrack::{Ends, dialled, prevent_reuse},
     request::{Request, octets},
     socket::Socket,
 };
-use crate::rules::pod_network::PodNetwork;
 
 // From `linux/sock_diag.h` and `linux/inet_diag.h`.
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -38,7 +38,7 @@ const DSCP_BITS: u8 = 0xfc;
 pub struct SocketInspector {
     socket: Mutex<Socket>,
     conntrack: Mutex<Socket>,
-    network: PodNetwork,
+    uplink: Option<u32>,
 }
 
 /// What the kernel tells of a socket's options. Zero is each one's default.
@@ -65,7 +65,7 @@ impl SocketInspector {
         Ok(Self {
             socket: Socket::diagnostics()?.into(),
             conntrack: Socket::netfilter()?.into(),
-            network: PodNetwork::current(),
+            uplink: uplink_index(),
         })
     }
 
@@ -95,7 +95,7 @@ impl SocketInspector {
             field
         };
         // An unbound socket is found under any interface, and a bound one only under its own.
-        let interface = self.network.uplink.unwrap_or_default();
+        let interface = self.uplink.unwrap_or_default();
         let mut sockid = Sockid {
             src: padded(local),
             dst: padded(remote),

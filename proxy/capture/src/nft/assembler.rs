@@ -45,7 +45,6 @@ const NFTA_MATCH_REV: u16 = 2;
 const NFTA_MATCH_INFO: u16 = 3;
 const NFT_EXTHDR_F_PRESENT: u32 = 1;
 const NFT_EXTHDR_OP_TCPOPT: u32 = 1;
-const NFT_FIB_RESULT_OIF: u32 = 1;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const NFT_PAYLOAD_L4CSUM_PSEUDOHDR: u32 = 1;
 
@@ -63,8 +62,8 @@ pub(crate) struct Field {
 
 /// The two bytes that hold the DSCP, in either family.
 pub(crate) const TRAFFIC_CLASS: Field = Field::network(0, 2);
-pub(crate) const IPV4_SOURCE: Field = Field::network(12, 4);
-pub(crate) const IPV6_SOURCE: Field = Field::network(8, 16);
+const IPV4_SOURCE: Field = Field::network(12, 4);
+const IPV6_SOURCE: Field = Field::network(8, 16);
 const IPV4_DESTINATION: Field = Field::network(16, 4);
 const IPV6_DESTINATION: Field = Field::network(24, 16);
 const IPV4_CHECKSUM: Field = Field::network(10, 2);
@@ -118,6 +117,10 @@ impl<'a> Assembler<'a> {
         self
     }
 
+    pub(crate) fn load_source(&mut self) -> &mut Self {
+        self.load(self.family.pick(IPV4_SOURCE, IPV6_SOURCE), REGISTER)
+    }
+
     pub(crate) fn load_meta(&mut self, key: MetaKeys, register: u32) -> &mut Self {
         self.expression().nested_data_meta().push_dreg(register).push_key(key as u32);
         self
@@ -138,14 +141,14 @@ impl<'a> Assembler<'a> {
         self
     }
 
-    /// Loads what the routing table says that the source or destination is, such as `RTN_LOCAL`.
-    pub(crate) fn load_address_type(&mut self, address: FibFlags) -> &mut Self {
-        self.load_route(NFT_FIB_RESULT_ADDRTYPE, address)
-    }
-
-    /// Loads the index of the interface that the destination is routed by.
-    pub(crate) fn load_route_interface(&mut self) -> &mut Self {
-        self.load_route(NFT_FIB_RESULT_OIF, FibFlags::Daddr)
+    /// Loads what the routing table says that the destination is, such as `RTN_LOCAL`.
+    pub(crate) fn load_address_type(&mut self) -> &mut Self {
+        self.expression()
+            .nested_data_fib()
+            .push_dreg(REGISTER)
+            .push_result(NFT_FIB_RESULT_ADDRTYPE)
+            .push_flags(FibFlags::Daddr as u32);
+        self
     }
 
     /// Loads one byte, which is 1 if the packet has this TCP option.
@@ -271,7 +274,15 @@ impl<'a> Assembler<'a> {
 
     /// Rewrites the packet itself, unknown to conntrack.
     pub(crate) fn store_destination(&mut self) -> &mut Self {
-        let field = self.family.pick(IPV4_DESTINATION, IPV6_DESTINATION);
+        self.store_address(self.family.pick(IPV4_DESTINATION, IPV6_DESTINATION))
+    }
+
+    /// Likewise.
+    pub(crate) fn store_source(&mut self) -> &mut Self {
+        self.store_address(self.family.pick(IPV4_SOURCE, IPV6_SOURCE))
+    }
+
+    fn store_address(&mut self, field: Field) -> &mut Self {
         // IPv6 has no header checksum. The transport's checksum covers the address in both families.
         let checksum = self.family.pick(Some(IPV4_CHECKSUM), None);
         self.store(field, checksum, NFT_PAYLOAD_L4CSUM_PSEUDOHDR);
@@ -372,15 +383,6 @@ impl<'a> Assembler<'a> {
             data.bytes(NFTA_LOOKUP_FLAGS, &flags.to_be_bytes());
         }
         self.untyped(c"lookup", data.as_bytes());
-        self
-    }
-
-    fn load_route(&mut self, result: u32, address: FibFlags) -> &mut Self {
-        self.expression()
-            .nested_data_fib()
-            .push_dreg(REGISTER)
-            .push_result(result)
-            .push_flags(address as u32);
         self
     }
 

@@ -6,15 +6,12 @@
 use std::{collections::BTreeSet, os::fd::AsRawFd};
 
 use ipnet::IpNet;
-use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, FibFlags, MetaKeys, VerdictCode};
+use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictCode};
 
 use super::{
-    assembler::{
-        Assembler, DESTINATION_PORT, IPV4_SOURCE, IPV6_SOURCE, REGISTER, TCP_FLAGS, TCP_WINDOW,
-        TRAFFIC_CLASS,
-    },
-    ruleset::{Extension, Programs, Ruleset},
-    table::{Action, Family, Lookup, Match, Rule, TCP},
+    assembler::{Assembler, DESTINATION_PORT, REGISTER, TCP_FLAGS, TCP_WINDOW, TRAFFIC_CLASS},
+    ruleset::{Extension, LOCAL_SET, Programs, Ruleset},
+    table::{Action, Family, Hook, Lookup, Match, Rule, TCP},
 };
 use crate::{marks::LOOPBACK_MARK, netlink::request::octets};
 
@@ -36,10 +33,30 @@ pub(crate) struct Variant<'a> {
     extensions: &'a [Extension],
     family: Option<Family>,
     reset: bool,
+    local_test: LocalTest,
+}
+
+/// How a rule tells whether a packet is for its own namespace.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LocalTest {
+    /// It has been routed, and so leaves by the loopback interface.
+    LeavesByLoopback,
+    /// Its destination is in [`LOCAL_SET`].
+    InSet,
+    /// `fib` says so. Some kernels lack that, so this is only for the tables of other programs.
+    ByRoute,
 }
 
 impl Rule {
-    pub(crate) fn variants<'a>(&'a self, extensions: &'a [Extension]) -> Vec<Variant<'a>> {
+    pub(crate) fn tests_local(&self) -> bool {
+        self.0.iter().any(|condition| matches!(condition, Match::Local | Match::NotLocal))
+    }
+
+    pub(crate) fn variants<'a>(
+        &'a self,
+        extensions: &'a [Extension],
+        local_test: LocalTest,
+    ) -> Vec<Variant<'a>> {
         let Self(conditions, action) = self;
         let fixed = conditions.iter().find_map(|condition| match condition {
             Match::To(net) | Match::OriginallyTo(net) | Match::SeenIn(net) => Some(net.addr()),
@@ -63,25 +80,50 @@ impl Rule {
                         | Match::ToHost(_)
                         | Match::Dscp(_)
                 )
-            }) || extensions.iter().any(|extension| matches!(extension, Extension::NotFromSet(_)));
+            }) || extensions.iter().any(|extension| matches!(extension, Extension::NotFromSet(_)))
+                || (local_test == LocalTest::InSet && self.tests_local());
         let families = match fixed {
             None if needs_family => Family::BOTH.map(Some).to_vec(),
             fixed => vec![fixed.map(Family::of)],
         };
         let resets: &[bool] = if *action == Action::Refuse { &[true, false] } else { &[false] };
         let each = |family| {
-            resets.iter().map(move |&reset| Variant { rule: self, extensions, family, reset })
+            resets.iter().map(move |&reset| Variant {
+                rule: self,
+                extensions,
+                family,
+                reset,
+                local_test,
+            })
         };
         families.into_iter().flat_map(each).collect()
     }
 }
 
+impl Hook {
+    /// Whether the packet has been given the interface that it is to leave by.
+    pub(crate) fn is_leaving(self) -> bool {
+        use Hook::{FilterOutput, FilterPostrouting, NatOutput, NatPostrouting, RouteOutput};
+        matches!(self, NatOutput | FilterOutput | RouteOutput | NatPostrouting | FilterPostrouting)
+    }
+}
+
 impl Ruleset {
+    pub(crate) fn local_test(&self, hook: Hook) -> LocalTest {
+        match self.table.ranges.iter().any(|(name, _)| name == LOCAL_SET) {
+            _ if hook.is_leaving() => LocalTest::LeavesByLoopback,
+            true => LocalTest::InSet,
+            false => LocalTest::ByRoute,
+        }
+    }
+
     /// Each lookup in a set of ports that its chains' own rules make, with the set's name.
     pub(crate) fn lookups(&self) -> BTreeSet<(String, Lookup)> {
         let rules = self.table.chains.iter().flat_map(|chain| &chain.rules);
         let mut lookups = BTreeSet::new();
-        for Variant { rule, family, .. } in rules.flat_map(|rule| rule.variants(&[])) {
+        for Variant { rule, family, .. } in
+            rules.flat_map(|rule| rule.variants(&[], LocalTest::ByRoute))
+        {
             let mut seen_in = None;
             for condition in &rule.0 {
                 if let Match::SeenIn(net) = condition {
@@ -102,8 +144,13 @@ impl Variant<'_> {
         out: &mut Vec<u8>,
     ) {
         let family = self.family.unwrap_or(Family::V4);
-        let mut compiler =
-            Compiler { code: Assembler::new(out, family), programs, family, seen_in: None };
+        let mut compiler = Compiler {
+            code: Assembler::new(out, family),
+            programs,
+            family,
+            local_test: self.local_test,
+            seen_in: None,
+        };
         if self.family.is_some() {
             compiler.code.load_meta(MetaKeys::Nfproto, REGISTER).equals(&[family.number()]);
         }
@@ -131,13 +178,14 @@ struct Compiler<'a> {
     code: Assembler<'a>,
     programs: &'a Programs,
     family: Family,
+    local_test: LocalTest,
     /// The network of the rule's [`Match::SeenIn`], once that has been passed.
     seen_in: Option<IpNet>,
 }
 
 impl Compiler<'_> {
     fn condition(&mut self, condition: &Match) {
-        let Self { code, programs, family, seen_in } = self;
+        let Self { code, programs, family, local_test, seen_in } = self;
         let family = *family;
         if let Some(program) = condition.lookup(family, *seen_in).and_then(|key| programs.get(&key))
         {
@@ -146,7 +194,6 @@ impl Compiler<'_> {
         }
         // The register after an address, for the next field of a set's key.
         let after_address = REGISTER + family.pick(1, 4);
-        let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
         match condition {
             Match::Protocol(number) => {
                 code.load_meta(MetaKeys::L4Proto, REGISTER).equals(&[*number])
@@ -156,8 +203,8 @@ impl Compiler<'_> {
                 .load(DESTINATION_PORT, REGISTER)
                 .compare(CmpOps::Gte, &ports.start().to_be_bytes())
                 .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
-            Match::Local => code.load_address_type(FibFlags::Daddr).equals(&local),
-            Match::NotLocal => code.load_address_type(FibFlags::Daddr).differs(&local),
+            Match::Local => is_local(code, *local_test, true),
+            Match::NotLocal => is_local(code, *local_test, false),
             Match::FromLoopback => {
                 code.load_meta(MetaKeys::Iif, REGISTER).equals(&LOOPBACK_INDEX.to_ne_bytes())
             }
@@ -198,9 +245,7 @@ impl Compiler<'_> {
             Match::OriginallyTo(net) => {
                 within(code.load_original_ct(family.pick(CtKeys::DstIp, CtKeys::DstIp6)), *net)
             }
-            Match::FromSet(set) => {
-                code.load(family.pick(IPV4_SOURCE, IPV6_SOURCE), REGISTER).lookup(set)
-            }
+            Match::FromSet(set) => code.load_source().lookup(set),
             Match::ToSet(set) => destination(code, *seen_in).lookup(set),
             Match::ToPort(set) => destination(code, *seen_in)
                 .load_meta(MetaKeys::L4Proto, after_address)
@@ -226,15 +271,12 @@ impl Compiler<'_> {
             Extension::NotLeavingBy(index) => {
                 code.load_meta(MetaKeys::Oif, REGISTER).differs(&index.to_ne_bytes())
             }
-            Extension::NotRoutedBy(index) => {
-                code.load_route_interface().differs(&index.to_ne_bytes())
+            Extension::From(net) => within(code.load_source(), *net),
+            Extension::IsReply(is_reply) => {
+                let direction = if *is_reply { CtDirection::Reply } else { CtDirection::Original };
+                code.load_ct(CtKeys::Direction).equals(&[direction as u8])
             }
-            Extension::ForeignSource => code
-                .load_address_type(FibFlags::Saddr)
-                .differs(&u32::from(libc::RTN_LOCAL).to_ne_bytes()),
-            Extension::NotFromSet(set) => {
-                code.load(self.family.pick(IPV4_SOURCE, IPV6_SOURCE), REGISTER).lookup_absent(set)
-            }
+            Extension::NotFromSet(set) => code.load_source().lookup_absent(set),
             Extension::Priority(priority) => {
                 code.load_meta(MetaKeys::Priority, REGISTER).equals(&priority.to_ne_bytes())
             }
@@ -246,6 +288,7 @@ impl Compiler<'_> {
                 .compare(CmpOps::Gte, &ports.start().to_be_bytes())
                 .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
             Extension::SetFlowMark(mark) => code.set_ct_mark(*mark),
+            Extension::DisguiseSource(net) => move_into(code.load_source(), *net).store_source(),
         };
     }
 
@@ -281,8 +324,32 @@ fn destination<'c, 'a>(
 ) -> &'c mut Assembler<'a> {
     code.load_destination();
     match moved_to {
-        Some(net) => code.mask(&octets(net.hostmask()), &octets(net.network())),
+        Some(net) => move_into(code, net),
         None => code,
+    }
+}
+
+/// Replaces the prefix of the loaded address.
+fn move_into<'c, 'a>(code: &'c mut Assembler<'a>, net: IpNet) -> &'c mut Assembler<'a> {
+    code.mask(&octets(net.hostmask()), &octets(net.network()))
+}
+
+/// Goes on only if the packet is for this namespace, or only if it is not.
+fn is_local<'c, 'a>(
+    code: &'c mut Assembler<'a>,
+    test: LocalTest,
+    wanted: bool,
+) -> &'c mut Assembler<'a> {
+    let operator = if wanted { CmpOps::Eq } else { CmpOps::Neq };
+    match test {
+        LocalTest::LeavesByLoopback => {
+            code.load_meta(MetaKeys::Oif, REGISTER).compare(operator, &LOOPBACK_INDEX.to_ne_bytes())
+        }
+        LocalTest::InSet if wanted => code.load_destination().lookup(LOCAL_SET),
+        LocalTest::InSet => code.load_destination().lookup_absent(LOCAL_SET),
+        LocalTest::ByRoute => {
+            code.load_address_type().compare(operator, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
+        }
     }
 }
 

@@ -137,10 +137,14 @@ impl<'a> Edits<'a> {
             .push_num(hook as u32)
             .push_priority(chain.priority);
         self.push(&op);
+        let local_test = ruleset.local_test(chain.hook);
         let leading = ruleset.leading.iter().filter(|(name, _)| *name == chain.name);
-        let leading =
-            leading.flat_map(|(_, ExtendedRule { rule, extensions })| rule.variants(extensions));
-        for variant in leading.chain(chain.rules.iter().flat_map(|rule| rule.variants(&[]))) {
+        let leading = leading.flat_map(|(_, ExtendedRule { rule, extensions })| {
+            rule.variants(extensions, local_test)
+        });
+        for variant in
+            leading.chain(chain.rules.iter().flat_map(|rule| rule.variants(&[], local_test)))
+        {
             let mut op = nftables::Request::new().set_create().set_append().op_newrule_do(&inet());
             variant.compile(
                 ruleset,

@@ -5,7 +5,12 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive, os::fd::OwnedFd, sync::Arc};
 
+use ipnet::IpNet;
+
 use super::table::{Action, Lookup, Match, Rule, Table};
+
+/// The set of a namespace's own addresses. A table that has it needs no `fib` for [`Match::Local`].
+pub(crate) const LOCAL_SET: &str = "local";
 
 /// What [`super::Nftables`] writes: a table, and the rules that go at the head of its chains.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,10 +46,10 @@ pub(crate) enum Extension {
     NotFromEthernet,
     /// It is being sent, and not by this interface.
     NotLeavingBy(u32),
-    /// It has arrived, and would not be forwarded by this interface.
-    NotRoutedBy(u32),
-    /// Its source is no address of this namespace.
-    ForeignSource,
+    /// Its source is in this network.
+    From(IpNet),
+    /// It is a reply in its flow, or is not.
+    IsReply(bool),
     /// Its source is not in this set of ranges.
     NotFromSet(String),
     /// Its socket has this `SO_PRIORITY`.
@@ -59,6 +64,8 @@ pub(crate) enum Extension {
     OriginalPorts(RangeInclusive<u16>),
     /// Always holds, and gives its flow this mark.
     SetFlowMark(u32),
+    /// Always holds, and does to its source what [`Action::Disguise`] does to a destination.
+    DisguiseSource(IpNet),
 }
 
 impl Ruleset {

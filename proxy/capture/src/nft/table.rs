@@ -91,7 +91,8 @@ pub enum Match {
     Port(u16),
     /// It is for one of these ports.
     Ports(RangeInclusive<u16>),
-    /// Its destination is an address of this namespace.
+    /// Its destination is an address of this namespace. For a packet that is arriving, this needs a kernel with
+    /// `fib`, unless [`crate::PodNetwork`] has fitted the table.
     Local,
     /// It came in on the loopback interface.
     FromLoopback,

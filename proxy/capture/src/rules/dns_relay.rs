@@ -30,7 +30,7 @@ const RELAY_PRIORITY: i32 = -116;
 impl PodNetwork {
     /// Adds the rules to a base table that refuses lookups.
     pub(super) fn relay_lookups(
-        self,
+        &self,
         ruleset: &mut Ruleset,
         relays: &BTreeMap<IpAddr, [SocketAddr; 2]>,
     ) {

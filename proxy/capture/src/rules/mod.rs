@@ -8,6 +8,7 @@ pub(crate) mod common;
 pub(crate) mod dns;
 mod dns_relay;
 pub(crate) mod inbound;
+mod ipvs;
 pub(crate) mod log;
 pub(crate) mod node;
 pub(crate) mod pod;

@@ -5,10 +5,15 @@
 use super::{
     common::Aliases,
     inbound::{PlaintextFilter, masqueraded, set_window},
+    ipvs::route_by_alias,
 };
-use crate::nft::{
-    nftables::Nftables,
-    table::{Action, Chain, Hook, MASQUERADE_PRIORITY, Match, Ports, Ranges, Rule, Table},
+use crate::{
+    data_plane::{DataPlane, KubeProxyMode},
+    nft::{
+        nftables::Nftables,
+        ruleset::Ruleset,
+        table::{Action, Chain, Hook, MASQUERADE_PRIORITY, Match, Ports, Ranges, Rule, Table},
+    },
 };
 
 /// The node's table.
@@ -59,7 +64,7 @@ pub enum Cloaked {
 
 /// Whether kube-proxy is known to be in iptables mode, where it refuses least.
 pub fn kube_proxy_uses_iptables(node: &Nftables) -> bool {
-    node.has_chain("nat", "KUBE-SERVICES") && !node.has_chain("kube-proxy", "services")
+    DataPlane::detect(node).kube_proxy == Some(KubeProxyMode::Iptables)
 }
 
 /// Whether the kernel allows the cloak. Recent ones let no rule rewrite a packet in a user namespace.
@@ -91,11 +96,17 @@ impl NodeRules {
         self.build(false)
     }
 
-    /// The table, for when every pod has this release's filters. Those callers are then refused and logged,
-    /// if the kernel lets a rule set a SYN's window.
-    pub fn table_with_refusals(self) -> Table {
-        let asks_pods = self.sets_window;
-        self.build(asks_pods)
+    /// The table, fitted to the node's data plane.
+    ///
+    /// `are_filters_current` says that every pod has this release's filters. The masqueraded callers that those forbid
+    /// are then refused and logged, if the kernel lets a rule set a SYN's window.
+    pub fn ruleset(self, data_plane: DataPlane, are_filters_current: bool) -> Ruleset {
+        let (aliases, asks_pods) = (self.aliases.clone(), self.sets_window && are_filters_current);
+        let mut ruleset = Ruleset::from(self.build(asks_pods));
+        if data_plane.kube_proxy == Some(KubeProxyMode::Ipvs) {
+            route_by_alias(&mut ruleset, &aliases);
+        }
+        ruleset
     }
 
     fn build(self, asks_pods: bool) -> Table {

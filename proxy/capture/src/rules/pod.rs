@@ -153,6 +153,20 @@ impl LiveRules {
             chains: vec![aliases, Chain::new("redirect", Hook::NatOutput, 100, rules)],
         }
     }
+
+    /// The table for a pod whose ClusterIPs are replaced inside `connect()`.
+    ///
+    /// It turns no alias into a ClusterIP. Nothing on the node would translate that, and it would reach the
+    /// address's other owner.
+    pub fn table_under_socket_balancer(self) -> Table {
+        let mut table = self.table();
+        for Rule(_, action) in table.chains.iter_mut().flat_map(|chain| &mut chain.rules) {
+            if matches!(action, Action::MoveTo(_)) {
+                *action = Action::Refuse;
+            }
+        }
+        table
+    }
 }
 
 /// Whether the namespace has a base table that was written with [`BaseRules::refuse_lookups`].

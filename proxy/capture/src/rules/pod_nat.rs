@@ -26,10 +26,10 @@ const AFTER_NAT: i32 = -90;
 
 impl PodNetwork {
     /// The inbound table. A caller whom the pod's own NAT sends on is judged by the port that it dialled too.
-    pub fn inbound(self, rules: InboundRules) -> Ruleset {
+    pub fn inbound(&self, rules: InboundRules) -> Ruleset {
         let filters: Vec<_> =
             rules.gates.iter().filter(|filter| filter.enforced).cloned().collect();
-        let mut ruleset = Ruleset::from(rules.table());
+        let mut ruleset = self.ruleset(rules.table());
         let translated = self.translated_from_outside();
 
         // Such a flow meets no later NAT chain, and so not the one that refuses mTLS when no agent takes it.
@@ -59,9 +59,9 @@ impl PodNetwork {
     }
 
     /// The log table. It logs a caller by the port that it dialled, or else by the one that it is sent on to.
-    pub fn log(self, rules: LogRules) -> Ruleset {
+    pub fn log(&self, rules: LogRules) -> Ruleset {
         let (filters, log) = (rules.gates.clone(), Action::Log(rules.id));
-        let mut ruleset = Ruleset::from(rules.table());
+        let mut ruleset = self.ruleset(rules.table());
         if filters.is_empty() {
             return ruleset;
         }
@@ -95,8 +95,8 @@ impl PodNetwork {
     ///
     /// A flow can be translated only once. So one that the pod's own NAT has taken is handed to the agent
     /// as it is, and the agent delivers it to wherever that NAT meant it to go.
-    pub fn accepting(self, listeners: &[SocketAddr]) -> Ruleset {
-        let mut ruleset = Ruleset::from(accepting_table(listeners));
+    pub fn accepting(&self, listeners: &[SocketAddr]) -> Ruleset {
+        let mut ruleset = self.ruleset(accepting_table(listeners));
         let chain = "take_translated";
         add_filter_chain(&mut ruleset, chain, Hook::FilterPrerouting, AFTER_NAT);
         let take = [self.translated_from_outside(), vec![Extension::SetFlowMark(TRANSLATED_MARK)]]
@@ -121,7 +121,7 @@ impl PodNetwork {
             [Match::ReplyInZone(DELIVERY_ZONE), Match::NotLocal],
         ];
         let divert = divert.map(|when| Rule(when.into(), Action::Mark(LOOPBACK_MARK)));
-        // What the pod sends to itself is routed already, and need not pay for a look at the routes.
+        // What the pod sends to itself is routed already, and need not pay for the rules below.
         ruleset.lead("divert_translated", &[Match::FromLoopback], &[], Action::Accept);
         ruleset.table.chains.push(Chain::new(
             "divert_translated",
@@ -132,7 +132,7 @@ impl PodNetwork {
         ruleset
     }
 
-    fn translated_from_outside(self) -> Vec<Extension> {
+    fn translated_from_outside(&self) -> Vec<Extension> {
         self.uplink.map(Extension::ArrivedBy).into_iter().chain([Extension::Translated]).collect()
     }
 }

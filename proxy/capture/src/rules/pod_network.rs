@@ -8,6 +8,7 @@
 use std::{
     collections::BTreeMap,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
 };
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
@@ -15,15 +16,18 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use super::{
     common::{Aliases, DNS_PORT, accept_link_local, lookup},
     dns::{BEFORE_RAW, DnsRules},
-    pod::{BaseRules, LiveRules},
+    pod::BaseRules,
 };
 use crate::{
+    error::Error,
     marks::{AGENT_PRIORITY, DELIVERY_MARK, LOOPBACK_MARK, UPSTREAM_MARK},
     netlink::route::uplink_index,
+    netns::own_addresses,
     nft::{
-        ruleset::{Extension, Ruleset},
-        table::{Action, Chain, Hook, Match, Rule, TCP, UDP},
+        ruleset::{Extension, LOCAL_SET, Ruleset},
+        table::{Action, Chain, Hook, Match, Ranges, Rule, TCP, Table, UDP},
     },
+    routing::{Diverted, Routing},
 };
 
 /// TCP-MD5 and TCP-AO sign a connection's own addresses and sequence numbers, so no proxy can carry them.
@@ -43,16 +47,29 @@ const AFTER_OTHER_CHAINS: i32 = 1000;
 const MAX_RANK: u64 = 1 << 30;
 
 /// How a pod is joined to the cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodNetwork {
     /// The index of its link to its node. Without one, every interface is taken to be that.
     pub(crate) uplink: Option<u32>,
+    /// Its own addresses.
+    local: Arc<Ranges>,
+    /// What it does not route to its node.
+    diverted: Arc<[Diverted]>,
 }
 
 impl PodNetwork {
-    /// That of the calling thread's namespace.
-    pub fn current() -> Self {
-        Self { uplink: uplink_index() }
+    /// That of the calling thread's namespace. [`crate::RouteEvents`] tells when to look again.
+    pub fn current() -> Result<Self, Error> {
+        let uplink = uplink_index();
+        let routing = own_addresses().and_then(|own| Routing::read(&own)).map_err(Error::Route)?;
+        let diverted = uplink.map(|link| routing.not_by(link)).unwrap_or_default();
+        Ok(Self { uplink, local: routing.local().into(), diverted: diverted.into() })
+    }
+
+    /// A plain table, with the set by which its rules know the pod's own addresses.
+    pub(super) fn ruleset(&self, mut table: Table) -> Ruleset {
+        table.ranges.push((LOCAL_SET.into(), self.local.to_vec()));
+        table.into()
     }
 
     /// The base table. `has_other_mesh` says that another mesh redirects the pod's traffic.
@@ -60,14 +77,14 @@ impl PodNetwork {
     /// `dns_relays` says, for some nameservers, where to send a lookup that would otherwise be refused: over UDP,
     /// and over TCP.
     pub fn base(
-        self,
+        &self,
         rules: BaseRules,
         has_other_mesh: bool,
         dns_relays: &BTreeMap<IpAddr, [SocketAddr; 2]>,
     ) -> Ruleset {
         let (aliases, has_bypass) = (rules.aliases.clone(), !rules.bypass.is_empty());
         let refuses_lookups = rules.refuse_lookups;
-        let mut ruleset = Ruleset::from(rules.table());
+        let mut ruleset = self.ruleset(rules.table());
         if has_other_mesh {
             // A sidecar does not know an alias, and may wait for a client that waits for its server's greeting.
             for &Aliases { external, .. } in &aliases {
@@ -104,10 +121,11 @@ impl PodNetwork {
         ruleset
     }
 
-    /// The live table.
-    pub fn live(self, rules: LiveRules) -> Ruleset {
-        let is_capturing = !rules.listeners.is_empty();
-        let mut ruleset = Ruleset::from(rules.table());
+    /// The live table, given the plain one that [`crate::LiveRules`] makes.
+    pub fn live(&self, table: Table) -> Ruleset {
+        let mut actions = table.chains.iter().flat_map(|chain| &chain.rules).map(|rule| &rule.1);
+        let is_capturing = actions.any(|action| matches!(action, Action::Redirect(_)));
+        let mut ruleset = self.ruleset(table);
         if !is_capturing {
             return ruleset;
         }
@@ -138,7 +156,12 @@ impl PodNetwork {
         }
         self.accept_other_routes(&mut ruleset, "redirect");
         // The replies to a transparent proxy's borrowed address would never find their way back to it.
-        ruleset.lead("redirect", &[Match::Opening], &[Extension::ForeignSource], Action::Accept);
+        ruleset.lead(
+            "redirect",
+            &[Match::Opening],
+            &[Extension::NotFromSet(LOCAL_SET.into())],
+            Action::Accept,
+        );
         for option in SIGNATURE_OPTIONS {
             ruleset.lead(
                 "redirect",
@@ -151,9 +174,9 @@ impl PodNetwork {
     }
 
     /// The DNS table, which takes guests' lookups too. `rank` is its agent's on the node.
-    pub fn dns(self, rules: DnsRules, rank: u64) -> Ruleset {
+    pub fn dns(&self, rules: DnsRules, rank: u64) -> Ruleset {
         let listeners = rules.tcp.clone();
-        let mut ruleset = Ruleset::from(rules.table());
+        let mut ruleset = self.ruleset(rules.table());
         // Where two agents each hand a lookup to a socket, the last to do so has it. That must be the newer.
         let deliver = ruleset.table.chains.iter_mut().filter(|chain| chain.name == "deliver");
         deliver.for_each(|chain| chain.priority = AFTER_OTHER_CHAINS + rank.min(MAX_RANK) as i32);
@@ -179,14 +202,14 @@ impl PodNetwork {
     }
 
     /// Leaves a flow alone if the pod has routed it away from its node: to a VPN, a guest or itself.
-    fn accept_other_routes(self, ruleset: &mut Ruleset, chain: &str) {
+    fn accept_other_routes(&self, ruleset: &mut Ruleset, chain: &str) {
         if let Some(uplink) = self.uplink {
             ruleset.lead(chain, &[], &[Extension::NotLeavingBy(uplink)], Action::Accept);
         }
     }
 
     /// A VPN's clients are not the pod's guests. They have no route to an alias.
-    fn accept_unless_from_guest(self, ruleset: &mut Ruleset, chain: &str) {
+    fn accept_unless_from_guest(&self, ruleset: &mut Ruleset, chain: &str) {
         if let Some(uplink) = self.uplink {
             ruleset.lead(chain, &[], &[Extension::ArrivedBy(uplink)], Action::Accept);
         }
@@ -194,20 +217,31 @@ impl PodNetwork {
     }
 
     /// Adds a chain that sees only what guests send towards the node.
-    pub(super) fn add_for_guests(self, ruleset: &mut Ruleset, chain: Chain) {
+    pub(super) fn add_for_guests(&self, ruleset: &mut Ruleset, chain: Chain) {
         self.accept_unless_from_guest(ruleset, &chain.name);
-        match self.uplink {
-            Some(uplink) => {
-                ruleset.lead(&chain.name, &[], &[Extension::NotRoutedBy(uplink)], Action::Accept)
-            }
-            None => ruleset.lead(&chain.name, &[Match::Local], &[], Action::Accept),
+        ruleset.lead(&chain.name, &[Match::Local], &[], Action::Accept);
+        for (i, Diverted { sources, destinations }) in self.diverted.iter().enumerate() {
+            let [from, to] =
+                [("sources", sources), ("diverted", destinations)].map(|(name, ranges)| {
+                    let name = format!("{name}{i}");
+                    if ruleset.table.ranges.iter().all(|(known, _)| *known != name) {
+                        ruleset.table.ranges.push((name.clone(), ranges.clone()));
+                    }
+                    name
+                });
+            ruleset.lead(
+                &chain.name,
+                &[Match::FromSet(from), Match::ToSet(to)],
+                &[],
+                Action::Accept,
+            );
         }
         ruleset.table.chains.push(chain);
     }
 
     /// Undoes a `notrack` of the pod's own for excluded addresses. With no conntrack there is no NAT, and
     /// those would reach the Service. Giving a packet a zone has it tracked again, and zero is the usual one.
-    fn track_exclusions(self, ruleset: &mut Ruleset, aliases: &[Aliases]) {
+    fn track_exclusions(&self, ruleset: &mut Ruleset, aliases: &[Aliases]) {
         let ranges =
             aliases.iter().map(|range| range.external.network()..=range.external.broadcast());
         let mut ranges: Vec<_> = ranges.collect();

@@ -42,7 +42,9 @@ impl ManagedPod {
         };
         let restored = restore();
         // Only now: idle listeners close soon after, and would refuse what was still redirected.
-        self.outbound.drain();
+        if !self.carries_aliases() {
+            self.outbound.drain();
+        }
         restored
     }
 
@@ -56,12 +58,15 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         self.lifecycle.advance(now, self.facts(planner));
         if self.lifecycle.holds_aliases() {
-            self.apply_owned(
-                planner.live(&self.plan, self.live_id, &[], None).table().into(),
-                node,
-            )?;
+            let listeners = if self.carries_aliases() { &self.outbound.listeners[..] } else { &[] };
+            let live =
+                self.plan.live_table(planner.live(&self.plan, self.live_id, listeners, None));
+            self.apply_owned(self.network.live(live), node)?;
         } else {
             self.remove_live_table()?;
+            if self.plan.has_socket_balancer {
+                self.outbound.drain();
+            }
         }
         // If the pod is enrolled again, its new `ManagedPod` is the one to log its flows.
         self.apply_flow_log(&no_rules(), false, node);
@@ -102,6 +107,12 @@ impl ManagedPod {
     /// Whether the connections that it made, and those that it accepted, have all ended.
     pub(crate) fn all_drained(&self) -> bool {
         self.outbound.is_drained() && self.inbound.is_drained()
+    }
+
+    /// Whether the agent must go on proxying for a pod that has left. Under a socket balancer, nothing else can
+    /// take a call to a Service alias.
+    fn carries_aliases(&self) -> bool {
+        self.plan.has_socket_balancer && self.lifecycle.holds_aliases()
     }
 
     fn remove_live_table(&mut self) -> Result<(), Error> {

@@ -31,6 +31,7 @@ use super::{
     inbound::{InboundState, plaintext_filters},
     lifecycle::{Facts, Lifecycle},
     renewal::Renewal,
+    route_watch::RouteWatch,
 };
 use crate::plan::{Planner, PodPlan};
 
@@ -71,6 +72,7 @@ pub(crate) struct ManagedPod {
     pub(crate) flow_log: FlowLogState,
     pub(crate) own_network: OwnNetwork,
     network: PodNetwork,
+    route_watch: RouteWatch,
     /// What its base table was last made from.
     base_inputs: Option<BaseInputs>,
     /// Numbers this agent's tables in the pod, and its flow log. No other agent there has the same number.
@@ -99,7 +101,10 @@ impl ManagedPod {
         }
         let addresses = netns.addresses(host_netns)?;
         let mut nftables = netns.run_in(host_netns, Nftables::open)??;
-        let network = netns.run_in(host_netns, PodNetwork::current)?;
+        // The watch comes first, so that no change is missed.
+        let watch = || RouteWatch::start(node.routes_changed.clone());
+        let route_watch = netns.run_in(host_netns, watch)?.map_err(rhumb_capture::Error::Route)?;
+        let network = netns.run_in(host_netns, PodNetwork::current)??;
         let workload =
             Workload::new(name.clone(), netns, host_netns, &node.records, node.peers.clone());
         let workload = Arc::new(workload.map_err(Error::Listen)?);
@@ -130,9 +135,10 @@ impl ManagedPod {
         let live_id =
             std::iter::repeat_with(|| fastrand::u16(1024..)).find(is_free).unwrap_or_default();
         let mut pod = Self {
-            inbound: InboundState::new(workload.clone(), network, &nftables)?,
+            inbound: InboundState::new(workload.clone(), network.clone(), &nftables)?,
             own_network: OwnNetwork::default(),
             network,
+            route_watch,
             base_inputs: None,
             live_id,
             workload,
@@ -168,14 +174,17 @@ impl ManagedPod {
         }
     }
 
-    /// Finds the pod's link to its node again, and returns whether its tables have to follow.
-    pub(crate) fn refresh_uplink(&mut self, node: &NodeContext) -> bool {
-        let found = self.workload.netns.run_in(&node.host_netns, PodNetwork::current);
+    /// Reads the pod's links and routes again if they have changed, and returns whether its tables have to follow.
+    pub(crate) fn refresh_network(&mut self, node: &NodeContext) -> bool {
+        if !self.route_watch.take_change() {
+            return false;
+        }
+        let found = self.workload.netns.run_in(&node.host_netns, PodNetwork::current).flatten();
         let Some(network) = found.ok().filter(|network| *network != self.network) else {
             return false;
         };
+        self.inbound.network = network.clone();
         self.network = network;
-        self.inbound.network = network;
         true
     }
 
@@ -287,7 +296,7 @@ impl ManagedPod {
         if is_serving {
             let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
             let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
-            self.apply_owned(self.network.live(live), node)?;
+            self.apply_owned(self.network.live(plan.live_table(live)), node)?;
         }
         // A tap needs the names too. Where there is no overlap rule, capture changes no answer.
         let captures_dns =
@@ -345,7 +354,7 @@ impl ManagedPod {
         let inputs = Some(BaseInputs {
             plan: plan.clone(),
             cluster: planner.base_inputs(),
-            network: self.network,
+            network: self.network.clone(),
             dns_relays: node.dns_relays.clone(),
         });
         let is_written = self.base_inputs.take() == inputs && self.nftables.manages(BASE_TABLE);
@@ -381,7 +390,7 @@ impl ManagedPod {
         self.flow_log.apply(
             &self.workload.name,
             log,
-            self.network,
+            &self.network,
             &mut self.nftables,
             start_reader,
         );

@@ -1,0 +1,88 @@
+//! Which Kubernetes distribution a cluster is, and the `helm install` line for it.
+//!
+//! This is the last section of [`crate::report`].
+
+use rhumb_destination_core::Settings;
+use serde_json::Value;
+
+use crate::{
+    context::Context,
+    finding::{Finding, Level},
+    format::shell_words,
+    inventory::Inventory,
+    json::text,
+};
+
+/// The chart's `platform` for a node, if it has one.
+fn platform_of(node: &Value) -> Option<&'static str> {
+    let has_label = |key: &str| node["metadata"]["labels"].get(key).is_some();
+    let kubelet = text(node, "/status/nodeInfo/kubeletVersion");
+    // A provider ID would also match a cluster that its owner built on that cloud.
+    let signs = [
+        ("aks", has_label("kubernetes.azure.com/cluster")),
+        ("eks", kubelet.contains("-eks-")),
+        ("gke", kubelet.contains("-gke.")),
+        ("k3s", kubelet.contains("+k3s")),
+        ("kind", text(node, "/spec/providerID").starts_with("kind://")),
+    ];
+    signs.into_iter().find_map(|(platform, is_seen)| is_seen.then_some(platform))
+}
+
+/// Whether a node runs no DaemonSet: AKS's virtual nodes, and Fargate's. The chart leaves these out.
+pub(crate) fn is_virtual(node: &Value) -> bool {
+    let labels = &node["metadata"]["labels"];
+    labels["type"] == "virtual-kubelet" || labels["eks.amazonaws.com/compute-type"] == "fargate"
+}
+
+impl Inventory {
+    /// The chart's `platform` for this cluster, if it has one.
+    pub(crate) fn platform(&self) -> Option<&'static str> {
+        self.all("Node").find_map(|(_, node)| platform_of(node))
+    }
+}
+
+/// The line that installs rhumb with the flags that were given, unless it is installed already.
+pub(crate) fn install_command(Context { inventory, config, .. }: &Context<'_>) -> Option<Finding> {
+    if inventory.is_installed() {
+        return None;
+    }
+    fn list<T: ToString>(key: &str, items: &[T]) -> Option<String> {
+        let items: Vec<_> = items.iter().map(T::to_string).collect();
+        (!items.is_empty()).then(|| format!("{key}={{{}}}", items.join(",")))
+    }
+    let (settings, prefixes, usual) =
+        (&config.settings, &config.settings.alias_prefixes, Settings::default());
+    let switch = |key: &str, is_on: bool| is_on.then(|| format!("{key}=true"));
+    let values = [
+        inventory.platform().map(|platform| format!("platform={platform}")),
+        list("serviceCIDRs", &config.service_ranges).filter(|_| !inventory.has_service_cidrs()),
+        (settings.cluster_domain != usual.cluster_domain)
+            .then(|| format!("clusterDomain={}", settings.cluster_domain)),
+        list("exclusionCIDRs", &settings.exclude),
+        list("externalDomains", &settings.external_domains),
+        list("clusterNetworks", &settings.cluster_networks),
+        list("externalAliasPrefixes", &prefixes.external)
+            .filter(|_| prefixes.external != usual.alias_prefixes.external),
+        list("serviceAliasPrefixes", &prefixes.service)
+            .filter(|_| prefixes.service != usual.alias_prefixes.service),
+        switch("cloak", settings.cloak),
+        switch("keepPodAddress", settings.keep_pod_address),
+        switch("shadowAllServices", settings.shadow_all_services),
+        (settings.mtls != usual.mtls).then(|| format!("mtls.mode={}", settings.mtls)),
+        Some("image.repository=registry.example.com/rhumb".into()),
+        Some(concat!("image.tag=", env!("CARGO_PKG_VERSION")).into()),
+    ];
+    let mut command = vec![
+        "helm",
+        "install",
+        "rhumb",
+        "deploy/helm/rhumb",
+        "-n",
+        "rhumb-system",
+        "--create-namespace",
+        "--wait",
+    ];
+    command.extend(values.iter().flatten().flat_map(|value| ["--set", value]));
+    let message = "to install rhumb here, run this with the registry that has its image";
+    Some(Finding::new(Level::Ok, "install", message).fix(shell_words(&command)))
+}
