@@ -12,6 +12,7 @@ mod dns;
 mod host;
 mod link;
 mod overlap;
+mod patience;
 mod seal;
 mod server;
 
@@ -20,6 +21,7 @@ pub use client::{Answer, HttpClient, Transport};
 pub use cluster::{Cluster, KubeProxy, Service, twin};
 pub use host::{Host, Process, raise_descriptor_limit};
 pub use overlap::{CELLS, Cell, EXCLUDED, Overlap, WEB};
+pub use patience::patience;
 pub use seal::seal;
 pub use server::Server;
 

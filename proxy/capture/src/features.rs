@@ -31,7 +31,7 @@ impl MissingFeature {
         let required = |name| Self { name, loss: None };
         if !node.accepts(&[]) {
             return vec![required(
-                "nftables with owned inet tables (CONFIG_NF_TABLES_INET, in Linux 5.13 or later)",
+                "nf_tables with owned inet tables (CONFIG_NF_TABLES_INET, in Linux 5.13 or later)",
             )];
         }
         if !node.accepts(&[chain(0, Hook::FilterForward, Vec::new(), Action::Accept)]) {
@@ -110,7 +110,13 @@ fn calls() -> [(MissingFeature, io::Result<()>); 4] {
             feature("policy routing (CONFIG_IP_MULTIPLE_TABLES)", None),
             routing::rules(Ipv4Addr::UNSPECIFIED.into()).map(drop),
         ),
-        (feature("nf_conntrack_netlink (CONFIG_NF_CT_NETLINK)", None), conntrack::probe()),
+        (
+            feature(
+                "nf_conntrack_netlink (CONFIG_NF_CT_NETLINK)",
+                Some("closing and forgetting connections when a rule changes"),
+            ),
+            conntrack::probe(),
+        ),
         (
             feature("tcp_diag (CONFIG_INET_DIAG)", Some("copying an application's socket options")),
             sock_diag::probe_listing(),

@@ -129,10 +129,7 @@ fn a_missing_optional_module_is_named_and_pods_are_enrolled() {
 fn a_missing_required_module_is_named_and_only_protected_pods_are_held() {
     let mut node = Node::with_agent(without_kube_proxy(), Agent::spawn_on);
     let (cluster, agent) = (&node.network.cluster, &node.agent);
-    eventually("the plugin is installed", || {
-        node.at("bin/rhumb.roster").exists() && node.at("bin/rhumb.sock").exists()
-    });
-    eventually("it answers", || agent.get(cluster, "/ready").is_ok());
+    eventually("the plugin is installed", || agent.log().contains("put the CNI plugin"));
     let (code, reason) = agent.get(cluster, "/ready").unwrap();
     assert!(code == 503 && absent().iter().all(|module| reason.contains(module)), "{reason}");
     assert_eq!(status_of(&node.network, agent, "shop/test"), format!("failed: {}", reason.trim()));

@@ -4,10 +4,10 @@
 //! never leave, and its replies would be dropped for having the node's own address as their source. So the route
 //! lookup is shown the alias, and the real address is put back before any filter sees the packet.
 
-use super::common::Aliases;
+use super::common::{Aliases, MASQUERADE_CHAIN};
 use crate::nft::{
     ruleset::{Extension, Ruleset},
-    table::{Action, Chain, Hook, Match},
+    table::{Action, Chain, Hook, Match, Rule},
 };
 
 /// After NAT, and after any other chain that a node usually has at prerouting.
@@ -16,8 +16,11 @@ const BEFORE_ROUTING: i32 = 300;
 const AFTER_ROUTING: i32 = -400;
 /// Ahead of IPVS at input, whose priority is 98.
 const BEFORE_IPVS: i32 = -400;
+/// The kernel runs every NAT chain at postrouting as one step, at this priority.
+const SOURCE_NAT: i32 = 100;
 
 pub(super) fn route_by_alias(node: &mut Ruleset, aliases: &[Aliases]) {
+    masquerade_by_alias(node, aliases);
     for (name, hook, priority) in [
         ("show_alias", Hook::FilterPrerouting, BEFORE_ROUTING),
         ("restore_address", Hook::FilterForward, AFTER_ROUTING),
@@ -39,5 +42,26 @@ pub(super) fn route_by_alias(node: &mut Ruleset, aliases: &[Aliases]) {
         // Should a later chain undo the above, the call must still not reach the Service.
         let call = [Extension::Translated, Extension::IsReply(false)];
         node.lead("guard_ipvs", &[aliased, Match::To(real)], &call, Action::Drop);
+    }
+}
+
+/// In IPv6, masquerade would take the host's address as the source too, since the node has it. So it sees the alias.
+fn masquerade_by_alias(node: &mut Ruleset, aliases: &[Aliases]) {
+    let masquerade = node.table.chains.iter().filter(|chain| chain.name == MASQUERADE_CHAIN);
+    let kept = masquerade.flat_map(|chain| &chain.rules).filter(|rule| rule.1 == Action::Accept);
+    let answered = Rule(vec![Match::Established], Action::Accept);
+    let (mut show, mut restore) = (vec![answered.clone()], vec![answered]);
+    show.extend(kept.cloned());
+    let ranges: Vec<_> = aliases.iter().filter(|range| range.real.addr().is_ipv6()).collect();
+    for &&Aliases { real, external, .. } in &ranges {
+        let aliased = Match::OriginallyTo(external);
+        show.push(Rule(vec![aliased.clone(), Match::To(real)], Action::Disguise(external)));
+        restore.push(Rule(vec![aliased, Match::To(external)], Action::Disguise(real)));
+    }
+    if !ranges.is_empty() {
+        node.table.chains.extend([
+            Chain::new("show_alias_to_masquerade", Hook::FilterPostrouting, SOURCE_NAT - 1, show),
+            Chain::new("restore_masqueraded", Hook::FilterPostrouting, SOURCE_NAT + 1, restore),
+        ]);
     }
 }

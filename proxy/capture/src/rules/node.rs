@@ -3,7 +3,7 @@
 //! It undoes the translation that [`super::pod`] makes, just ahead of kube-proxy's own.
 
 use super::{
-    common::Aliases,
+    common::{Aliases, MASQUERADE_CHAIN},
     inbound::{PlaintextFilter, masqueraded, set_window},
     ipvs::route_by_alias,
 };
@@ -167,7 +167,7 @@ impl NodeRules {
             // kube-proxy's NAT runs at -100 and 100.
             Chain::new("unalias", Hook::NatPrerouting, -110, unalias),
             Chain::new("guard", Hook::FilterForward, -112, guard),
-            Chain::new("masquerade_external", Hook::NatPostrouting, 90, masquerade),
+            Chain::new(MASQUERADE_CHAIN, Hook::NatPostrouting, 90, masquerade),
             Chain::new("guard_own", Hook::NatOutput, -110, own),
         ];
         if !self.gated.is_empty() {
