@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2153
 # A real Kubernetes on the hosts: pods in 10.224.80.0/21, Services in 10.0.0.0/16, Nodes with no podCIDR.
-# With DUAL_STACK, pods are in fd00:224::80:0/108 too, and Services in fd00::120:0/108.
+# With DUAL_STACK, pods are in fd00:224::80:0/108 too, and Services in fd00::121:0/112.
 
 NODES=(node1 node2)
 API=10.224.90.4
@@ -27,7 +27,7 @@ EOF
 start_api_server() {
   local pki=$WORK/pki
   start control "$1" --secure-port "$2" --etcd-prefix "$3" --etcd-servers http://127.0.0.1:2379 \
-    --advertise-address $API --service-cluster-ip-range "${4:-10.0.0.0/16${DUAL_STACK:+,fd00::120:0/108}}" --authorization-mode Node,RBAC \
+    --advertise-address $API --service-cluster-ip-range "${4:-10.0.0.0/16${DUAL_STACK:+,fd00::121:0/112}}" --authorization-mode Node,RBAC \
     --allow-privileged --client-ca-file "$pki/ca.crt" \
     --tls-cert-file "$pki/api.crt" --tls-private-key-file "$pki/api.key" \
     --service-account-issuer https://kubernetes.default.svc \

@@ -6,7 +6,7 @@ case_install_by_check() {
   local line
   start_workloads 2 2
   k label nodes --all kubernetes.azure.com/cluster=test >/dev/null
-  line=$({ tool check --exclude-cidr "10.0.121.0/24${DUAL_STACK:+,fd00::121:0/112}" || :; } | sed -n '/helm install/,/image.tag/p')
+  line=$({ tool check --exclude-cidr "10.0.121.0/24${DUAL_STACK:+,fd00::121:200/120}" || :; } | sed -n '/helm install/,/image.tag/p')
   has 'platform=aks' echo "$line"
   line=${line/deploy\/helm\/rhumb/$CHART}
   on control bash -ec "$line --set image.repository=localhost/rhumb --set image.tag=dev --timeout ${WITHIN:-180}s" >/dev/null
@@ -25,7 +25,7 @@ case_dual_stack() {
   for name in foo=215 empty=217; do
     k patch service "${name%=*}" -p "spec: {ipFamilyPolicy: RequireDualStack, clusterIPs: [10.0.121.${name#*=}, 'fd00::121:${name#*=}']}" >/dev/null
   done
-  k patch service web -p "spec: {ipFamilyPolicy: RequireDualStack, clusterIPs: [10.0.1.1, 'fd00::120:101']}" >/dev/null
+  k patch service web -p "spec: {ipFamilyPolicy: RequireDualStack, clusterIPs: [10.0.1.1, 'fd00::121:1001']}" >/dev/null
   k label namespace default rhumb.dev/mesh=enabled >/dev/null
   await is 'foo on-prem on-prem refused' cells6 other/plain
   await is 'on-prem on-prem on-prem refused' cells6 shop/test
@@ -36,9 +36,9 @@ case_dual_stack() {
   await has default identity_of default/foo
   k label namespace default rhumb.dev/mtls=strict >/dev/null
   await is refused who other/plain '[fd00::121:215]'
-  before=$(metric node1 'requests_total.*default/web.*fd00')
-  await is "$(web_pods)" everyone shop/test '[fd00::120:101]'
-  (($(metric node1 'requests_total.*default/web.*fd00') - before >= 200)) || die "web was not balanced over IPv6"
+  before=$(metric node1 'requests_total.*default/web')
+  await is "$(web_pods)" everyone shop/test '[fd00::121:1001]'
+  (($(metric node1 'requests_total.*default/web') - before >= 200)) || die "web was not balanced over IPv6"
   k label namespace default rhumb.dev/mtls- >/dev/null
   await is foo who other/plain '[fd00::121:215]'
 }
