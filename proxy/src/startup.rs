@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use rhumb_capture::{LeaderLock, Netns};
+use rhumb_capture::{LeaderLock, Netns, can_set_window, nft::Nftables, picks_sockets_too_early};
 use rhumb_dataplane::{
     DnsReporting, FindingLog, Handover, NodeQuota, PodRecords, ServiceTable, Taps, WorkerContext,
     Workers,
@@ -103,6 +103,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         certificate_changed: Arc::default(),
         routes_changed: Arc::default(),
         refuse_lookups: options.refuse_lookups,
+        hides_source_ports: picks_sockets_too_early() && can_set_window(&Nftables::open()?),
         dns_relays: DnsRelays::new(),
         shared_sets: SharedSets::open(),
         rank: 0,

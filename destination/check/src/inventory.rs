@@ -122,13 +122,14 @@ impl Inventory {
             "ValidatingWebhookConfiguration" | "MutatingWebhookConfiguration" | "APIService" => {
                 true
             }
+            "CustomResourceDefinition" => text(object, "/spec/conversion/strategy") == "Webhook",
             "OutboundPolicy" | "AuthorizationPolicy" => true,
             _ => false,
         };
         if is_kept {
             let mut object = object.clone();
             // Most of an object's bytes, and of no use here.
-            for bulk in ["/metadata/managedFields", "/status/images"] {
+            for bulk in ["/metadata/managedFields", "/status/images", "/spec/versions"] {
                 object.pointer_mut(bulk).map(Value::take);
             }
             self.objects.entry(kind.into()).or_default().insert(name, object);

@@ -49,6 +49,8 @@ enum Form {
 /// The steps of a JSON patch.
 #[derive(Default)]
 struct Amendment {
+    /// Those that write a rule in another form, for the others to act on.
+    conversions: Vec<Value>,
     /// Those that make a rule match the aliases of hosts that it matches.
     widening: Vec<Value>,
     /// Those that keep it from matching the aliases of hosts that it does not.
@@ -82,7 +84,10 @@ pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec
         let (mut has_names, mut has_aliases) = (false, false);
         for (pointer, rule) in egress_rules(policy) {
             let blocks = blocks(&pointer, rule);
-            config.aliases.iter().for_each(|range| amendment.add(&blocks, range, &aliased));
+            // An enrolled pod can dial any alias, so a denial must cover them all.
+            let hosts =
+                if pointer.contains("/egressDeny/") { &context.service_ranges } else { &aliased };
+            amendment.add_rule(&pointer, &blocks, &config.aliases, hosts);
             has_names |= each(rule, "/toFQDNs").next().is_some();
             has_aliases |=
                 blocks.iter().any(|block| !block.matched.intersection(&alias_ranges).is_empty());
@@ -144,6 +149,33 @@ fn blocks(pointer: &str, rule: &Value) -> Vec<Block> {
 }
 
 impl Amendment {
+    fn add_rule(
+        &mut self,
+        pointer: &str,
+        blocks: &[Block],
+        ranges: &[AliasRange],
+        aliased: &IpSet,
+    ) {
+        let amend = |blocks: &[Block]| {
+            let mut own = Self::default();
+            ranges.iter().for_each(|range| own.add(blocks, range, aliased));
+            own
+        };
+        let mut own = amend(blocks);
+        // `toCIDR` has no exceptions, and a rule cannot have both it and `toCIDRSet`.
+        if !own.narrowing.is_empty() && blocks.iter().all(|block| block.form == Form::Text) {
+            let set: Vec<_> =
+                blocks.iter().map(|block| json!({"cidr": block.cidr.to_string()})).collect();
+            own = amend(&self::blocks(pointer, &json!({"toCIDRSet": set})));
+            self.conversions.extend([
+                json!({"op": "remove", "path": format!("{pointer}/toCIDR")}),
+                json!({"op": "add", "path": format!("{pointer}/toCIDRSet"), "value": set}),
+            ]);
+        }
+        self.widening.extend(own.widening);
+        self.narrowing.extend(own.narrowing);
+    }
+
     /// Amends one rule for one Service range. `aliased` are the hosts that pods reach by alias.
     fn add(&mut self, blocks: &[Block], range: &AliasRange, aliased: &IpSet) {
         let Some(first) = blocks.first() else { return };
@@ -173,12 +205,13 @@ impl Amendment {
             let path = format!("{}/{}{inner}/except", block.list, block.index);
             let is_listed =
                 block.has_exceptions || self.narrowing.iter().any(|step| step["path"] == path);
-            match block.form {
-                Form::Text => {}
-                _ if is_listed => self
+            match is_listed {
+                true => self
                     .narrowing
                     .extend(excess.iter().map(|cidr| step(format!("{path}/-"), json!(cidr)))),
-                _ => self.narrowing.extend((!excess.is_empty()).then(|| step(path, json!(excess)))),
+                false => {
+                    self.narrowing.extend((!excess.is_empty()).then(|| step(path, json!(excess))))
+                }
             }
         }
     }
@@ -204,11 +237,18 @@ impl Amendment {
             "{engine} sees enrolled pods call aliases, so the egress rules of {kind} {name} {}",
             effects.join(", and ")
         );
-        let is_enrolled = inventory.snapshot.pods_of(name.namespace()).any(|pod| {
-            inventory.snapshot.membership(&config.settings, pod) == Membership::Enrolled
-        });
+        let snapshot = &inventory.snapshot;
+        let namespaces: Vec<_> = match name.namespace() {
+            "" => snapshot.namespaces().map(|namespace| namespace.name.as_str()).collect(),
+            own => vec![own],
+        };
+        let mut pods = namespaces.into_iter().flat_map(|namespace| snapshot.pods_of(namespace));
+        let is_enrolled =
+            pods.any(|pod| snapshot.membership(&config.settings, pod) == Membership::Enrolled);
         // The spaces are where a line may be broken.
-        let patch = json!([self.widening, self.narrowing].concat()).to_string().replace(',', ", ");
+        let patch = json!([self.conversions, self.widening, self.narrowing].concat())
+            .to_string()
+            .replace(',', ", ");
         let (kind, namespace) = (kind.to_ascii_lowercase(), name.namespace());
         let mut command = vec!["kubectl", "patch", &kind, name.local()];
         command.extend(["-n", namespace].into_iter().filter(|_| !namespace.is_empty()));

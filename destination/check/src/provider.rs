@@ -69,6 +69,10 @@ pub(crate) fn install_command(Context { inventory, config, .. }: &Context<'_>) -
         switch("keepPodAddress", settings.keep_pod_address),
         switch("shadowAllServices", settings.shadow_all_services),
         (settings.mtls != usual.mtls).then(|| format!("mtls.mode={}", settings.mtls)),
+        (settings.trust_domain != usual.trust_domain)
+            .then(|| format!("mtls.trustDomain={}", settings.trust_domain)),
+        settings.locality_domain.as_ref().map(|domain| format!("localityDomain={domain}")),
+        settings.disabled.then(|| "enabled=false".into()),
         Some("image.repository=registry.example.com/rhumb".into()),
         Some(concat!("image.tag=", env!("CARGO_PKG_VERSION")).into()),
     ];

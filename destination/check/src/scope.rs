@@ -26,7 +26,7 @@ pub enum Wanted {
 
 /// The API group and kind of all that is read, Linkerd's own groups apart. The first three are
 /// those of [`Scope::Addresses`].
-const KINDS: [(&str, &str, Wanted); 24] = [
+const KINDS: [(&str, &str, Wanted); 25] = [
     ("", "Service", Wanted::All),
     ("networking.k8s.io", "ServiceCIDR", Wanted::All),
     ("networking.k8s.io", "IPAddress", Wanted::All),
@@ -43,6 +43,7 @@ const KINDS: [(&str, &str, Wanted); 24] = [
     ("admissionregistration.k8s.io", "ValidatingWebhookConfiguration", Wanted::All),
     ("admissionregistration.k8s.io", "MutatingWebhookConfiguration", Wanted::All),
     ("apiregistration.k8s.io", "APIService", Wanted::All),
+    ("apiextensions.k8s.io", "CustomResourceDefinition", Wanted::All),
     ("cilium.io", "CiliumNetworkPolicy", Wanted::All),
     ("cilium.io", "CiliumClusterwideNetworkPolicy", Wanted::All),
     ("crd.projectcalico.org", "IPPool", Wanted::All),

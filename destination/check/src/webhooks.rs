@@ -1,4 +1,4 @@
-//! The admission webhooks and aggregated APIs that strict mode or an AuthorizationPolicy keeps the API server from.
+//! The webhooks and aggregated APIs that strict mode or an AuthorizationPolicy keeps the API server from.
 //!
 //! This is one section of [`crate::report`]. The API server is not in the mesh, so to rhumb its calls are plaintext,
 //! although they have TLS of their own. A webhook that it cannot reach can stop every write to the cluster.
@@ -82,6 +82,13 @@ fn called(inventory: &Inventory) -> BTreeSet<(String, Name, u16)> {
     let apis = inventory
         .all("APIService")
         .map(|(name, api)| ("APIService", name, &api["spec"]["service"]));
+    let conversions = inventory.all("CustomResourceDefinition").map(|(name, definition)| {
+        (
+            "CustomResourceDefinition",
+            name,
+            &definition["spec"]["conversion"]["webhook"]["clientConfig"]["service"],
+        )
+    });
     let reference = |(kind, name, service): (&str, &Name, &Value)| {
         let port = u16::deserialize(&service["port"]).unwrap_or(443);
         (
@@ -90,7 +97,12 @@ fn called(inventory: &Inventory) -> BTreeSet<(String, Name, u16)> {
             port,
         )
     };
-    webhooks.chain(apis).filter(|(.., service)| service.is_object()).map(reference).collect()
+    webhooks
+        .chain(apis)
+        .chain(conversions)
+        .filter(|(.., service)| service.is_object())
+        .map(reference)
+        .collect()
 }
 
 fn endpoints(snapshot: &Snapshot, name: &Name, port: u16) -> Vec<SocketAddr> {

@@ -40,7 +40,7 @@ pub use decode::{API_VERSION, IDENTITY_ANNOTATION, STATUS_ANNOTATION};
 pub use dns::{
     message::{QueryAction, Rewritten, failure, refusal},
     resolv_conf::{Answer, ResolvConf},
-    resolver::{Collision, DnsRewrite, Resolver, domain_for},
+    resolver::{Asker, Collision, DnsRewrite, Resolver, domain_for},
 };
 pub use endpoints::Backend;
 pub use explain::{

@@ -24,6 +24,7 @@ use crate::error_chain::describe;
 
 /// Never proxied on the word of the environment.
 const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
+const SOCKS_PORT: u16 = 1080;
 
 /// The proxy for `server`. `url` is the kubeconfig's `proxy-url`, or else `HTTPS_PROXY`, and only then is there a `no_proxy`.
 pub(super) fn choose(
@@ -31,15 +32,21 @@ pub(super) fn choose(
     url: &Uri,
     no_proxy: Option<&str>,
 ) -> Result<Option<Intercept>, String> {
+    if no_proxy.is_some_and(|list| is_exempt(server, list)) {
+        return Ok(None);
+    }
     let proxy = Matcher::builder().all(url.to_string()).build().intercept(server);
-    let proxy = proxy.filter(|proxy| {
+    let is_known = |proxy: &Intercept| {
         matches!(proxy.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h"))
-    });
-    let Some(proxy) = proxy else {
-        let scheme = url.scheme_str().unwrap_or_default();
-        return Err(format!("the proxy's scheme is {scheme:?}, and must be http, https or socks5"));
     };
-    let Some(no_proxy) = no_proxy else { return Ok(Some(proxy)) };
+    proxy.filter(is_known).map(Some).ok_or_else(|| {
+        let scheme = url.scheme_str().unwrap_or_default();
+        format!("the proxy's scheme is {scheme:?}, and must be http, https or socks5")
+    })
+}
+
+/// Whether `HTTPS_PROXY` does not apply to a server.
+fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     // The matcher has curl's syntax, which lacks these forms.
     let own_port = format!(":{}", server.port_u16().unwrap_or(443));
     let entries = no_proxy.split(',').map(str::trim).map(|entry| match entry {
@@ -47,7 +54,7 @@ pub(super) fn choose(
         _ => entry.trim_start_matches("*.").trim_end_matches(&own_port),
     });
     let exempt = entries.chain([LOOPBACK]).collect::<Vec<_>>().join(",");
-    Ok(Matcher::builder().https(url.to_string()).no(exempt).build().intercept(server))
+    Matcher::builder().https("http://any").no(exempt).build().intercept(server).is_none()
 }
 
 /// A client that sends everything through `proxy`.
@@ -56,7 +63,12 @@ pub(super) fn client(config: &Config, proxy: &Intercept) -> kube::Result<kube::C
     tcp.enforce_http(false);
     let at = proxy.uri().clone();
     if at.scheme_str().is_some_and(|scheme| scheme.starts_with("socks")) {
-        let socks = SocksV5::new(at, tcp);
+        let with_port = format!(
+            "socks5://{}:{}",
+            at.host().unwrap_or_default(),
+            at.port_u16().unwrap_or(SOCKS_PORT)
+        );
+        let socks = SocksV5::new(with_port.parse().unwrap_or(at), tcp);
         return match proxy.raw_auth() {
             Some((user, password)) => {
                 through(config, proxy, socks.with_auth(user.into(), password.into()))

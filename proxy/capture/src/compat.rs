@@ -63,6 +63,12 @@ impl fmt::Display for Unsupported {
     }
 }
 
+/// Whether kube-proxy is known to be in iptables mode.
+#[deprecated(note = "use `DataPlane::detect`")]
+pub fn kube_proxy_uses_iptables(node: &Nftables) -> bool {
+    DataPlane::detect(node).kube_proxy == Some(KubeProxyMode::Iptables)
+}
+
 pub(crate) mod cni {
     pub use crate::cni::CniAddReply as Admission;
 

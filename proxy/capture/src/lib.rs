@@ -28,7 +28,7 @@ mod socket_balancer;
 
 pub use cleanup::{Removed, abandoned, cleanup, restore};
 #[allow(deprecated, reason = "the released names")]
-pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence, Unsupported};
+pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence, Unsupported, kube_proxy_uses_iptables};
 pub use data_plane::{DataPlane, KubeProxyMode};
 pub use error::Error;
 pub use features::MissingFeature;
@@ -47,17 +47,17 @@ pub use own_network::OwnNetwork;
 pub use rules::{
     common::Aliases,
     dns::DnsRules,
+    early_demux::{hide_source_ports, picks_sockets_too_early},
     inbound::{
         DELIVERY_TABLE, INBOUND_TABLE, InboundRules, MTLS_DSCP, PlaintextFilter, accepting_table,
         can_set_window, delivery_table,
     },
     log::LogRules,
     node::{
-        Cloaked, MASQUERADE_TABLE, NODE_TABLE, NodeRules, PodGroup, can_cloak,
-        kube_proxy_uses_iptables, masquerade_table,
+        Cloaked, MASQUERADE_TABLE, NODE_TABLE, NodeRules, PodGroup, can_cloak, masquerade_table,
     },
     pod::{BASE_TABLE, BaseRules, LiveRules, refuses_lookups},
-    pod_network::PodNetwork,
+    pod_network::{OtherProxies, PodNetwork},
 };
 pub use shared_ports::{SharedPorts, SharedSet};
 pub use socket_balancer::SocketBalancerProbe;

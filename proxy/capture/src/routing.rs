@@ -5,7 +5,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     ops::RangeInclusive,
 };
@@ -55,6 +55,8 @@ pub(crate) struct RoutingRule {
 pub(crate) struct Routing {
     pub(crate) routes: Vec<Route>,
     pub(crate) rules: Vec<RoutingRule>,
+    /// Whether there were too many to read.
+    pub(crate) is_partial: bool,
 }
 
 /// The destinations that packets from some sources do not reach by a link.
@@ -80,8 +82,13 @@ impl Routing {
 
     /// What is not routed out of `link`. There is one entry for each family, unless rules route by source.
     pub(crate) fn not_by(&self, link: u32) -> Vec<Diverted> {
+        // What is missing may be the default route, and a guest must not lose its exclusions by that.
+        if self.is_partial {
+            return Vec::new();
+        }
+        // The best come last.
         let mut routes: Vec<_> = self.routes.iter().collect();
-        routes.sort_by_key(|route| (Reverse(route.to.prefix_len()), route.metric));
+        routes.sort_by_key(|route| (route.to.prefix_len(), Reverse(route.metric)));
         let mut all: Vec<_> = split(self.rules.iter().map(|rule| rule.from))
             .into_iter()
             .map(|sources| Diverted { sources: vec![sources], destinations: Ranges::new() })
@@ -89,13 +96,16 @@ impl Routing {
         let prefixes = routes.iter().map(|route| route.to);
         for destinations in split(prefixes.chain(self.rules.iter().map(|rule| rule.to))) {
             let to = *destinations.start();
-            let covering: Vec<_> =
-                routes.iter().copied().filter(|route| route.to.contains(&to)).collect();
+            let mut best = BTreeMap::new();
+            best.extend(
+                routes
+                    .iter()
+                    .filter(|route| route.to.contains(&to))
+                    .map(|route| (route.table, *route)),
+            );
             for diverted in &mut all {
                 let from = *diverted.sources[0].start();
-                if from.is_ipv4() == to.is_ipv4()
-                    && self.hop(from, to, &covering) != Hop::Link(link)
-                {
+                if from.is_ipv4() == to.is_ipv4() && self.hop(from, to, &best) != Hop::Link(link) {
                     append(&mut diverted.destinations, destinations.clone());
                 }
             }
@@ -103,11 +113,11 @@ impl Routing {
         all
     }
 
-    /// `covering` are the routes that have `to`, the best first.
-    fn hop(&self, from: IpAddr, to: IpAddr, covering: &[&Route]) -> Hop {
+    /// `best` has each table's route for `to`.
+    fn hop(&self, from: IpAddr, to: IpAddr, best: &BTreeMap<u32, &Route>) -> Hop {
         let decide = |rule: &RoutingRule| {
             let Some(table) = rule.table else { return Some(Hop::Unreachable) };
-            let route = covering.iter().find(|route| route.table == table)?;
+            let route = best.get(&table)?;
             let is_suppressed = Some(route.to.prefix_len()) <= rule.suppressed_length;
             (route.hop != Hop::Throw && !is_suppressed).then_some(route.hop)
         };

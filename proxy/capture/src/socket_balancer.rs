@@ -15,13 +15,14 @@ use rustix::{
 use crate::{
     netlink::{
         request::{Request, octets},
+        route::raise_loopback,
         routing::family,
         socket::Socket,
     },
     netns::Netns,
 };
 
-/// A network namespace with no link, in which to try a connect. No packet is ever sent.
+/// A network namespace with only loopback, in which to try a connect. No packet is ever sent.
 #[derive(Debug)]
 pub struct SocketBalancerProbe(Netns);
 
@@ -32,6 +33,8 @@ impl SocketBalancerProbe {
             #[allow(unsafe_code, reason = "there is no safe wrapper")]
             // SAFETY: only unsharing the descriptor table is unsound, and this does not.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+            // An IPv6 connect looks for a source address before it looks at the route's error.
+            raise_loopback()?;
             Netns::current().map(Self).map_err(io::Error::other)
         };
         thread::spawn(make).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -32,6 +32,8 @@ pub(crate) struct NodeContext {
     pub(crate) routes_changed: Arc<Notify>,
     /// Whether a pod with an overlap rule is refused lookups while no agent runs.
     pub(crate) refuse_lookups: bool,
+    /// Whether this kernel needs [`rhumb_capture::hide_source_ports`], and allows it.
+    pub(crate) hides_source_ports: bool,
     /// Where lookups that would be refused can go instead.
     pub(crate) dns_relays: DnsRelays,
     /// Higher than that of any older agent on the node.

@@ -7,7 +7,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use rhumb_capture::{
     DELIVERY_TABLE, INBOUND_TABLE, InboundRules, PlaintextFilter, PodNetwork, accepting_table,
-    close_accepted, close_masqueraded, delivery_table, nft::Nftables,
+    close_accepted, close_masqueraded, delivery_table, hide_source_ports, nft::Nftables,
 };
 use rhumb_dataplane::{
     HandoverKey, InboundConfig, InboundHandle, InboundPhase, Publisher, Workload,
@@ -26,6 +26,7 @@ pub(crate) struct InboundState {
     /// Whether the pod has the table for its filters. Once it does, that must be kept true, if only by
     /// emptying it.
     has_filter_table: bool,
+    hides_source_ports: bool,
 }
 
 impl InboundState {
@@ -34,6 +35,7 @@ impl InboundState {
         workload: Arc<Workload>,
         network: PodNetwork,
         nftables: &Nftables,
+        node: &NodeContext,
     ) -> Result<Self, Error> {
         let tables = nftables.tables()?;
         workload.has_delivery_table.store(tables.contains_key(DELIVERY_TABLE), Relaxed);
@@ -44,6 +46,7 @@ impl InboundState {
             config: Publisher::default(),
             listeners: None,
             has_filter_table,
+            hides_source_ports: node.hides_source_ports,
         })
     }
 
@@ -100,7 +103,11 @@ impl InboundState {
         let filters = plaintext_filters(rules);
         self.has_filter_table |= rules.mode != MtlsMode::Off || !filters.is_empty();
         if self.has_filter_table {
-            nftables.apply_ruleset(self.network.inbound(InboundRules { gates: filters }))?;
+            let mut ruleset = self.network.inbound(InboundRules { gates: filters });
+            if self.hides_source_ports {
+                hide_source_ports(&mut ruleset);
+            }
+            nftables.apply_ruleset(ruleset)?;
         }
         if self.workload.has_delivery_table.load(Relaxed) {
             nftables.apply(delivery_table())?;

@@ -51,6 +51,11 @@ impl RouteWatch {
     pub(crate) fn take_change(&self) -> bool {
         self.has_changed.swap(false, Relaxed)
     }
+
+    /// Undoes [`Self::take_change`], for a change that could not be read.
+    pub(crate) fn keep_change(&self) {
+        self.has_changed.store(true, Relaxed);
+    }
 }
 
 impl Drop for RouteWatch {

@@ -28,8 +28,8 @@ pub(crate) fn check(reconciler: &mut Reconciler, service_aliases: &[IpAddr]) -> 
         reconciler.release_orphans(&[]);
     }
 
+    let mut drift = Drift { needs_reconcile: reconciler.refresh_networks(), repairs: 0 };
     let Reconciler { context, node, pods, node_error, .. } = reconciler;
-    let mut drift = Drift::default();
     drift.needs_reconcile |= node.refresh_platform(&context.host_netns);
     drift.needs_reconcile |=
         node.platform.refresh_host_routing(pods, service_aliases, &context.host_netns);

@@ -16,9 +16,11 @@ use crate::pod::managed::ManagedPod;
 
 pub(super) const UNSUPPORTED: &str = "pods' calls do not reach this node's nftables, so company hosts in the \
     Service range cannot be reached. Cilium's BPF host routing does that, and is not supported: set \
-    bpf.hostLegacyRouting=true. So does a NetworkPolicy that denies every pod here all egress";
+    bpf.hostLegacyRouting=true. So does a NetworkPolicy that keeps every pod here from other hosts";
 
 const INTERVAL: Duration = Duration::from_secs(30);
+/// How soon a round that found the node's rules skipped is repeated.
+const RETRY_INTERVAL: Duration = Duration::from_secs(8);
 /// How many pods are tried at once, since NetworkPolicy may stop any one of them.
 const MAX_PODS: usize = 3;
 /// The discard port.
@@ -31,6 +33,9 @@ pub(crate) struct HostRoutingProbe {
     next_at: Option<Instant>,
     /// Where in the list of pods the next round starts.
     first_pod: usize,
+    /// Whether a forwarded flow has been seen in the node's conntrack since a probe was last refused. Probes then go
+    /// unanswered because of NetworkPolicy.
+    is_excused: bool,
     pub(crate) skips_netfilter: bool,
 }
 
@@ -47,12 +52,18 @@ impl HostRoutingProbe {
             *self = Self::default();
         } else if !self.pending.is_empty() {
             let is_refused = |socket: &Socket| matches!(socket.take_error(), Ok(Some(error)) if error.kind() == io::ErrorKind::ConnectionRefused);
-            let is_pod = |address| pods.iter().any(|pod| pod.addresses().contains(&address));
-            let is_forwarded = |client, server| is_pod(client) && !node_addresses.contains(&server);
+            let is_forwarded = |client, server| {
+                [client, server]
+                    .iter()
+                    .all(|end: &IpAddr| !end.is_loopback() && !node_addresses.contains(end))
+            };
             let was_refused = std::mem::take(&mut self.pending).iter().any(is_refused);
-            self.skips_netfilter = !was_refused && !has_connection(is_forwarded).unwrap_or(true);
+            self.is_excused =
+                !was_refused && (self.is_excused || has_connection(is_forwarded).unwrap_or(true));
+            self.skips_netfilter = !was_refused && !self.is_excused;
             self.first_pod += if was_refused { 0 } else { MAX_PODS };
-        } else if self.skips_netfilter || self.next_at.is_none_or(|due| now >= due) {
+            self.next_at = Some(now + if self.skips_netfilter { RETRY_INTERVAL } else { INTERVAL });
+        } else if self.next_at.is_none_or(|due| now >= due) {
             self.next_at = Some(now + INTERVAL);
             let chosen = pods.iter().cycle().skip(self.first_pod % pods.len());
             let chosen = chosen.take(MAX_PODS.min(pods.len()));

@@ -6,7 +6,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use rhumb_capture::{
-    Error, MASQUERADE_TABLE, Netns, NodeRules, PlaintextFilter, masquerade_table,
+    Error, KubeProxyMode, MASQUERADE_TABLE, Netns, NodeRules, PlaintextFilter, masquerade_table,
     nft::{Nftables, Ranges},
 };
 use rhumb_destination::Inbound;
@@ -89,14 +89,17 @@ impl NodeFirewall {
         pods: &[NodePod<'_>],
         are_filters_current: bool,
     ) -> Result<(), Error> {
-        let Platform { data_plane, can_set_window, .. } = self.platform;
-        let aliased = pods.iter().map(|pod| (&pod.addresses[..], pod.plan, pod.bypassed));
+        let Platform { data_plane, can_cloak, can_set_window, .. } = self.platform;
+        let is_ipvs = data_plane.kube_proxy == Some(KubeProxyMode::Ipvs);
+        // An alias would lead to the Service. With no pods, the node refuses every alias.
+        let aliased = if self.platform.is_stuck_behind_ipvs() { &[] } else { pods };
+        let aliased = aliased.iter().map(|pod| (&pod.addresses[..], pod.plan, pod.bypassed));
         let rules = NodeRules {
             gated: pods.iter().filter_map(NodePod::filters).collect(),
             sets_window: can_set_window,
             ..planner.node(aliased, data_plane.into())
         };
-        self.nftables.apply_ruleset(rules.ruleset(data_plane, are_filters_current))
+        self.nftables.apply_ruleset(rules.ruleset(is_ipvs && can_cloak, are_filters_current))
     }
 
     /// Why kube-proxy will refuse some of what these plans exclude, if it will.

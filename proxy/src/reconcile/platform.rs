@@ -8,14 +8,17 @@ use std::{
 };
 
 use rhumb_capture::{
-    DataPlane, Error, MissingFeature, Netns, SocketBalancerProbe, can_cloak, can_set_window,
-    nft::Nftables,
+    DataPlane, Error, KubeProxyMode, MissingFeature, Netns, SocketBalancerProbe, can_cloak,
+    can_set_window, nft::Nftables,
 };
 
 use super::{host_routing, host_routing::HostRoutingProbe, pods::PodSet};
 
 /// How many Service ports are tried. A socket balancer may not have heard of a new one yet.
 const PROBED_PORTS: usize = 3;
+
+const STUCK_BEHIND_IPVS: &str = "kube-proxy is in IPVS mode, and this kernel lets no rule rewrite a packet in a \
+    user namespace, so calls to company hosts in the Service range are refused";
 
 pub(crate) struct Platform {
     /// The addresses of the node's interfaces.
@@ -96,7 +99,12 @@ impl Platform {
 
     /// Why the overlap fix cannot work here, if it cannot.
     pub(crate) fn unsupported(&self) -> Option<&'static str> {
-        self.host_routing.skips_netfilter.then_some(host_routing::UNSUPPORTED)
+        (self.host_routing.skips_netfilter.then_some(host_routing::UNSUPPORTED))
+            .or(self.is_stuck_behind_ipvs().then_some(STUCK_BEHIND_IPVS))
+    }
+
+    pub(super) fn is_stuck_behind_ipvs(&self) -> bool {
+        self.data_plane.kube_proxy == Some(KubeProxyMode::Ipvs) && !self.can_cloak
     }
 
     /// All that does not work here.

@@ -105,7 +105,7 @@ case_proxies() {
   exits 0 laptop HTTPS_PROXY=http://10.1.0.1:1 NO_PROXY='.corp.example,10.224.0.0/16,' status
   on onprem ip route add prohibit "$API"
   exits 2 laptop check
-  for proxy in http://me:secret@10.1.0.1:3128 me:secret@10.1.0.1:3128 socks5://me:secret@10.1.0.1:1080; do
+  for proxy in http://me:secret@10.1.0.1:3128 me:secret@10.1.0.1:3128 socks5://me:secret@10.1.0.1; do
     # This one reaches each agent by a port-forward.
     await exits 0 laptop "HTTPS_PROXY=$proxy" NO_PROXY=localhost, status
     exits 0 laptop "https_proxy=$proxy" check

@@ -216,6 +216,33 @@ fn policies_are_listed_only_where_an_engine_at_tc_enforces_them() {
 }
 
 #[test]
+fn ciliums_denials_cover_every_alias_of_what_they_deny_and_no_other() {
+    let denial = |cidr| {
+        format!(
+            "{{apiVersion: cilium.io/v2, kind: CiliumClusterwideNetworkPolicy, metadata: {{name: no}}, spec: {{egressDeny: [{{toCIDR: [{cidr}]}}]}}}}"
+        )
+    };
+    let enrolled = "{kind: Pod, metadata: {name: p, labels: {rhumb.dev/mesh: enabled}}}";
+    let patch = |cidr| {
+        let ran = run("check", &[&cilium(json!({})), &denial(cidr), enrolled], "10.1.0.2");
+        serde_json::from_str::<Value>(
+            pasted(&ran.says(1, &[]).out, "kubectl patch").last().unwrap(),
+        )
+        .unwrap()
+    };
+    assert_eq!(
+        patch("10.0.0.0/8"),
+        json!([{"op": "add", "path": "/spec/egressDeny/0/toCIDR/-", "value": "241.0.0.0/16"}])
+    );
+    let converted = json!([
+        {"op": "remove", "path": "/spec/egressDeny/0/toCIDR"},
+        {"op": "add", "path": "/spec/egressDeny/0/toCIDRSet", "value": [{"cidr": "240.0.0.0/4"}]},
+        {"op": "add", "path": "/spec/egressDeny/0/toCIDRSet/0/except", "value": ["241.0.0.0/16"]},
+    ]);
+    assert_eq!(patch("240.0.0.0/4"), converted);
+}
+
+#[test]
 fn a_webhook_is_judged_by_the_address_that_konnectivity_calls_from() {
     let objects = |mesh: &str, cidr: &str| {
         format!(
@@ -230,6 +257,9 @@ fn a_webhook_is_judged_by_the_address_that_konnectivity_calls_from() {
 ---
 {{apiVersion: apiregistration.k8s.io/v1, kind: APIService, metadata: {{name: v1.metrics}}, spec: {{service: {{namespace: hooks, name: hook}}}}}}
 ---
+{{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {{name: things}},
+  spec: {{conversion: {{strategy: Webhook, webhook: {{clientConfig: {{service: {{namespace: hooks, name: hook}}}}}}}}}}}}
+---
 {{apiVersion: rhumb.dev/v1alpha1, kind: AuthorizationPolicy, metadata: {{name: p, namespace: hooks}}, spec: {{allow: {{cidrs: [{cidr}]}}}}}}"
         )
     };
@@ -237,6 +267,13 @@ fn a_webhook_is_judged_by_the_address_that_konnectivity_calls_from() {
         ("check", "enabled", "10.224.80.0/24", "ok", "port 9443"),
         ("check", "enabled", "10.1.0.0/24", "fail", "such as 10.224.80.9"),
         ("check --mtls strict", "enabled", "10.224.80.0/24", "fail", "add 9443"),
+        (
+            "check --mtls strict",
+            "enabled",
+            "10.224.80.0/24",
+            "fail",
+            "CustomResourceDefinition things",
+        ),
         ("check --mtls strict", "observe", "10.224.80.0/24", "warn", "would refuse"),
     ] {
         let found = json!(findings(line, &[&objects(mesh, cidr)], "webhook"));

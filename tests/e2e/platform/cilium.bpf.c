@@ -1,6 +1,6 @@
-// A stand-in for Cilium's data plane, for IPv4: real cgroup and tc programs that do what rhumb has to live with.
+// A stand-in for Cilium's data plane: real cgroup and tc programs that do what rhumb has to live with.
 //
-// cilium.rs compiles it with these macros:
+// It is for IPv4, but for one Service's connects. cilium.rs compiles it with these macros:
 //   SERVICES        one row {address, port, count, {endpoints}} for each Service
 //   HOST_ONLY       1 if the socket balancer leaves pods alone, so that tc translates each packet
 //   HOST_ROUTING    1 if packets for other hosts skip the node's stack too
@@ -82,6 +82,15 @@ SEC("cgroup/connect4") int connect4(struct bpf_sock_addr *call) { return replace
 SEC("cgroup/sendmsg4") int sendmsg4(struct bpf_sock_addr *call) { return replace_cluster_ip(call); }
 SEC("cgroup/recvmsg4") int recvmsg4(struct bpf_sock_addr *call) { return restore_cluster_ip(call); }
 SEC("cgroup/getpeername4") int getpeername4(struct bpf_sock_addr *call) { return restore_cluster_ip(call); }
+
+// The IPv6 ClusterIP of `web` always leads to its first pod: fd00::1:1 to fd00:224::81:5.
+SEC("cgroup/connect6") int connect6(struct bpf_sock_addr *call) {
+    if (!HOST_ONLY && call->user_ip6[0] == bpf_htonl(0xfd000000) && call->user_ip6[3] == bpf_htonl(0x00010001)) {
+        call->user_ip6[0] = bpf_htonl(0xfd000224);
+        call->user_ip6[3] = bpf_htonl(0x00810005);
+    }
+    return 1;
+}
 
 struct packet {
     struct iphdr ip;

@@ -18,6 +18,7 @@ use super::{WEB_NAME, assert_balanced_with_mtls, enrol_all, shell, status_of, st
 use crate::{
     enrolment::{MAIN_CNI, Node},
     names::{DOMAIN, EXCLUSION, FOO, company, nameserver},
+    own_network::guest,
     pki::edit_pod,
     support::{Stop, applied, eventually, metric, rhumb, run},
 };
@@ -123,7 +124,7 @@ impl Cilium {
             clang -O2 -g -Wall -Werror -target bpf -I/usr/include/$(uname -m)-linux-gnu -c {source} -o cilium.o \
               -DSERVICES='{services}' -DALLOWED_BLOCKS='{blocks}' -DHOST_ONLY={host_only} -DHOST_ROUTING={host_routing}
             bpftool prog loadall cilium.o bpf/all
-            for hook in connect4 sendmsg4 recvmsg4 getpeername4; do bpftool cgroup attach {cgroup} $hook pinned bpf/all/$hook; done
+            for hook in connect4 connect6 sendmsg4 recvmsg4 getpeername4; do bpftool cgroup attach {cgroup} $hook pinned bpf/all/$hook; done
             for link in $(ip -o link | grep -o 'pod[0-9]*'); do
               tc qdisc replace dev $link clsact
               tc filter replace dev $link ingress pref 1 handle 1 bpf direct-action pinned bpf/all/from_pod
@@ -277,6 +278,50 @@ fn the_agent_follows_the_socket_balancer_and_carries_aliases_for_a_pod_that_has_
 }
 
 #[test]
+fn a_socket_balancer_is_seen_to_come_and_go_in_a_cluster_that_has_only_ipv6() {
+    let cilium = Cilium::new(COVERS_PODS);
+    let file = cilium.network.cluster.manifests().join("cluster.json");
+    let mut list: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    for service in
+        list["items"].as_array_mut().unwrap().iter_mut().filter(|item| item["kind"] == "Service")
+    {
+        service["spec"]["clusterIPs"].as_array_mut().unwrap().remove(0);
+    }
+    fs::write(file, list.to_string()).unwrap();
+    let agent = cilium.enrol(&[]);
+    let status = || status_of(&cilium.network, &agent, "shop/test");
+    assert!(status().contains("by name"), "{}", status());
+    cilium.load(HOST_ONLY);
+    eventually("it is seen to go", || status() == "enrolled");
+}
+
+#[test]
+fn a_container_nested_in_a_pod_is_left_to_the_socket_balancer() {
+    let mut cilium = Cilium::new(COVERS_PODS);
+    let _agent = cilium.enrol(&EXCLUSION);
+    let nested = guest(&cilium.network.client, [10, 99, 0, 2]);
+    let _pod = std::mem::replace(&mut cilium.network.client, nested);
+    assert_eq!(
+        ["bar.onprem", FOO, WEB_NAME].map(|name| cilium.who_by_name(name)),
+        ["on", "foo", "web"]
+    );
+}
+
+#[test]
+fn bpf_host_routing_is_found_beside_a_sidecar_and_no_service_alias_leaves_the_node() {
+    let cilium = Cilium::new(Settings { host_routing: true, ..COVERS_PODS });
+    let agent = cilium.enrol(&EXCLUSION);
+    drop(agent);
+    assert_eq!(cilium.who("242.0.121.215"), "refused");
+    let cluster = &cilium.network.cluster;
+    edit_pod(cluster, "test", |pod| pod["spec"]["containers"] = json!([{"name": "linkerd-proxy"}]));
+    let agent = Agent::start(rhumb(), cluster, &[&cilium.network.client], &EXCLUSION).unwrap();
+    eventually("it is named", || {
+        status_of(&cilium.network, &agent, "shop/test").contains("host routing")
+    });
+}
+
+#[test]
 fn bpf_host_routing_is_reported_as_unsupported_and_reaches_no_wrong_host() {
     let cilium = Cilium::new(Settings { host_routing: true, ..HOST_ONLY });
     let agent = cilium.enrol(&EXCLUSION);
@@ -332,7 +377,7 @@ fn a_network_policy_at_tc_sees_the_alias_and_the_amendment_that_check_prints_res
     assert_eq!(cilium.cells(), ["on"; 4]);
     // The policy stops the agent's own probe too, which must not be taken for BPF host routing.
     thread::sleep(Duration::from_secs(5));
-    assert_eq!(status_of(&cilium.network, &agent, "shop/test"), "enrolled");
+    eventually("it is not", || status_of(&cilium.network, &agent, "shop/test") == "enrolled");
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! What rhumb asks of a kernel, and what it does on one that lacks something.
 
-use std::{env, net::IpAddr};
+use std::{
+    env, fs, fs::Permissions, net::IpAddr, os::unix::fs::PermissionsExt, process::Command, thread,
+    time::Duration,
+};
 
 use rhumb_sandbox::{
     Agent, CELLS, Cluster, EXCLUDED, Host, KubeProxy, Overlap, Server, Transport::Tcp, seal, twin,
@@ -18,7 +21,7 @@ use crate::{
 fn no_rule_uses_an_expression_that_azure_linux_lacks() {
     let network = overlap(KubeProxy::Nftables);
     let masquerade = network.cluster.scratch.path().join("ip-masq");
-    std::fs::write(&masquerade, "nonMasqueradeCIDRs: [10.224.0.0/16]").unwrap();
+    fs::write(&masquerade, "nonMasqueradeCIDRs: [10.224.0.0/16]").unwrap();
     let flags = [
         "--exclude-cidr",
         EXCLUDED,
@@ -85,10 +88,37 @@ fn a_pod_with_more_routes_than_are_read_is_enrolled_all_the_same() {
     let network = overlap(KubeProxy::Iptables);
     let routes = "for a in $(seq 20); do for b in $(seq 250); do echo route add 172.16.$a.$b dev eth0; done; done | ip -batch -";
     shell(&network.web[0].0, routes);
-    let agent = enrol_all(&network, rhumb(), &["--mtls=strict"]);
+    let guest = guest(&network.client, [10, 99, 0, 2]);
+    shell(&network.client, "for n in $(seq 40); do ip rule add from 172.17.$n.0/24 table 7; done");
+    let agent = enrol_all(&network, rhumb(), &["--mtls=strict", "--exclude-cidr", EXCLUDED]);
+    assert_eq!(guest.ask(Tcp, (CELLS[0].address, 80)).to_string(), "on-prem");
     assert_eq!(status_of(&network, &agent, "default/web-0"), "enrolled");
     let call = |address: IpAddr| network.client.ask(Tcp, (address, 80)).to_string();
     assert_eq!(network.web[0].0.addresses.map(call), ["web-0"; 2]);
+}
+
+/// Asking for a link by a name that does not exist can have the kernel run `modprobe`, and the agent asks often.
+#[test]
+#[ignore = "changes how the whole kernel loads modules"]
+fn an_idle_agent_has_the_kernel_load_no_module() {
+    const SETTING: &str = "/proc/sys/kernel/modprobe";
+    assert!(env::var_os("WITHOUT").is_some(), "this is only for tests/kernels/guest");
+    let network = overlap(KubeProxy::Iptables);
+    let agent = enrol(&network, &["--exclude-cidr", EXCLUDED]);
+    let (script, log) = (
+        network.cluster.scratch.path().join("modprobe"),
+        network.cluster.scratch.path().join("asked"),
+    );
+    fs::write(&script, format!("#!/bin/sh\necho \"$@\" >>{}\n", log.display())).unwrap();
+    fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
+    let usual = fs::read(SETTING).unwrap();
+    fs::write(SETTING, script.to_str().unwrap()).unwrap();
+    thread::sleep(Duration::from_secs(5));
+    assert_eq!(status_of(&network, &agent, "shop/test"), "enrolled");
+    network.client.output(Command::new("ip").args(["link", "add", "type", "control"])).unwrap();
+    fs::write(SETTING, usual).unwrap();
+    let asked = fs::read_to_string(log).unwrap();
+    assert!(asked.lines().all(|line| line.contains("control")), "{asked}");
 }
 
 /// The stand-in for kube-proxy would need some of the modules too.

@@ -11,7 +11,7 @@ use hickory_proto::{
     serialize::binary::{BinDecodable, BinDecoder},
 };
 
-use super::resolver::{Collision, DnsRewrite, Resolver};
+use super::resolver::{Asker, Collision, DnsRewrite, Resolver};
 use crate::{alias::replace_prefix, pod_policy::PodPolicy};
 
 /// The most that a UDP reply may hold where the query does not say.
@@ -97,11 +97,16 @@ impl Resolver<'_> {
 
     /// Rewrites the address records of a reply that would mislead the pod.
     pub fn rewrite(self, reply: &mut [u8]) -> Rewritten {
-        self.rewrite_with(None, reply)
+        self.rewrite_with(None, Asker::Pod, reply)
     }
 
     /// Like [`Self::rewrite`]. With `policy`, which must be the pod's, it need not go through every exclusion.
-    pub fn rewrite_with(self, policy: Option<&PodPolicy>, reply: &mut [u8]) -> Rewritten {
+    pub fn rewrite_with(
+        self,
+        policy: Option<&PodPolicy>,
+        asker: Asker,
+        reply: &mut [u8],
+    ) -> Rewritten {
         let (mut found, mut edits) = (Rewritten::default(), Vec::new());
         for (owner, address, at) in address_records(reply) {
             // Nearly every address is outside the Service range, and needs no name.
@@ -109,7 +114,7 @@ impl Resolver<'_> {
                 continue;
             }
             let name = text(&owner);
-            match self.classify_record_with(policy, &name, address) {
+            match self.classify_record_with(policy, asker, &name, address) {
                 DnsRewrite::Same => {}
                 DnsRewrite::Unsure => found.unsure = true,
                 DnsRewrite::Alias(alias) => edits.push((at, alias)),

@@ -25,6 +25,15 @@ pub struct Resolver<'a> {
     pub pod: Option<&'a Name>,
 }
 
+/// Who in a pod has made a lookup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Asker {
+    /// One of its own programs.
+    Pod,
+    /// A container or virtual machine that it routes for. The agent carries none of its calls.
+    Guest,
+}
+
 /// What a pod is told of one address record.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DnsRewrite {
@@ -52,13 +61,14 @@ pub struct Collision {
 impl<'a> Resolver<'a> {
     /// Checks an address record by its own owner name.
     pub fn classify_record(self, name: &str, address: IpAddr) -> DnsRewrite {
-        self.classify_record_with(None, name, address)
+        self.classify_record_with(None, Asker::Pod, name, address)
     }
 
     /// With `policy`, which must be the pod's, it need not go through every exclusion.
     pub(super) fn classify_record_with(
         self,
         policy: Option<&PodPolicy>,
+        asker: Asker,
         name: &str,
         address: IpAddr,
     ) -> DnsRewrite {
@@ -81,7 +91,9 @@ impl<'a> Resolver<'a> {
         match named.as_ref().map(|name| snapshot.service(name)) {
             Some(Some(service)) if service.cluster_ips.contains(&address) => {
                 let needs_alias = match socket_balanced {
-                    Some(pod) => snapshot.is_all_proxied(service, address, pod),
+                    Some(pod) => {
+                        asker == Asker::Pod && snapshot.is_all_proxied(service, address, pod)
+                    }
                     None => excluded && service.steward != HandledBy::Cluster,
                 };
                 return if needs_alias && !has_sidecar {

@@ -16,7 +16,6 @@ use netlink_bindings::{
     rt_rule::{FibRuleHdr, FrAct, PushFibRuleAttrs},
     utils::find_attr,
 };
-use rustix::net::{AddressFamily, SocketType};
 
 use super::{
     request::{Request, octets},
@@ -30,6 +29,9 @@ const LOOPBACK_INDEX: u32 = 1;
 const RULE_PRIORITY: u32 = 1;
 /// Higher than that of any route that the kernel or the agent has through `lo`.
 const BOUND_METRIC: u32 = 4096;
+/// The size of `struct ifinfomsg`, and where its index is.
+const LINK_HEADER_BYTES: usize = 16;
+const LINK_HEADER_INDEX: usize = 4;
 
 /// Adds or removes the routes, in the calling thread's namespace, which is that of `socket`. With no table
 /// to send packets there they do nothing, so they may outlive the agent.
@@ -53,24 +55,36 @@ pub fn route_to_loopback(socket: &Socket, wanted: bool) -> io::Result<()> {
 
 /// The index of an interface of the calling thread's namespace.
 pub(crate) fn link_index(name: &str) -> Option<u32> {
-    let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::DGRAM, None).ok()?;
-    rustix::net::netdevice::name_to_index(socket, name).ok()
+    link(name).map(|(index, _)| index)
 }
 
 /// The index of the interface that joins the calling thread's pod to its node. Container runtimes call that
 /// `eth0`. If the pod has made it a port of a bridge, the bridge is what the pod's IP traffic uses.
 pub(crate) fn uplink_index() -> Option<u32> {
-    let index = link_index("eth0")?;
-    let master = || {
-        // A `struct ifinfomsg` that has only the index.
-        let header = [&[0; 4], &index.to_ne_bytes()[..], &[0; 8]].concat();
-        let mut request = Request::default();
-        request.message(libc::RTM_GETLINK, 0, &header, |m| m);
-        let reply = Socket::route().ok()?.call(&request).ok()?.pop()?;
-        let master = find_attr(reply.get(header.len()..)?, libc::IFLA_MASTER)?;
-        Some(u32::from_ne_bytes(*master.first_chunk()?))
-    };
-    master().or(Some(index))
+    link("eth0").map(|(index, master)| master.unwrap_or(index))
+}
+
+/// An interface's index, and its master's.
+///
+/// The usual ioctl would not do: for a name that does not exist, it has the kernel run `modprobe` twice.
+fn link(name: &str) -> Option<(u32, Option<u32>)> {
+    let mut request = Request::default();
+    request.message(libc::RTM_GETLINK, 0, &[0; LINK_HEADER_BYTES], |m| {
+        m.text(libc::IFLA_IFNAME, name)
+    });
+    let reply = Socket::route().ok()?.call(&request).ok()?.pop()?;
+    let number = |bytes: &[u8]| bytes.first_chunk().copied().map(u32::from_ne_bytes);
+    let master = find_attr(reply.get(LINK_HEADER_BYTES..)?, libc::IFLA_MASTER);
+    Some((number(reply.get(LINK_HEADER_INDEX..)?)?, master.and_then(number)))
+}
+
+/// Sets the loopback interface up.
+pub(crate) fn raise_loopback() -> io::Result<()> {
+    let is_up = (libc::IFF_UP as u32).to_ne_bytes();
+    let mut request = Request::default();
+    let header = [[0; 4], LOOPBACK_INDEX.to_ne_bytes(), is_up, is_up].concat();
+    request.message(libc::RTM_NEWLINK, 0, &header, |m| m);
+    Socket::route()?.call(&request).map(drop)
 }
 
 /// `ip route add local 127.0.0.1 dev eth0 table local` and `ip route add local default dev eth0 table MARK`,

@@ -73,21 +73,23 @@ impl Routing {
             metric: 0,
             hop: Hop::Local,
         };
-        let mut routing = Self { routes: addresses.iter().map(local).collect(), rules: Vec::new() };
+        let mut routing = Self { routes: addresses.iter().map(local).collect(), ..Self::default() };
         for any in [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()] {
             let rules = match rules(any) {
                 Err(_) if any.is_ipv6() && !addresses.iter().any(IpAddr::is_ipv6) => continue,
                 rules => rules?,
             };
-            routing.rules.extend(rules);
-            routing.routes.extend(routes(any)?);
+            let routes = routes(any)?;
+            routing.is_partial |= rules.len() == MAX_RULES || routes.len() == MAX_ROUTES;
+            routing.rules.extend(rules.into_iter().flatten());
+            routing.routes.extend(routes.into_iter().flatten());
         }
         Ok(routing)
     }
 }
 
-/// The rules of the family whose unspecified address is `any`.
-pub(crate) fn rules(any: IpAddr) -> io::Result<Vec<RoutingRule>> {
+/// The rules of the family whose unspecified address is `any`. None stands for one that decides no route.
+pub(crate) fn rules(any: IpAddr) -> io::Result<Vec<Option<RoutingRule>>> {
     let header = FibRuleHdr { family: family(any), ..FibRuleHdr::new() };
     let replies =
         Socket::route()?.dump(&rt_rule::Request::new().op_getrule_dump(&header), MAX_RULES)?;
@@ -117,10 +119,10 @@ pub(crate) fn rules(any: IpAddr) -> io::Result<Vec<RoutingRule>> {
             suppressed_length: rule.get_suppress_prefixlen().ok().and_then(|n| n.try_into().ok()),
         })
     };
-    Ok(replies.iter().filter_map(parse).collect())
+    Ok(replies.iter().map(parse).collect())
 }
 
-fn routes(any: IpAddr) -> io::Result<Vec<Route>> {
+fn routes(any: IpAddr) -> io::Result<Vec<Option<Route>>> {
     let header = Rtmsg { rtm_family: family(any), ..Rtmsg::new() };
     let replies =
         Socket::route()?.dump(&rt_route::Request::new().op_getroute_dump(&header), MAX_ROUTES)?;
@@ -145,7 +147,7 @@ fn routes(any: IpAddr) -> io::Result<Vec<Route>> {
             hop,
         })
     };
-    Ok(replies.iter().filter_map(parse).collect())
+    Ok(replies.iter().map(parse).collect())
 }
 
 pub(crate) fn family(address: IpAddr) -> u8 {

@@ -67,6 +67,7 @@ const IPV6_SOURCE: Field = Field::network(8, 16);
 const IPV4_DESTINATION: Field = Field::network(16, 4);
 const IPV6_DESTINATION: Field = Field::network(24, 16);
 const IPV4_CHECKSUM: Field = Field::network(10, 2);
+pub(crate) const SOURCE_PORT: Field = Field::transport(0, 2);
 pub(crate) const DESTINATION_PORT: Field = Field::transport(2, 2);
 pub(crate) const TCP_FLAGS: Field = Field::transport(13, 1);
 pub(crate) const TCP_WINDOW: Field = Field::transport(14, 2);
@@ -267,8 +268,8 @@ impl<'a> Assembler<'a> {
         self
     }
 
-    pub(crate) fn store_tcp_window(&mut self) -> &mut Self {
-        self.store(TCP_WINDOW, Some(TCP_CHECKSUM), 0);
+    pub(crate) fn store_in_tcp_header(&mut self, field: Field) -> &mut Self {
+        self.store(field, Some(TCP_CHECKSUM), 0);
         self
     }
 

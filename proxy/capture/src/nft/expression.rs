@@ -9,7 +9,9 @@ use ipnet::IpNet;
 use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictCode};
 
 use super::{
-    assembler::{Assembler, DESTINATION_PORT, REGISTER, TCP_FLAGS, TCP_WINDOW, TRAFFIC_CLASS},
+    assembler::{
+        Assembler, DESTINATION_PORT, REGISTER, SOURCE_PORT, TCP_FLAGS, TCP_WINDOW, TRAFFIC_CLASS,
+    },
     ruleset::{Extension, LOCAL_SET, Programs, Ruleset},
     table::{Action, Family, Hook, Lookup, Match, Rule, TCP},
 };
@@ -283,6 +285,17 @@ impl Compiler<'_> {
             Extension::TcpOption(kind) => code.load_has_tcp_option(*kind).equals(&[1]),
             Extension::Tracked => ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).equals(&[0; 4]),
             Extension::Translated => ct_bits(code, CtKeys::Status, CT_STATUS_DNAT).differs(&[0; 4]),
+            Extension::SourceTranslated => {
+                ct_bits(code, CtKeys::Status, CT_STATUS_SNAT).differs(&[0; 4])
+            }
+            Extension::ClearSourcePort => {
+                code.constant(REGISTER, &[0; 2]).store_in_tcp_header(SOURCE_PORT)
+            }
+            Extension::RestoreSourcePort => code
+                .load(SOURCE_PORT, REGISTER)
+                .equals(&[0; 2])
+                .load_original_ct(CtKeys::ProtoSrc)
+                .store_in_tcp_header(SOURCE_PORT),
             Extension::OriginalPorts(ports) => code
                 .load_original_ct(CtKeys::ProtoDst)
                 .compare(CmpOps::Gte, &ports.start().to_be_bytes())
@@ -303,9 +316,10 @@ impl Compiler<'_> {
             Action::Take(to, mark) => code.set_ct_mark(*mark).redirect(to.port()),
             Action::Mark(mark) => code.set_mark(*mark).accept(),
             Action::Zone(zone) => code.set_original_zone(*zone).accept(),
-            Action::SetWindow(window) => {
-                code.constant(REGISTER, &window.to_be_bytes()).store_tcp_window().accept()
-            }
+            Action::SetWindow(window) => code
+                .constant(REGISTER, &window.to_be_bytes())
+                .store_in_tcp_header(TCP_WINDOW)
+                .accept(),
             Action::Log(group) => code.limit(LOGGED_PER_SECOND).log(*group).accept(),
             Action::Translate(to) => code.dnat_to(*to),
             Action::MoveTo(net) => destination(code, Some(*net)).dnat_to_register(),

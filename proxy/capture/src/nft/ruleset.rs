@@ -60,12 +60,18 @@ pub(crate) enum Extension {
     Tracked,
     /// Its flow's destination has been translated.
     Translated,
+    /// Its flow's source has been translated.
+    SourceTranslated,
     /// Its flow was for one of these ports before any translation.
     OriginalPorts(RangeInclusive<u16>),
     /// Always holds, and gives its flow this mark.
     SetFlowMark(u32),
     /// Always holds, and does to its source what [`Action::Disguise`] does to a destination.
     DisguiseSource(IpNet),
+    /// Always holds, and sets its TCP source port to 0, unknown to conntrack.
+    ClearSourcePort,
+    /// Its TCP source port is 0, and is set to the one that its flow began with.
+    RestoreSourcePort,
 }
 
 impl Ruleset {

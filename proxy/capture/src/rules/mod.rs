@@ -7,6 +7,7 @@
 pub(crate) mod common;
 pub(crate) mod dns;
 mod dns_relay;
+pub(crate) mod early_demux;
 pub(crate) mod inbound;
 mod ipvs;
 pub(crate) mod log;

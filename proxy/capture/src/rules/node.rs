@@ -7,13 +7,10 @@ use super::{
     inbound::{PlaintextFilter, masqueraded, set_window},
     ipvs::route_by_alias,
 };
-use crate::{
-    data_plane::{DataPlane, KubeProxyMode},
-    nft::{
-        nftables::Nftables,
-        ruleset::Ruleset,
-        table::{Action, Chain, Hook, MASQUERADE_PRIORITY, Match, Ports, Ranges, Rule, Table},
-    },
+use crate::nft::{
+    nftables::Nftables,
+    ruleset::Ruleset,
+    table::{Action, Chain, Hook, MASQUERADE_PRIORITY, Match, Ports, Ranges, Rule, Table},
 };
 
 /// The node's table.
@@ -62,11 +59,6 @@ pub enum Cloaked {
     All,
 }
 
-/// Whether kube-proxy is known to be in iptables mode, where it refuses least.
-pub fn kube_proxy_uses_iptables(node: &Nftables) -> bool {
-    DataPlane::detect(node).kube_proxy == Some(KubeProxyMode::Iptables)
-}
-
 /// Whether the kernel allows the cloak. Recent ones let no rule rewrite a packet in a user namespace.
 pub fn can_cloak(node: &Nftables) -> bool {
     let rule = Rule(Vec::new(), Action::Disguise(ipnet::IpNet::default()));
@@ -96,14 +88,14 @@ impl NodeRules {
         self.build(false)
     }
 
-    /// The table, fitted to the node's data plane.
+    /// The table. `is_ipvs` says to take its aliases past kube-proxy's IPVS mode, which needs [`can_cloak`].
     ///
     /// `are_filters_current` says that every pod has this release's filters. The masqueraded callers that those forbid
     /// are then refused and logged, if the kernel lets a rule set a SYN's window.
-    pub fn ruleset(self, data_plane: DataPlane, are_filters_current: bool) -> Ruleset {
+    pub fn ruleset(self, is_ipvs: bool, are_filters_current: bool) -> Ruleset {
         let (aliases, asks_pods) = (self.aliases.clone(), self.sets_window && are_filters_current);
         let mut ruleset = Ruleset::from(self.build(asks_pods));
-        if data_plane.kube_proxy == Some(KubeProxyMode::Ipvs) {
+        if is_ipvs {
             route_by_alias(&mut ruleset, &aliases);
         }
         ruleset

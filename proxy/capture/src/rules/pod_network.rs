@@ -57,6 +57,15 @@ pub struct PodNetwork {
     diverted: Arc<[Diverted]>,
 }
 
+/// What else steers a pod's calls.
+#[derive(Clone, Copy, Debug)]
+pub struct OtherProxies {
+    /// Another mesh redirects them.
+    pub has_other_mesh: bool,
+    /// Their ClusterIPs are replaced inside `connect()`.
+    pub has_socket_balancer: bool,
+}
+
 impl PodNetwork {
     /// That of the calling thread's namespace. [`crate::RouteEvents`] tells when to look again.
     pub fn current() -> Result<Self, Error> {
@@ -72,14 +81,14 @@ impl PodNetwork {
         table.into()
     }
 
-    /// The base table. `has_other_mesh` says that another mesh redirects the pod's traffic.
+    /// The base table.
     ///
     /// `dns_relays` says, for some nameservers, where to send a lookup that would otherwise be refused: over UDP,
     /// and over TCP.
     pub fn base(
         &self,
         rules: BaseRules,
-        has_other_mesh: bool,
+        OtherProxies { has_other_mesh, has_socket_balancer }: OtherProxies,
         dns_relays: &BTreeMap<IpAddr, [SocketAddr; 2]>,
     ) -> Ruleset {
         let (aliases, has_bypass) = (rules.aliases.clone(), !rules.bypass.is_empty());
@@ -87,8 +96,11 @@ impl PodNetwork {
         let mut ruleset = self.ruleset(rules.table());
         if has_other_mesh {
             // A sidecar does not know an alias, and may wait for a client that waits for its server's greeting.
-            for &Aliases { external, .. } in &aliases {
+            for &Aliases { external, service, .. } in &aliases {
                 ruleset.lead("exclude", &[Match::To(external)], &[], Action::MoveTo(external));
+                // The agent's probe of the node's rules must get as far as those.
+                let probe = [Match::Mark(UPSTREAM_MARK), Match::To(service)];
+                ruleset.lead("exclude", &probe, &[], Action::MoveTo(service));
             }
         }
         self.accept_other_routes(&mut ruleset, "exclude");
@@ -114,6 +126,12 @@ impl PodNetwork {
         }
         for chain in for_guests {
             self.add_for_guests(&mut ruleset, chain);
+        }
+        // Nothing on the node would translate the ClusterIP that these chains make of a Service alias.
+        for &Aliases { service, .. } in aliases.iter().filter(|_| has_socket_balancer) {
+            for chain in ["fallback", "fallback_guests"] {
+                ruleset.lead(chain, &[Match::To(service)], &[], Action::Refuse);
+            }
         }
         if has_bypass {
             self.track_exclusions(&mut ruleset, &aliases);

@@ -2,11 +2,15 @@
 //!
 //! The decisions are those of the pure `Resolver`. This adds the waiting, counting and reporting.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use arc_swap::Guard;
 use prometheus_client::metrics::counter::Counter;
-use rhumb_destination_core::{Collision, QueryAction, failure};
+use rhumb_destination_core::{Asker, Collision, QueryAction, failure};
 use tokio::{
     sync::mpsc,
     time::{Instant, timeout_at},
@@ -76,16 +80,20 @@ impl Lookups {
     pub(crate) async fn rewrite_response(
         &self,
         mut response: Vec<u8>,
+        client: IpAddr,
         nameserver: SocketAddr,
     ) -> Option<Vec<u8>> {
         let mut cluster = self.cluster.clone();
         let deadline = Instant::now() + NEW_SERVICE_TIMEOUT;
         let original = self.observer.is_active().then(|| response.clone());
+        let is_own =
+            client.is_loopback() || self.workload.addresses.load().contains(&client.to_canonical());
+        let asker = if is_own { Asker::Pod } else { Asker::Guest };
         loop {
             let state = Guard::into_inner(cluster.load());
             let resolver = state.resolver(Some(&self.workload.name));
             let policy = state.policies.get(&self.workload.name).map(Arc::as_ref);
-            let rewritten = resolver.rewrite_with(policy, &mut response);
+            let rewritten = resolver.rewrite_with(policy, asker, &mut response);
             if !rewritten.unsure || self.observer.is_observed() {
                 for collision in rewritten.collisions {
                     // One that does not fit in the channel is noticed again at the next lookup.

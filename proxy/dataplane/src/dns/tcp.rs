@@ -167,7 +167,11 @@ impl Connection {
             let own = self.mapped.borrow_mut().remove(&id(&message));
             let rewritten = match own {
                 Some(query) => Resolver::unmap(&query, &message, false),
-                None => self.lookups.rewrite_response(message, self.nameserver).await,
+                None => {
+                    let client = self.client.socket.tcp.get_ref().peer_addr()?.as_socket();
+                    let client = client.ok_or(io::ErrorKind::InvalidData)?.ip();
+                    self.lookups.rewrite_response(message, client, self.nameserver).await
+                }
             };
             self.reply(&rewritten.ok_or(io::ErrorKind::InvalidData)?).await?;
         }

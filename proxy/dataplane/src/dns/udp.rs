@@ -106,7 +106,7 @@ impl Listener {
             let token = lookups.in_flight.token();
             let task = open.spawn_local(scheduled(async move {
                 let (_in_flight, _charge) = (token, BufferCharge::of(query.capacity()));
-                let reply = lookups.resolve(&query, nameserver).await;
+                let reply = lookups.resolve(&query, client, nameserver).await;
                 if let Some(packet) = reply.and_then(|reply| packet(nameserver, client, &reply)) {
                     // The client asks again if this is lost.
                     let _ = replies.send_to(&packet, &SocketAddr::new(client.ip(), 0).into());
@@ -118,7 +118,12 @@ impl Listener {
 }
 
 impl Lookups {
-    async fn resolve(&self, query: &[u8], nameserver: SocketAddr) -> Option<Vec<u8>> {
+    async fn resolve(
+        &self,
+        query: &[u8],
+        client: SocketAddr,
+        nameserver: SocketAddr,
+    ) -> Option<Vec<u8>> {
         let mapped = match self.on_query(query, true) {
             QueryAction::Answered(reply) => return Some(reply),
             QueryAction::Mapped(mapped) => Some(mapped),
@@ -130,7 +135,7 @@ impl Lookups {
             .ok()?
         {
             Ok(reply) if mapped.is_some() => Resolver::unmap(query, &reply, true),
-            Ok(reply) => self.rewrite_response(reply, nameserver).await,
+            Ok(reply) => self.rewrite_response(reply, client.ip(), nameserver).await,
             // So that the client moves on to its next nameserver at once, as it would on a refusal.
             Err(error) => self.fail(query, nameserver, &error.to_string()),
         }

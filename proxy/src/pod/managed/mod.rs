@@ -14,8 +14,8 @@ use std::{
 };
 
 use rhumb_capture::{
-    Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OwnNetwork, PodNetwork, forget_outdated,
-    netlink,
+    Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OtherProxies, OwnNetwork, PodNetwork,
+    forget_outdated, netlink,
     nft::{Nftables, Ports, Ruleset},
     route_to_loopback,
 };
@@ -135,7 +135,7 @@ impl ManagedPod {
         let live_id =
             std::iter::repeat_with(|| fastrand::u16(1024..)).find(is_free).unwrap_or_default();
         let mut pod = Self {
-            inbound: InboundState::new(workload.clone(), network.clone(), &nftables)?,
+            inbound: InboundState::new(workload.clone(), network.clone(), &nftables, node)?,
             own_network: OwnNetwork::default(),
             network,
             route_watch,
@@ -180,6 +180,9 @@ impl ManagedPod {
             return false;
         }
         let found = self.workload.netns.run_in(&node.host_netns, PodNetwork::current).flatten();
+        if found.is_err() {
+            self.route_watch.keep_change();
+        }
         let Some(network) = found.ok().filter(|network| *network != self.network) else {
             return false;
         };
@@ -374,7 +377,11 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         let refuse_lookups = plan.has_overlap_rule && node.refuse_lookups;
         let base = BaseRules { refuse_lookups, ..planner.base(plan, node.host_netns.id()) };
-        Ok(self.nftables.apply_ruleset(self.network.base(base, plan.sidecar, &node.dns_relays))?)
+        let others = OtherProxies {
+            has_other_mesh: plan.sidecar,
+            has_socket_balancer: plan.has_socket_balancer,
+        };
+        Ok(self.nftables.apply_ruleset(self.network.base(base, others, &node.dns_relays))?)
     }
 
     fn apply_flow_log(&mut self, rules: &Inbound, outbound: bool, node: &NodeContext) {
