@@ -106,5 +106,5 @@ lint:
 	cargo check --locked --workspace
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	pyflakes3 tests/cluster/*.py tests/e2e/fidelity/apps
-	cppcheck --quiet --enable=warning,style --error-exitcode=1 tests/e2e/platform/*.c
+	cppcheck --quiet --enable=warning,style --error-exitcode=1 '-DSEC(name)=' tests/e2e/platform/*.c
 	shellcheck .ci/* tests/kernels/* tests/previous-release tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh

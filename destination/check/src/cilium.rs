@@ -7,7 +7,6 @@ use rhumb_destination_core::{HandledBy, Protocol};
 use serde_json::Value;
 
 use crate::{
-    context::Context,
     data_plane,
     finding::{
         Finding,
@@ -51,7 +50,7 @@ fn settings(inventory: &Inventory) -> Option<&Value> {
 }
 
 /// Older releases spell one setting `strict`.
-pub(crate) fn is_on(inventory: &Inventory, key: &str) -> bool {
+fn is_on(inventory: &Inventory, key: &str) -> bool {
     settings(inventory)
         .is_some_and(|map| matches!(text(map, &format!("/{key}")), "true" | "strict"))
 }
@@ -64,7 +63,7 @@ pub(crate) fn enforces_policy(inventory: &Inventory) -> bool {
     }
 }
 
-pub(crate) fn findings(Context { inventory, cilium, .. }: &Context<'_>) -> Vec<Finding> {
+pub(crate) fn findings(inventory: &Inventory, cilium: Cilium) -> Vec<Finding> {
     let finding = |applies: bool, level, message: &str, fix: &str| {
         applies.then(|| Finding::new(level, "cilium", message).fix(fix))
     };

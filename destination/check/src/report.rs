@@ -71,7 +71,7 @@ pub fn check(
     let fix = SuggestedPolicy::new(&context, &verdicts);
     let sections = [
         platform::findings(&context),
-        cilium::findings(&context),
+        cilium::findings(inventory, context.cilium),
         messages::findings(&context, hosts, &verdicts),
         fix.findings(&context, &verdicts),
         network_policy::findings(&context, &fix.0),
