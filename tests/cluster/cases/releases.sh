@@ -37,6 +37,8 @@ case_previous_release() {
   import_image "$WORK/previous.tar"
   cp -r "$RHUMB_TOOLS/previous/chart" "$WORK/previous-chart"
   k delete crd {outbound,authorization}policies.rhumb.dev >/dev/null
+  # That chart gives the agents a priority class for which this API server, like GKE's, wants a quota.
+  on control helm template "$CHART" -n rhumb-system --set platform=gke --show-only templates/quota.yaml | apply
   CHART=$WORK/previous-chart helm_install --set image.tag=previous
   pod default/outsider node1 | apply
   policy on-prem '{exclude: [{cidr: 10.0.121.0/24}]}' | apply
@@ -49,6 +51,7 @@ case_previous_release() {
   steadily there_and_back
 
   k delete outboundpolicy/on-prem authorizationpolicy/shop-only pod/outsider >/dev/null
+  k delete resourcequota -n rhumb-system rhumb-critical-pods >/dev/null
   k label namespace default rhumb.dev/mtls- rhumb.dev/mesh- >/dev/null
   on control helm uninstall rhumb -n rhumb-system --wait >/dev/null
 }
