@@ -14,9 +14,8 @@ use rustix::{
 
 use crate::{
     netlink::{
-        request::{Request, octets},
+        request::{Request, family, octets},
         route::raise_loopback,
-        routing::family,
         socket::Socket,
     },
     netns::Netns,

@@ -1,7 +1,6 @@
 # shellcheck shell=bash disable=SC2016
 # Installing, upgrading and uninstalling.
 
-# Twenty pods run before rhumb is installed. All are enrolled, none restarts, no connection is cut.
 # start_workloads MORE_PODS_IN_SHOP REPLICAS_OF_WEB
 start_workloads() {
   local i
@@ -29,6 +28,7 @@ start_workloads() {
   await is 'foo on-prem on-prem refused' cells shop/test
 }
 
+# Twenty pods run before rhumb is installed. All are enrolled, none restarts, no connection is cut.
 case_install() {
   local i
   start_workloads 19 3

@@ -17,7 +17,10 @@ use netlink_bindings::{
     utils::find_attr,
 };
 
-use super::{request::Request, socket::Socket};
+use super::{
+    request::{Request, family},
+    socket::Socket,
+};
 
 /// `IPCTNL_MSG_CT_NEW`, which without `NLM_F_CREATE` changes an entry.
 const UPDATE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
@@ -167,7 +170,7 @@ fn about(
     Ends { client, server }: Ends,
     attributes: impl FnOnce(&mut Request) -> &mut Request,
 ) -> io::Result<Request> {
-    let family = if client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
+    let family = family(client.ip());
     let mut payload = Nfgenmsg { nfgen_family: family, ..Nfgenmsg::new() }.as_slice().to_vec();
     let addresses = PushConntrackAttrs::new(&mut payload).nested_tuple_reply().nested_tuple_ip();
     let addresses = match (server.ip(), client.ip()) {

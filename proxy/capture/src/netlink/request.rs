@@ -94,3 +94,8 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
         IpAddr::V6(address) => address.octets().into(),
     }
 }
+
+/// An address's family, as netlink's headers have it.
+pub(crate) fn family(address: IpAddr) -> u8 {
+    (if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
+}

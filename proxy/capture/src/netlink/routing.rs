@@ -16,7 +16,7 @@ use netlink_bindings::{
 };
 use rustix::net::netlink::SocketAddrNetlink;
 
-use super::socket::Socket;
+use super::{request::family, socket::Socket};
 use crate::routing::{Hop, Route, Routing, RoutingRule};
 
 /// The most routes that are read of each family. A pod that speaks BGP could have a million.
@@ -148,8 +148,4 @@ fn routes(any: IpAddr) -> io::Result<Vec<Option<Route>>> {
         })
     };
     Ok(replies.iter().map(parse).collect())
-}
-
-pub(crate) fn family(address: IpAddr) -> u8 {
-    (if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
 }

@@ -17,7 +17,7 @@ use netlink_bindings::{
 use super::route::uplink_index;
 use super::{
     conntrack::{Ends, dialled, prevent_reuse},
-    request::{Request, octets},
+    request::{Request, family, octets},
     socket::Socket,
 };
 
@@ -105,7 +105,7 @@ impl SocketInspector {
         };
         sockid.set_sport(local.port());
         sockid.set_dport(remote.port());
-        let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
+        let family = family(local.ip());
         let ext =
             [INET_DIAG_CONG, INET_DIAG_TOS, INET_DIAG_TCLASS].iter().map(|id| 1 << (id - 1)).sum();
         let header = ReqV2 {
