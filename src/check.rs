@@ -228,6 +228,11 @@ fn text(out: &mut impl Write, report: &Report, all: bool) -> io::Result<()> {
     writeln!(out, "{failures}, {warnings}. Nothing was changed.")
 }
 
+/// Whether the fix is a command to paste, and not a sentence. A finding about several objects has no one command.
+fn is_fixed_by_command(finding: &Finding) -> bool {
+    ["install", "network-policy-alias"].contains(&finding.check) && finding.items.is_empty()
+}
+
 fn paragraph(out: &mut impl Write, finding: &Finding, most: usize) -> io::Result<()> {
     let (label, style) = match finding.level {
         Level::Ok => ("ok", AnsiColor::Green.on_default()),
@@ -244,10 +249,7 @@ fn paragraph(out: &mut impl Write, finding: &Finding, most: usize) -> io::Result
         lines.push(format!("  and {rest} more; --all lists them"));
     }
     match &finding.fix {
-        Some(command)
-            if ["install", "network-policy-alias"].contains(&finding.check)
-                && finding.items.is_empty() =>
-        {
+        Some(command) if is_fixed_by_command(finding) => {
             lines.extend(wrap_command(command, 8).into_iter().map(|line| format!("  {line}")));
         }
         Some(fix) => lines.extend(wrap(&format!("fix: {fix}"), 6, "     ")),

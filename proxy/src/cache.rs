@@ -46,8 +46,8 @@ pub(crate) struct ClusterCache {
     outside_endpoints: BTreeMap<(IpAddr, Name), Name>,
     /// What has been logged, so that each thing is said once.
     warnings: BTreeSet<String>,
-    /// Whether the CNI plugin holds only the pods that a policy must protect.
-    pub(crate) is_holding_by_policy: bool,
+    /// Whether an AuthorizationPolicy calls for a pass even if its namespace has no pod on this node.
+    pub(crate) follows_every_policy: bool,
 }
 
 /// What a batch of changes touched.
@@ -87,7 +87,7 @@ impl ClusterCache {
             peers: Arc::default(),
             outside_endpoints: BTreeMap::new(),
             warnings: BTreeSet::new(),
-            is_holding_by_policy: false,
+            follows_every_policy: false,
         }
     }
 
@@ -112,6 +112,10 @@ impl ClusterCache {
     /// The edits that the shared sets need for the changes since the last call.
     pub(crate) fn take_set_edits(&mut self) -> Vec<SetEdit> {
         self.ports.take_edits()
+    }
+
+    pub(crate) fn has_socket_balancer(&self) -> bool {
+        self.state.snapshot.own_node_has_socket_balancer()
     }
 
     /// Records whether a socket balancer covers the node's pods, and returns whether that has changed.
@@ -324,7 +328,7 @@ impl ClusterCache {
             }
             Object::Authorization(policy) => {
                 touched.rules |=
-                    self.has_pod_in(policy.name.namespace()) || self.is_holding_by_policy
+                    self.has_pod_in(policy.name.namespace()) || self.follows_every_policy
             }
             Object::Node(node) => touched.rules |= node.name.as_str() == self.node,
             Object::ServiceCidr(_) | Object::Policy(_) => {}

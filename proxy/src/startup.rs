@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use rhumb_capture::{LeaderLock, Netns, can_set_window, nft::Nftables, picks_sockets_too_early};
+use rhumb_capture::{LeaderLock, Netns, picks_sockets_too_early};
 use rhumb_dataplane::{
     DnsReporting, FindingLog, Handover, NodeQuota, PodRecords, ServiceTable, Taps, WorkerContext,
     Workers,
@@ -22,7 +22,7 @@ use crate::{
     options::{Error, ExtraOptions, Options},
     pod::{context::NodeContext, delivery, shared_sets::SharedSets},
     progress::Progress,
-    reconcile::reconciler::Reconciler,
+    reconcile::{node::NodeFirewall, reconciler::Reconciler},
     watchdog::Watchdog,
 };
 
@@ -49,9 +49,12 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         Err(error) => return Err(error.into()),
     };
     let host_netns = Arc::new(Netns::current()?);
+    let node = NodeFirewall::open(&host_netns)?;
     let services = Arc::<ServiceTable>::default();
     let mut cache =
         ClusterCache::new(&options.node, options.pods.keys().cloned().collect(), services.clone());
+    // The CNI plugin then holds only the pods that a policy must protect, wherever they are about to start.
+    cache.follows_every_policy = !node.platform.can_enrol();
     let taps = Arc::<Taps>::default();
     let (findings, finding_sender) = FindingLog::new();
     let metrics = Metrics::default();
@@ -103,14 +106,13 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         certificate_changed: Arc::default(),
         routes_changed: Arc::default(),
         refuse_lookups: options.refuse_lookups,
-        hides_source_ports: picks_sockets_too_early() && can_set_window(&Nftables::open()?),
+        hides_source_ports: picks_sockets_too_early() && node.platform.can_set_window,
         dns_relays: DnsRelays::new(),
         shared_sets: SharedSets::open(),
         rank: 0,
         alias_grace: options.alias_grace,
     };
-    let reconciler = Reconciler::new(options.node.clone(), leader_lock, context)?;
-    cache.is_holding_by_policy = reconciler.node.platform.cannot_enrol().is_some();
+    let reconciler = Reconciler::new(options.node.clone(), node, leader_lock, context);
     cache.report(reconciler.warnings(), &metrics);
     server.start_watchdog(extra.is_supervised);
     tracing::info!(node = options.node, %admin, workers = options.workers, descriptors, "started");

@@ -58,7 +58,7 @@ impl StatusView<'_> {
 
     /// Whether it will never be ready, and yet holds back the pods that must not run outside the mesh.
     pub(crate) fn has_done_all_it_can(&self) -> bool {
-        self.reconciler.node.platform.cannot_enrol().is_some()
+        !self.reconciler.node.platform.can_enrol()
             && self.progress.state == SyncState::Synced
             && self.cni_error.is_none()
     }

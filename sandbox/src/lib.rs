@@ -12,18 +12,18 @@ mod dns;
 mod host;
 mod link;
 mod overlap;
-mod patience;
 mod seal;
 mod server;
+mod slowdown;
 
 pub use agent::Agent;
 pub use client::{Answer, HttpClient, Transport};
 pub use cluster::{Cluster, KubeProxy, Service, twin};
 pub use host::{Host, Process, raise_descriptor_limit};
 pub use overlap::{CELLS, Cell, EXCLUDED, Overlap, WEB};
-pub use patience::patience;
 pub use seal::seal;
 pub use server::Server;
+pub use slowdown::with_slowdown;
 
 /// The sandbox's failures are only ever shown, so they need no types of their own.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

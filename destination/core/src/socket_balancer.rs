@@ -23,10 +23,16 @@ impl Snapshot {
         }
     }
 
+    /// What an agent has last found on its own node.
+    pub fn own_node_has_socket_balancer(&self) -> bool {
+        matches!(self.own_node, Some((_, true)))
+    }
+
     /// Records what an agent has found on its own node, and says whether that is news.
     pub fn set_socket_balancer(&mut self, node: &str, has_one: bool) -> bool {
-        let found = Some((node.into(), has_one));
-        std::mem::replace(&mut self.own_node, found).is_some_and(|(_, had)| had) != has_one
+        let is_news = self.own_node_has_socket_balancer() != has_one;
+        self.own_node = Some((node.into(), has_one));
+        is_news
     }
 
     /// Whether the agent can carry all of a pod's calls to a Service. Only then may its name lead past the balancer.

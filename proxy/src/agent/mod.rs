@@ -174,6 +174,7 @@ impl Agent {
         let has_lost_collision =
             self.collisions.has_lost_service(&self.cache.state.snapshot, &self.reconciler.pods);
         if tables_may_differ || !are_sets_shared || has_lost_collision || is_first {
+            self.refresh_socket_balancer();
             self.reconcile();
         }
         if is_first {
@@ -192,17 +193,17 @@ impl Agent {
 
     /// Makes one pass over the node's and the pods' rules, and reports the result.
     fn reconcile(&mut self) {
-        self.refresh_socket_balancer();
         if let Some(relays) = &mut self.extra.dns_relays {
             self.reconciler.context.dns_relays.clone_from(&relays.borrow_and_update());
         }
         // A relay is at a ClusterIP, and a rule that sent a lookup there would come too late for the balancer.
-        if self.reconciler.node.platform.has_socket_balancer {
+        if self.cache.has_socket_balancer() {
             self.reconciler.context.dns_relays.clear();
         }
         let cluster = &self.cache.state;
         if let Some(cni) = &mut self.cni {
-            let (local, by_policy) = (self.cache.local_pods(), self.cache.is_holding_by_policy);
+            let (local, by_policy) =
+                (self.cache.local_pods(), !self.reconciler.node.platform.can_enrol());
             let has_changed =
                 cni.set_hold_list(self.discovery.hold_list(&cluster.snapshot, local, by_policy));
             if has_changed && self.reconciler.leadership.is_leader() {
@@ -234,10 +235,11 @@ impl Agent {
 
     /// Finds out whether a socket balancer covers the pods, tells the workers, and says whether that has changed.
     fn refresh_socket_balancer(&mut self) -> bool {
-        let Reconciler { node, context, .. } = &mut self.reconciler;
-        node.platform
-            .refresh_socket_balancer(self.cache.planner().ports.served(), &context.host_netns);
-        let has_one = node.platform.has_socket_balancer;
+        let Reconciler { node, context, .. } = &self.reconciler;
+        let ports = self.cache.planner().ports.served();
+        let Some(has_one) = node.platform.has_socket_balancer(ports, &context.host_netns) else {
+            return false;
+        };
         let has_changed = self.cache.set_socket_balancer(has_one);
         if has_changed {
             let what = if has_one { "now replaces" } else { "no longer replaces" };

@@ -47,9 +47,10 @@ impl Agent {
 
     /// Lets the held pods start whose rules are in, and tells the plugin of those that have failed.
     pub(super) fn answer_enrolled_adds(&mut self) {
+        let can_enrol = self.reconciler.node.platform.can_enrol();
         for add in std::mem::take(&mut self.enrolling_adds) {
             match self.reconciler.error_of(&add.pod()) {
-                Some(_) if self.cache.is_holding_by_policy && !self.is_protected(&add.pod()) => {
+                Some(_) if !can_enrol && !self.is_protected(&add.pod()) => {
                     add.answer(CniAddReply::Start)
                 }
                 Some(error) => add.answer(CniAddReply::Failed(error)),

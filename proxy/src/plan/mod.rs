@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, sync::Arc};
 use ipnet::IpNet;
 use rhumb_capture::{
     Aliases, BaseRules, Cloaked, DataPlane, KubeProxyMode, LiveRules, NodeRules, PodGroup,
-    nft::{Port, Ports, Table},
+    nft::{Port, Ports},
 };
 use rhumb_dataplane::PodPolicies;
 use rhumb_destination::{Config, Name, PodPolicy, PolicySet, Service, Snapshot};
@@ -38,13 +38,6 @@ pub(crate) struct PodPlan {
     pub(crate) observed: bool,
     /// The first and last port of each range that it leaves to kube-proxy.
     skipped: Vec<(u16, u16)>,
-}
-
-impl PodPlan {
-    /// The live table for a pod that has this plan.
-    pub(crate) fn live_table(&self, rules: LiveRules) -> Table {
-        if self.has_socket_balancer { rules.table_under_socket_balancer() } else { rules.table() }
-    }
 }
 
 /// Which flows to the Service range the node refuses to forward, unless they are cloaked.

@@ -145,7 +145,7 @@ impl Model {
             planner.node([(&addresses[..], &plan, &plan.bypass)].into_iter(), refused).table();
         let (base, live) = (
             planner.base(&plan, 1).table(),
-            plan.live_table(planner.live(&plan, 1, &listeners, None)),
+            planner.live(&plan, 1, &listeners, None).table_for(plan.has_socket_balancer),
         );
         Self { snapshot, config, base, live, node, plan, refused }
     }

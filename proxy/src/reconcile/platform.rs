@@ -28,8 +28,6 @@ pub(crate) struct Platform {
     pub(crate) can_cloak: bool,
     /// Whether the kernel lets a rule set a SYN's window, which is the second mark of mTLS.
     pub(crate) can_set_window: bool,
-    /// Whether pods' ClusterIPs are replaced inside `connect()`.
-    pub(crate) has_socket_balancer: bool,
     missing: Vec<MissingFeature>,
     socket_balancer: Option<SocketBalancerProbe>,
     host_routing: HostRoutingProbe,
@@ -46,7 +44,6 @@ impl Platform {
             data_plane: DataPlane::detect(nftables),
             can_cloak: can_cloak(nftables),
             can_set_window: can_set_window(nftables),
-            has_socket_balancer: false,
             missing: MissingFeature::probe(nftables),
             socket_balancer: socket_balancer.ok(),
             host_routing: HostRoutingProbe::default(),
@@ -62,15 +59,14 @@ impl Platform {
         has_changed
     }
 
-    /// Tries the first few of these Service ports. If none tells, the last finding stands.
-    pub(crate) fn refresh_socket_balancer(
-        &mut self,
+    /// Whether pods' ClusterIPs are replaced inside `connect()`. None if the first few of these Service ports do not tell.
+    pub(crate) fn has_socket_balancer(
+        &self,
         ports: impl Iterator<Item = SocketAddr>,
         host_netns: &Netns,
-    ) {
-        let Some(probe) = &self.socket_balancer else { return };
-        let found = ports.take(PROBED_PORTS).filter_map(|port| probe.is_replaced(port, host_netns));
-        self.has_socket_balancer = found.max().unwrap_or(self.has_socket_balancer);
+    ) -> Option<bool> {
+        let probe = self.socket_balancer.as_ref()?;
+        ports.take(PROBED_PORTS).filter_map(|port| probe.is_replaced(port, host_netns)).max()
     }
 
     /// Under Cilium, finds out whether pods' packets reach the node's rules. Says whether the finding has changed.
@@ -82,10 +78,14 @@ impl Platform {
     ) -> bool {
         let enrolled = pods.current.values().filter(|_| self.data_plane.has_cilium);
         let needy: Vec<_> = enrolled.filter(|pod| pod.plan.has_overlap_rule).collect();
-        let before = self.host_routing.skips_netfilter;
+        let before = self.host_routing.skips_netfilter();
         let node = (host_netns, &self.addresses[..]);
         self.host_routing.check(&needy, service_aliases, node, Instant::now());
-        before != self.host_routing.skips_netfilter
+        before != self.host_routing.skips_netfilter()
+    }
+
+    pub(crate) fn can_enrol(&self) -> bool {
+        !self.missing.iter().any(|feature| feature.is_required())
     }
 
     /// Why no pod can ever be enrolled here, if none can.
@@ -99,7 +99,7 @@ impl Platform {
 
     /// Why the overlap fix cannot work here, if it cannot.
     pub(crate) fn unsupported(&self) -> Option<&'static str> {
-        (self.host_routing.skips_netfilter.then_some(host_routing::UNSUPPORTED))
+        (self.host_routing.skips_netfilter().then_some(host_routing::UNSUPPORTED))
             .or(self.is_stuck_behind_ipvs().then_some(STUCK_BEHIND_IPVS))
     }
 

@@ -85,12 +85,13 @@ impl Reconciler {
     /// No flow is touched yet.
     pub(crate) fn new(
         node_name: String,
+        node: NodeFirewall,
         lock: Option<LeaderLock>,
         context: NodeContext,
-    ) -> Result<Self, Error> {
-        Ok(Self {
+    ) -> Self {
+        Self {
             node_name,
-            node: NodeFirewall::open(&context.host_netns)?,
+            node,
             context,
             leadership: Leadership::new(lock),
             pods: PodSet::default(),
@@ -101,7 +102,7 @@ impl Reconciler {
             node_error: None,
             cloak_warning: None,
             cost_warning: None,
-        })
+        }
     }
 
     /// Finds out which agent leads, and leaves the lasting tables alone if it is another.

@@ -15,9 +15,6 @@ pub(crate) fn accept_non_syn() -> Rule {
     Rule(vec![Match::MidStream], Action::Accept)
 }
 
-/// The chain of the node's table that gives aliased flows the node's address, but for those that it accepts.
-pub(crate) const MASQUERADE_CHAIN: &str = "masquerade_external";
-
 pub(crate) const DNS_PORT: u16 = 53;
 
 /// A flow to an IPv6 link-local address is tied to its interface, and cannot be sent to loopback.

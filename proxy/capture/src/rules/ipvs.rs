@@ -4,7 +4,7 @@
 //! never leave, and its replies would be dropped for having the node's own address as their source. So the route
 //! lookup is shown the alias, and the real address is put back before any filter sees the packet.
 
-use super::common::{Aliases, MASQUERADE_CHAIN};
+use super::common::Aliases;
 use crate::nft::{
     ruleset::{Extension, Ruleset},
     table::{Action, Chain, Hook, Match, Rule},
@@ -19,8 +19,9 @@ const BEFORE_IPVS: i32 = -400;
 /// The kernel runs every NAT chain at postrouting as one step, at this priority.
 const SOURCE_NAT: i32 = 100;
 
-pub(super) fn route_by_alias(node: &mut Ruleset, aliases: &[Aliases]) {
-    masquerade_by_alias(node, aliases);
+/// `not_masqueraded` are the rules that accept the flows which keep their pod's address.
+pub(super) fn route_by_alias(node: &mut Ruleset, aliases: &[Aliases], not_masqueraded: Vec<Rule>) {
+    masquerade_by_alias(node, aliases, not_masqueraded);
     for (name, hook, priority) in [
         ("show_alias", Hook::FilterPrerouting, BEFORE_ROUTING),
         ("restore_address", Hook::FilterForward, AFTER_ROUTING),
@@ -46,12 +47,10 @@ pub(super) fn route_by_alias(node: &mut Ruleset, aliases: &[Aliases]) {
 }
 
 /// In IPv6, masquerade would take the host's address as the source too, since the node has it. So it sees the alias.
-fn masquerade_by_alias(node: &mut Ruleset, aliases: &[Aliases]) {
-    let masquerade = node.table.chains.iter().filter(|chain| chain.name == MASQUERADE_CHAIN);
-    let kept = masquerade.flat_map(|chain| &chain.rules).filter(|rule| rule.1 == Action::Accept);
+fn masquerade_by_alias(node: &mut Ruleset, aliases: &[Aliases], not_masqueraded: Vec<Rule>) {
     let answered = Rule(vec![Match::Established], Action::Accept);
     let (mut show, mut restore) = (vec![answered.clone()], vec![answered]);
-    show.extend(kept.cloned());
+    show.extend(not_masqueraded);
     let ranges: Vec<_> = aliases.iter().filter(|range| range.real.addr().is_ipv6()).collect();
     for &&Aliases { real, external, .. } in &ranges {
         let aliased = Match::OriginallyTo(external);

@@ -3,7 +3,7 @@
 //! It undoes the translation that [`super::pod`] makes, just ahead of kube-proxy's own.
 
 use super::{
-    common::{Aliases, MASQUERADE_CHAIN},
+    common::Aliases,
     inbound::{PlaintextFilter, masqueraded, set_window},
     ipvs::route_by_alias,
 };
@@ -85,7 +85,7 @@ pub fn masquerade_table(destinations: Ranges) -> Table {
 impl NodeRules {
     /// The table. It drops the masqueraded callers that a pod's filters forbid.
     pub fn table(self) -> Table {
-        self.build(false)
+        self.build(false).0
     }
 
     /// The table. `is_ipvs` says to take its aliases past kube-proxy's IPVS mode, which needs [`can_cloak`].
@@ -94,14 +94,16 @@ impl NodeRules {
     /// are then refused and logged, if the kernel lets a rule set a SYN's window.
     pub fn ruleset(self, is_ipvs: bool, are_filters_current: bool) -> Ruleset {
         let (aliases, asks_pods) = (self.aliases.clone(), self.sets_window && are_filters_current);
-        let mut ruleset = Ruleset::from(self.build(asks_pods));
+        let (table, not_masqueraded) = self.build(asks_pods);
+        let mut ruleset = Ruleset::from(table);
         if is_ipvs {
-            route_by_alias(&mut ruleset, &aliases);
+            route_by_alias(&mut ruleset, &aliases, not_masqueraded);
         }
         ruleset
     }
 
-    fn build(self, asks_pods: bool) -> Table {
+    /// The table, and the rules in it that accept the flows which keep their pod's address.
+    fn build(self, asks_pods: bool) -> (Table, Vec<Rule>) {
         let mut table =
             Table { name: NODE_TABLE.into(), comment: "rhumb".into(), ..Table::default() };
         let (needs_cloak, ports) = match self.cloaked {
@@ -110,7 +112,7 @@ impl NodeRules {
             }
             Cloaked::All => (Vec::new(), None),
         };
-        let (mut unalias, mut own, mut masquerade) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut unalias, mut own, mut not_masqueraded) = (Vec::new(), Vec::new(), Vec::new());
         let (mut cloak, mut uncloak) = (Vec::new(), Vec::new());
         let mut guard = vec![Rule(vec![Match::Established], Action::Accept)];
 
@@ -135,13 +137,14 @@ impl NodeRules {
                 unalias.push(Rule(vec![Match::To(external), from.clone()], Action::MoveTo(real)));
                 let aliased =
                     |to: &Match| vec![Match::OriginallyTo(external), from.clone(), to.clone()];
-                masquerade.extend(keep.as_ref().map(|to| Rule(aliased(to), Action::Accept)));
+                not_masqueraded.extend(keep.as_ref().map(|to| Rule(aliased(to), Action::Accept)));
                 cloak.extend(cloakable.as_ref().map(|to| {
                     let when = [vec![Match::New], aliased(to), needs_cloak.clone()].concat();
                     Rule(when, Action::Disguise(external))
                 }));
             }
         }
+        let mut masquerade = not_masqueraded.clone();
         for &Aliases { real, external, service } in &self.aliases {
             masquerade.push(Rule(vec![Match::OriginallyTo(external)], Action::Masquerade));
             uncloak.push(Rule(vec![Match::New, Match::To(external)], Action::Disguise(real)));
@@ -159,7 +162,7 @@ impl NodeRules {
             // kube-proxy's NAT runs at -100 and 100.
             Chain::new("unalias", Hook::NatPrerouting, -110, unalias),
             Chain::new("guard", Hook::FilterForward, -112, guard),
-            Chain::new(MASQUERADE_CHAIN, Hook::NatPostrouting, 90, masquerade),
+            Chain::new("masquerade_external", Hook::NatPostrouting, 90, masquerade),
             Chain::new("guard_own", Hook::NatOutput, -110, own),
         ];
         if !self.gated.is_empty() {
@@ -185,6 +188,6 @@ impl NodeRules {
                 ]);
             }
         }
-        table
+        (table, not_masqueraded)
     }
 }

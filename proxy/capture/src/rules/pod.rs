@@ -108,6 +108,14 @@ impl LiveRules {
 
     /// The table, which the kernel removes when the agent dies.
     pub fn table(self) -> Table {
+        self.table_for(false)
+    }
+
+    /// The table, for a pod whose ClusterIPs may be replaced inside `connect()`.
+    ///
+    /// If they are, it turns no alias into a ClusterIP. Nothing on the node would translate that, and it would reach
+    /// the address's other owner.
+    pub fn table_for(self, has_socket_balancer: bool) -> Table {
         let not_the_applications =
             || vec![accept_non_syn(), Rule(vec![Match::Mark(UPSTREAM_MARK)], Action::Accept)];
         let mut rules = not_the_applications();
@@ -118,14 +126,17 @@ impl LiveRules {
                 |then: &[Match]| [&[Match::To(service), Match::SeenIn(real)], then].concat();
             let same_family = |to: &&SocketAddr| to.is_ipv4() == real.addr().is_ipv4();
             let listener = self.listeners.iter().find(same_family);
-            rules.extend(skipped().map(|ports| {
-                Rule(alias(&[&balanced[..], &[ports]].concat()), Action::MoveTo(real))
-            }));
+            let to_cluster_ip =
+                || if has_socket_balancer { Action::Refuse } else { Action::MoveTo(real) };
+            rules
+                .extend(skipped().map(|ports| {
+                    Rule(alias(&[&balanced[..], &[ports]].concat()), to_cluster_ip())
+                }));
             rules.push(Rule(
                 alias(&balanced),
-                listener.map_or(Action::MoveTo(real), |to| Action::Redirect(*to)),
+                listener.map_or_else(to_cluster_ip, |to| Action::Redirect(*to)),
             ));
-            rules.push(Rule(alias(&[Match::ToPort(PASSED_SET.into())]), Action::MoveTo(real)));
+            rules.push(Rule(alias(&[Match::ToPort(PASSED_SET.into())]), to_cluster_ip()));
             rules.push(Rule(vec![Match::To(service)], Action::Refuse));
         }
         let aliases = Chain::new("aliases", Hook::NatOutput, -110, rules);
@@ -152,20 +163,6 @@ impl LiveRules {
             ports,
             chains: vec![aliases, Chain::new("redirect", Hook::NatOutput, 100, rules)],
         }
-    }
-
-    /// The table for a pod whose ClusterIPs are replaced inside `connect()`.
-    ///
-    /// It turns no alias into a ClusterIP. Nothing on the node would translate that, and it would reach the
-    /// address's other owner.
-    pub fn table_under_socket_balancer(self) -> Table {
-        let mut table = self.table();
-        for Rule(_, action) in table.chains.iter_mut().flat_map(|chain| &mut chain.rules) {
-            if matches!(action, Action::MoveTo(_)) {
-                *action = Action::Refuse;
-            }
-        }
-        table
     }
 }
 

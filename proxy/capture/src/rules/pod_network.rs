@@ -16,7 +16,7 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use super::{
     common::{Aliases, DNS_PORT, accept_link_local, lookup},
     dns::{BEFORE_RAW, DnsRules},
-    pod::BaseRules,
+    pod::{BaseRules, LiveRules},
 };
 use crate::{
     error::Error,
@@ -139,11 +139,10 @@ impl PodNetwork {
         ruleset
     }
 
-    /// The live table, given the plain one that [`crate::LiveRules`] makes.
-    pub fn live(&self, table: Table) -> Ruleset {
-        let mut actions = table.chains.iter().flat_map(|chain| &chain.rules).map(|rule| &rule.1);
-        let is_capturing = actions.any(|action| matches!(action, Action::Redirect(_)));
-        let mut ruleset = self.ruleset(table);
+    /// The live table.
+    pub fn live(&self, rules: LiveRules, has_socket_balancer: bool) -> Ruleset {
+        let is_capturing = !rules.listeners.is_empty();
+        let mut ruleset = self.ruleset(rules.table_for(has_socket_balancer));
         if !is_capturing {
             return ruleset;
         }

@@ -163,15 +163,13 @@ impl Connection {
 
     async fn pass_replies(&self) -> io::Result<()> {
         let Some(server) = self.server.wait().await else { return Ok(()) };
+        let client = self.client.socket.tcp.get_ref().peer_addr()?.as_socket();
+        let client = client.ok_or(io::ErrorKind::InvalidData)?.ip();
         while let Some(message) = server.read().await? {
             let own = self.mapped.borrow_mut().remove(&id(&message));
             let rewritten = match own {
                 Some(query) => Resolver::unmap(&query, &message, false),
-                None => {
-                    let client = self.client.socket.tcp.get_ref().peer_addr()?.as_socket();
-                    let client = client.ok_or(io::ErrorKind::InvalidData)?.ip();
-                    self.lookups.rewrite_response(message, client, self.nameserver).await
-                }
+                None => self.lookups.rewrite_response(message, client, self.nameserver).await,
             };
             self.reply(&rewritten.ok_or(io::ErrorKind::InvalidData)?).await?;
         }

@@ -59,9 +59,8 @@ impl ManagedPod {
         self.lifecycle.advance(now, self.facts(planner));
         if self.lifecycle.holds_aliases() {
             let listeners = if self.carries_aliases() { &self.outbound.listeners[..] } else { &[] };
-            let live =
-                self.plan.live_table(planner.live(&self.plan, self.live_id, listeners, None));
-            self.apply_owned(self.network.live(live), node)?;
+            let live = planner.live(&self.plan, self.live_id, listeners, None);
+            self.apply_owned(self.network.live(live, self.plan.has_socket_balancer), node)?;
         } else {
             self.remove_live_table()?;
             if self.plan.has_socket_balancer {

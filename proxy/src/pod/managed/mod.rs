@@ -299,7 +299,7 @@ impl ManagedPod {
         if is_serving {
             let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
             let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
-            self.apply_owned(self.network.live(plan.live_table(live)), node)?;
+            self.apply_owned(self.network.live(live, plan.has_socket_balancer), node)?;
         }
         // A tap needs the names too. Where there is no overlap rule, capture changes no answer.
         let captures_dns =
