@@ -16,7 +16,9 @@ spec:
     - name: coredns
       image: localhost/tools:test
       command: [sh, -c, 'printf ". {\n ready\n kubernetes cluster.local\n forward . 10.1.0.2\n}\n" >/Corefile; exec coredns -conf /Corefile']
-      readinessProbe: {httpGet: {path: /ready, port: 8181}, periodSeconds: 1}
+      # It is the only replica, so a busy moment on a small machine must not starve it or take it out of its Service.
+      resources: {requests: {cpu: 200m}}
+      readinessProbe: {httpGet: {path: /ready, port: 8181}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 30}
 ---
 apiVersion: v1
 kind: Service

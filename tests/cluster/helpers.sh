@@ -41,10 +41,11 @@ nginx_config() {
     "server { listen 80; listen [::]:80; listen 8080; listen [::]:8080; listen 81 http2; location / { return 200 $1; } } }"
 }
 
-# The container of a server that answers with its pod's name.
+# server MORE_SPEC [CPU]: the container of a server that answers with its pod's name
+# Without a CPU request it would starve whenever an agent, starting up, took all of a small machine.
 server() {
   echo "{name: main, image: 'localhost/tools:test', readinessProbe: {tcpSocket: {port: 80}, periodSeconds: 1},
-    ports: [{name: web, containerPort: 80}], $1
+    ports: [{name: web, containerPort: 80}], resources: {requests: {cpu: ${2:-20m}}}, $1
     command: [sh, -c, 'echo \"$(nginx_config "\$HOSTNAME")\" >/n; exec nginx -e stderr -c /n']}"
 }
 

@@ -45,15 +45,23 @@ def serve() -> None:
     server.wait_for_termination(4 * LONGEST_RUN)
 
 
-def repeat(step: Callable[[], bool], stop: str) -> tuple[int, list[str]]:
+class WrongAnswer(Exception):
+    pass
+
+
+def expect(answer: bytes, start: bytes = b"", end: bytes = b"") -> None:
+    if not (answer.startswith(start) and answer.endswith(end)):
+        raise WrongAnswer(answer[:200])
+
+
+def repeat(step: Callable[[], None], stop: str) -> tuple[int, list[str]]:
     """How often the step was taken, and what went wrong."""
     count, failures, deadline = 0, [], time.monotonic() + LONGEST_RUN
     while not os.path.exists(stop) and time.monotonic() < deadline:
         count += 1
         try:
-            if not step():
-                failures.append("the wrong answer")
-        except (OSError, http.client.HTTPException, grpc.RpcError) as error:
+            step()
+        except (WrongAnswer, OSError, http.client.HTTPException, grpc.RpcError) as error:
             failures.append(f"{time.strftime('%X')} {error!r}")
         time.sleep(PAUSE)
     return count, failures
@@ -72,23 +80,23 @@ def post(connection: http.client.HTTPConnection, keep: bool, sent: bytes | None 
     return body
 
 
-def look_up(nameserver: str, address: str) -> bool:
+def look_up(nameserver: str) -> bytes:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as resolver:
         resolver.settimeout(5)
         resolver.sendto(QUERY, (nameserver, 53))
-        return resolver.recv(512).endswith(socket.inet_aton(address))
+        return resolver.recv(512)
 
 
 def call(web: str, echoes: str, nameserver: str, stop: str) -> None:
     kept, fresh = (http.client.HTTPConnection(web, timeout=10) for _ in range(2))
     echo = grpc.insecure_channel(f"{echoes}:50051").unary_unary("/test/Echo")
     bodies, body = http.client.HTTPConnection(echoes, 8000, timeout=10), os.urandom(20_000)
-    steps: dict[str, Callable[[], bool]] = {
-        "keep-alive": lambda: post(kept, True).startswith(b"web-"),
-        "new-connection": lambda: post(fresh, False).startswith(b"web-"),
-        "with-body": lambda: post(bodies, True, body) == body,
-        "gRPC": lambda: echo(b"hello", timeout=10) == b"hello",
-        "DNS": lambda: look_up(nameserver, web),
+    steps: dict[str, Callable[[], None]] = {
+        "keep-alive": lambda: expect(post(kept, True), start=b"web-"),
+        "new-connection": lambda: expect(post(fresh, False), start=b"web-"),
+        "with-body": lambda: expect(post(bodies, True, body), body, body),
+        "gRPC": lambda: expect(echo(b"hello", timeout=10), b"hello", b"hello"),
+        "DNS": lambda: expect(look_up(nameserver), end=socket.inet_aton(web)),
     }
     with ThreadPoolExecutor(len(steps)) as threads:
         results = dict(zip(steps, threads.map(lambda step: repeat(step, stop), steps.values())))
@@ -101,16 +109,15 @@ def gap(web: str, onprem: str, stop: str) -> None:
     answered = [time.monotonic()]
     service, external = (http.client.HTTPConnection(host, timeout=2) for host in (web, onprem))
 
-    def step() -> bool:
-        if post(external, False) != b"on-prem" or not post(service, True).startswith(b"web-"):
-            return False
+    def step() -> None:
+        expect(post(external, False), b"on-prem", b"on-prem")
+        expect(post(service, True), start=b"web-")
         answered.append(time.monotonic())
-        return True
 
     _, failures = repeat(step, stop)
     answered.append(time.monotonic())
     print(round(1000 * max(after - before for before, after in zip(answered, answered[1:]))))
-    sys.exit("the wrong host answered" if "the wrong answer" in failures else None)
+    sys.exit(next((failure for failure in failures if WrongAnswer.__name__ in failure), None))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ case_full_node() {
   free=$(k get node/node2 -o json | jq '.status.allocatable.cpu | tonumber * 1000')
   free=$((free - $(k describe node node2 | grep -oP '^  cpu +\K\d+(?=m )')))
   echo "{apiVersion: v1, kind: Pod, metadata: {namespace: other, name: filler}, spec: {nodeName: node2, terminationGracePeriodSeconds: 0,
-    containers: [$(server "resources: {requests: {cpu: ${free}m}},")]}}" | apply
+    containers: [$(server '' "${free}m")]}}" | apply
   ready other filler
   agents >"$WORK/old-agents"
   k rollout restart -n rhumb-system daemonset rhumb-agent >/dev/null
