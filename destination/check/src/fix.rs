@@ -123,6 +123,10 @@ impl SuggestedPolicy {
 }
 
 fn shadows(context: &Context<'_>, policy: &OutboundPolicy, name: &str) -> Option<Finding> {
+    // A socket balancer takes a Service's ClusterIP before an exclusion can.
+    if context.cilium.balances_pods_sockets {
+        return None;
+    }
     let mut under = context.inventory.snapshot.shadowed_by(policy);
     under.retain(|(_, service)| !context.is_placeholder(service));
     let message = format!(

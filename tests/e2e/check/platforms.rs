@@ -78,13 +78,13 @@ fn each_of_ciliums_settings_that_matters_is_named() {
 fn under_a_socket_balancer_only_a_name_fixes_a_collision_and_neither_it_nor_ipvs_needs_the_cloak() {
     let covers_pods = cilium(json!({"bpf-lb-sock-hostns-only": "false"}));
     let line = "check --exclude-cidr 10.0.121.0/24";
-    run(line, &[&covers_pods], HOSTS).says(0, &["enrolled pods reach 1 host"]);
+    run(line, &[&covers_pods], HOSTS).says(0, &["enrolled pods reach 1 host"]).omits(&["shadow"]);
     run(line, &[&covers_pods], "10.0.121.215:22").says(0, &["enrolled pods reach 1 host"]);
     run(line, &[&covers_pods], "10.0.121.215:443")
         .says(1, &["call the host by a name"])
         .omits(&["OutboundPolicy"]);
     run(line, &[&cilium(json!({}))], "10.0.121.215:443\n10.0.121.217:80")
-        .says(0, &["reach 2 hosts"])
+        .says(0, &["reach 2 hosts", "shadow"])
         .omits(&["cloak"]);
     run("check --kube-proxy-mode ipvs", &[], "10.0.121.217:22")
         .says(1, &["exclude:"])
