@@ -4,7 +4,7 @@ AS_ROOT := --config 'target."cfg(unix)".runner = ["sudo", "-E", "env", "PATH=$(P
 SUDO := sudo -E
 endif
 
-# Cargo's profile for the image. `make test-cluster PROFILE=dev` builds far faster.
+# Cargo's profile for the image and the guests. PROFILE=dev builds far faster, and runs far slower in a guest.
 PROFILE ?= production
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)/rhumb
 # `make dist` builds for this machine, and for whichever of the two architectures it is not.
@@ -39,7 +39,7 @@ test-cluster: image
 PARTS ?= short modules long cluster
 test-kernels: $(if $(filter cluster,$(PARTS)),image)
 	.ci/install test cluster kernels
-	$(SUDO) tests/kernels/run "$$(cargo test --locked --workspace --test e2e --no-run --message-format json | \
+	$(SUDO) tests/kernels/run "$$(cargo test --locked --workspace --profile $(PROFILE) --test e2e --no-run --message-format json | \
 		jq -r 'select(.target.name == "e2e").executable')" $(PARTS)
 
 test-dist: dist

@@ -44,7 +44,7 @@ nginx_config() {
 # server MORE_SPEC [CPU]: the container of a server that answers with its pod's name
 # Without a CPU request it would starve whenever an agent, starting up, took all of a small machine.
 server() {
-  echo "{name: main, image: 'localhost/tools:test', readinessProbe: {tcpSocket: {port: 80}, periodSeconds: 1},
+  echo "{name: main, image: 'localhost/tools:test', readinessProbe: {tcpSocket: {port: 80}, periodSeconds: ${RHUMB_SLOWDOWN:-1}},
     ports: [{name: web, containerPort: 80}], resources: {requests: {cpu: ${2:-20m}}}, $1
     command: [sh, -c, 'echo \"$(nginx_config "\$HOSTNAME")\" >/n; exec nginx -e stderr -c /n']}"
 }
