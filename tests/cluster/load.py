@@ -49,9 +49,13 @@ class WrongAnswer(Exception):
     pass
 
 
-def expect(answer: bytes, start: bytes = b"", end: bytes = b"") -> None:
-    if not (answer.startswith(start) and answer.endswith(end)):
+def expect(answer: bytes, is_right: Callable[[bytes], bool]) -> None:
+    if not is_right(answer):
         raise WrongAnswer(answer[:200])
+
+
+def is_from_web(answer: bytes) -> bool:
+    return answer.startswith(b"web-")
 
 
 def repeat(step: Callable[[], None], stop: str) -> tuple[int, list[str]]:
@@ -92,11 +96,11 @@ def call(web: str, echoes: str, nameserver: str, stop: str) -> None:
     echo = grpc.insecure_channel(f"{echoes}:50051").unary_unary("/test/Echo")
     bodies, body = http.client.HTTPConnection(echoes, 8000, timeout=10), os.urandom(20_000)
     steps: dict[str, Callable[[], None]] = {
-        "keep-alive": lambda: expect(post(kept, True), start=b"web-"),
-        "new-connection": lambda: expect(post(fresh, False), start=b"web-"),
-        "with-body": lambda: expect(post(bodies, True, body), body, body),
-        "gRPC": lambda: expect(echo(b"hello", timeout=10), b"hello", b"hello"),
-        "DNS": lambda: expect(look_up(nameserver), end=socket.inet_aton(web)),
+        "keep-alive": lambda: expect(post(kept, True), is_from_web),
+        "new-connection": lambda: expect(post(fresh, False), is_from_web),
+        "with-body": lambda: expect(post(bodies, True, body), lambda answer: answer == body),
+        "gRPC": lambda: expect(echo(b"hello", timeout=10), lambda answer: answer == b"hello"),
+        "DNS": lambda: expect(look_up(nameserver), lambda answer: answer.endswith(socket.inet_aton(web))),
     }
     with ThreadPoolExecutor(len(steps)) as threads:
         results = dict(zip(steps, threads.map(lambda step: repeat(step, stop), steps.values())))
@@ -110,8 +114,8 @@ def gap(web: str, onprem: str, stop: str) -> None:
     service, external = (http.client.HTTPConnection(host, timeout=2) for host in (web, onprem))
 
     def step() -> None:
-        expect(post(external, False), b"on-prem", b"on-prem")
-        expect(post(service, True), start=b"web-")
+        expect(post(external, False), lambda answer: answer == b"on-prem")
+        expect(post(service, True), is_from_web)
         answered.append(time.monotonic())
 
     _, failures = repeat(step, stop)

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use rhumb_destination_core::{API_VERSION, OutboundPolicy};
+use rhumb_destination_core::{API_VERSION, HandledBy, OutboundPolicy};
 use rhumb_policy::{IpSet, OutboundSpec};
 use serde_json::{Value, json};
 
@@ -123,12 +123,12 @@ impl SuggestedPolicy {
 }
 
 fn shadows(context: &Context<'_>, policy: &OutboundPolicy, name: &str) -> Option<Finding> {
-    // A socket balancer takes a Service's ClusterIP before an exclusion can.
-    if context.cilium.balances_pods_sockets {
-        return None;
-    }
     let mut under = context.inventory.snapshot.shadowed_by(policy);
     under.retain(|(_, service)| !context.is_placeholder(service));
+    // A socket balancer takes the ClusterIPs that it knows before an exclusion can.
+    if context.cilium.balances_pods_sockets {
+        under.retain(|(_, service)| service.steward == HandledBy::OtherProxy);
+    }
     let message = format!(
         "the exclusions in {name} shadow {}: enrolled pods reach these only by name, \
          because calls to their ClusterIPs leave the cluster",

@@ -127,6 +127,8 @@ impl Agent {
             if self.sort_adds() {
                 // The replies so far are written by other tasks, which should not wait for this pass.
                 tokio::task::yield_now().await;
+                // Cilium may have attached its balancer just before it made these pods' networks.
+                self.refresh_socket_balancer();
                 self.reconcile();
             }
             self.answer_enrolled_adds();
