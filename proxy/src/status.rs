@@ -41,7 +41,7 @@ pub(crate) struct StatusView<'a> {
 impl StatusView<'_> {
     /// The agent is ready when it is synced, and every pod that should be enrolled is.
     pub(crate) fn readiness(&self) -> Readiness {
-        if let Some(reason) = self.reconciler.node.platform.cannot_enrol() {
+        if let Some(reason) = self.reconciler.node.platform.why_cannot_enrol() {
             return Err(reason);
         }
         if self.progress.state != SyncState::Synced {

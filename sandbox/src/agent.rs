@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Cluster, Host, Process, Result, slowdown::with_slowdown};
+use crate::{Cluster, Host, Process, Result, timeout::scaled_timeout};
 
 const STARTUP: Duration = Duration::from_secs(30);
 
@@ -52,7 +52,7 @@ impl Agent {
             .and_then(|mut client| client.get("/ready"))
             .is_ok_and(|(status, _)| status == 200)
         {
-            if agent.process.0.try_wait()?.is_some() || start.elapsed() > with_slowdown(STARTUP) {
+            if agent.process.0.try_wait()?.is_some() || start.elapsed() > scaled_timeout(STARTUP) {
                 return Err(format!("the agent did not become ready:\n{}", agent.log()).into());
             }
             thread::sleep(Duration::from_millis(10));

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Host, slowdown::with_slowdown};
+use crate::{Host, timeout::scaled_timeout};
 
 /// How long silence is waited out. It covers one lost SYN.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -64,10 +64,10 @@ impl Host {
 
     /// Opens a TCP connection whose reads and writes give up after ten seconds.
     pub fn connect(&self, target: impl Into<SocketAddr>) -> io::Result<TcpStream> {
-        let stream =
-            self.run(|| TcpStream::connect_timeout(&target.into(), with_slowdown(ANSWER_TIMEOUT)))?;
-        stream.set_read_timeout(Some(with_slowdown(Duration::from_secs(10))))?;
-        stream.set_write_timeout(Some(with_slowdown(Duration::from_secs(10))))?;
+        let stream = self
+            .run(|| TcpStream::connect_timeout(&target.into(), scaled_timeout(ANSWER_TIMEOUT)))?;
+        stream.set_read_timeout(Some(scaled_timeout(Duration::from_secs(10))))?;
+        stream.set_write_timeout(Some(scaled_timeout(Duration::from_secs(10))))?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
@@ -106,7 +106,7 @@ fn datagram(target: SocketAddr) -> io::Result<String> {
     let any: IpAddr =
         if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0))?;
-    socket.set_read_timeout(Some(with_slowdown(ANSWER_TIMEOUT)))?;
+    socket.set_read_timeout(Some(scaled_timeout(ANSWER_TIMEOUT)))?;
     socket.connect(target)?;
     socket.send(b"who?")?;
     let mut reply = [0; 128];

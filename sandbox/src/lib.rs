@@ -14,7 +14,7 @@ mod link;
 mod overlap;
 mod seal;
 mod server;
-mod slowdown;
+mod timeout;
 
 pub use agent::Agent;
 pub use client::{Answer, HttpClient, Transport};
@@ -23,7 +23,7 @@ pub use host::{Host, Process, raise_descriptor_limit};
 pub use overlap::{CELLS, Cell, EXCLUDED, Overlap, WEB};
 pub use seal::seal;
 pub use server::Server;
-pub use slowdown::with_slowdown;
+pub use timeout::scaled_timeout;
 
 /// The sandbox's failures are only ever shown, so they need no types of their own.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

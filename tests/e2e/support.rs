@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Overlap, Service, seal, with_slowdown};
+use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Overlap, Service, scaled_timeout, seal};
 
 /// The Service of a [`Rig`].
 pub const APP: ([u8; 4], u16) = ([10, 0, 2, 2], 7000);
@@ -133,7 +133,7 @@ pub fn applied(agent: &Agent, cluster: &Cluster, edit: impl FnOnce()) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < with_slowdown(Duration::from_secs(20)), "timed out: {what}");
+        assert!(start.elapsed() < scaled_timeout(Duration::from_secs(20)), "timed out: {what}");
         thread::sleep(Duration::from_millis(20));
     }
 }

@@ -89,7 +89,7 @@ impl Platform {
     }
 
     /// Why no pod can ever be enrolled here, if none can.
-    pub(crate) fn cannot_enrol(&self) -> Option<String> {
+    pub(crate) fn why_cannot_enrol(&self) -> Option<String> {
         let required = self.missing.iter().filter(|feature| feature.is_required());
         let names: Vec<_> = required.map(ToString::to_string).collect();
         (!names.is_empty()).then(|| {
@@ -110,7 +110,7 @@ impl Platform {
     /// All that does not work here.
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         let optional = self.missing.iter().filter(|feature| !feature.is_required());
-        (self.cannot_enrol().into_iter())
+        (self.why_cannot_enrol().into_iter())
             .chain(optional.map(|feature| format!("this node's kernel lacks {feature}")))
             .chain(self.unsupported().map(String::from))
     }

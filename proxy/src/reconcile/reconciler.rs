@@ -175,7 +175,7 @@ impl Reconciler {
     ) -> Result<(), Error> {
         self.refresh_leadership();
         let is_leader = self.leadership.is_leader();
-        if let Some(reason) = self.node.platform.cannot_enrol() {
+        if let Some(reason) = self.node.platform.why_cannot_enrol() {
             let names = desired.located.keys().chain(&desired.unlocated);
             self.pods.failures = names.map(|name| (name.clone(), reason.clone())).collect();
             self.pods.observed.clone_from(&desired.observed);
