@@ -117,6 +117,9 @@ fn gather(args: &Args) -> anyhow::Result<Report> {
     let (mut settings, mut hosts) =
         (args.policy.settings()?, args.inventory.hosts(Host::read_with_unparsed)?);
     settings.masquerade = args.policy.masquerade_config.as_deref().map(Masquerade::read);
+    if !args.policy.masquerade_config_map.is_empty() {
+        settings.masquerade.get_or_insert_default();
+    }
     let progress = Progress::new();
     let inventory = args.inventory.inventory(
         Scope::Everything,

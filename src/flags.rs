@@ -82,7 +82,7 @@ pub struct PolicyFlags {
     pub masquerade_config: Option<PathBuf>,
     /// Read the masquerade configuration from these ConfigMaps, which are watched through the API
     #[arg(long, value_name = "NS/NAME", value_delimiter = ',', conflicts_with_all = ["masquerade_config", "manifests"])]
-    masquerade_config_map: Vec<Name>,
+    pub masquerade_config_map: Vec<Name>,
     /// off, permissive or strict, for namespaces with no rhumb.dev/mtls label [default: permissive]
     #[arg(long, value_name = "MODE")]
     mtls: Option<MtlsMode>,

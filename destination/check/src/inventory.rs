@@ -118,7 +118,7 @@ impl Inventory {
             "Event" => text(object, "/source/component") == "rhumb",
             "Deployment" => is_ours(object),
             "Node" | "NetworkPolicy" | "DaemonSet" | "IPPool" => true,
-            "CiliumNetworkPolicy" | "CiliumClusterwideNetworkPolicy" => true,
+            "CiliumNetworkPolicy" | "CiliumClusterwideNetworkPolicy" | "CiliumCIDRGroup" => true,
             "ValidatingWebhookConfiguration" | "MutatingWebhookConfiguration" | "APIService" => {
                 true
             }

@@ -10,19 +10,22 @@ use crate::{
     finding::{Finding, Level},
     format::shell_words,
     inventory::Inventory,
-    json::text,
+    json::{Release, release, text},
 };
 
 /// The chart's `platform` for a node, if it has one.
 fn platform_of(node: &Value) -> Option<&'static str> {
     let has_label = |key: &str| node["metadata"]["labels"].get(key).is_some();
     let kubelet = text(node, "/status/nodeInfo/kubeletVersion");
+    let has_flannel =
+        node["metadata"]["annotations"].get("flannel.alpha.coreos.com/backend-type").is_some();
     // A provider ID would also match a cluster that its owner built on that cloud.
     let signs = [
         ("aks", has_label("kubernetes.azure.com/cluster")),
         ("eks", kubelet.contains("-eks-")),
         ("gke", kubelet.contains("-gke.")),
-        ("k3s", kubelet.contains("+k3s")),
+        // With another CNI than its own Flannel, k3s has the usual folders.
+        ("k3s", kubelet.contains("+k3s") && has_flannel),
         ("kind", text(node, "/spec/providerID").starts_with("kind://")),
     ];
     signs.into_iter().find_map(|(platform, is_seen)| is_seen.then_some(platform))
@@ -39,6 +42,27 @@ impl Inventory {
     pub(crate) fn platform(&self) -> Option<&'static str> {
         self.all("Node").find_map(|(_, node)| platform_of(node))
     }
+}
+
+/// The nodes whose k3s is too old to have the folder that the chart's `platform` names.
+pub(crate) fn old_k3s(inventory: &Inventory) -> Option<Finding> {
+    let is_old = |kubelet: &str| {
+        let patch: Option<u32> =
+            kubelet.split(['.', '+']).nth(2).and_then(|patch| patch.parse().ok());
+        matches!(
+            (release(kubelet), patch),
+            (Some(Release { major: 1, minor: 29 }), Some(..10))
+                | (Some(Release { major: 1, minor: 30 }), Some(..6))
+                | (Some(Release { major: 1, minor: 31 }), Some(..2))
+        )
+    };
+    let nodes = inventory.all("Node").filter(|(_, node)| {
+        platform_of(node) == Some("k3s") && is_old(text(node, "/status/nodeInfo/kubeletVersion"))
+    });
+    Finding::new(Level::Warn, "platform", "on these nodes, k3s has no fixed folder for CNI plugins")
+        .about(nodes.map(|(name, _)| name))
+        .fix("upgrade k3s to 1.29.10, 1.30.6, 1.31.2 or later, or set agent.cniBinDir")
+        .if_any()
 }
 
 /// The line that installs rhumb with the flags that were given, unless it is installed already.
@@ -72,6 +96,7 @@ pub(crate) fn install_command(Context { inventory, config, .. }: &Context<'_>) -
         (settings.trust_domain != usual.trust_domain)
             .then(|| format!("mtls.trustDomain={}", settings.trust_domain)),
         settings.locality_domain.as_ref().map(|domain| format!("localityDomain={domain}")),
+        settings.masquerade.as_ref().map(|_| "masquerade.configMaps={NAMESPACE/NAME}".into()),
         settings.disabled.then(|| "enabled=false".into()),
         Some("image.repository=registry.example.com/rhumb".into()),
         Some(concat!("image.tag=", env!("CARGO_PKG_VERSION")).into()),
@@ -87,6 +112,10 @@ pub(crate) fn install_command(Context { inventory, config, .. }: &Context<'_>) -
         "--wait",
     ];
     command.extend(values.iter().flatten().flat_map(|value| ["--set", value]));
-    let message = "to install rhumb here, run this with the registry that has its image";
+    let mut message =
+        "to install rhumb here, run this with the registry that has its image".to_owned();
+    if settings.masquerade.is_some() {
+        message += ", and the ConfigMap that has the masquerade's configuration";
+    }
     Some(Finding::new(Level::Ok, "install", message).fix(shell_words(&command)))
 }

@@ -71,6 +71,7 @@ pub fn check(
     let fix = SuggestedPolicy::new(&context, &verdicts);
     let sections = [
         platform::findings(&context),
+        Vec::from_iter(provider::old_k3s(inventory)),
         cilium::findings(inventory, context.cilium),
         messages::findings(&context, hosts, &verdicts),
         fix.findings(&context, &verdicts),

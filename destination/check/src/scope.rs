@@ -26,7 +26,7 @@ pub enum Wanted {
 
 /// The API group and kind of all that is read, Linkerd's own groups apart. The first three are
 /// those of [`Scope::Addresses`].
-const KINDS: [(&str, &str, Wanted); 25] = [
+const KINDS: [(&str, &str, Wanted); 26] = [
     ("", "Service", Wanted::All),
     ("networking.k8s.io", "ServiceCIDR", Wanted::All),
     ("networking.k8s.io", "IPAddress", Wanted::All),
@@ -46,6 +46,7 @@ const KINDS: [(&str, &str, Wanted); 25] = [
     ("apiextensions.k8s.io", "CustomResourceDefinition", Wanted::All),
     ("cilium.io", "CiliumNetworkPolicy", Wanted::All),
     ("cilium.io", "CiliumClusterwideNetworkPolicy", Wanted::All),
+    ("cilium.io", "CiliumCIDRGroup", Wanted::All),
     ("crd.projectcalico.org", "IPPool", Wanted::All),
     ("gateway.networking.k8s.io", "HTTPRoute", Wanted::All),
     ("gateway.networking.k8s.io", "GRPCRoute", Wanted::All),

@@ -243,6 +243,67 @@ fn ciliums_denials_cover_every_alias_of_what_they_deny_and_no_other() {
 }
 
 #[test]
+fn a_cidr_group_that_an_egress_rule_names_or_selects_is_amended() {
+    let objects = |cidrs: &str, list: &str, item: &str| {
+        format!(
+            "{{apiVersion: cilium.io/v2alpha1, kind: CiliumCIDRGroup, metadata: {{name: corp, labels: {{site: hq}}}}, spec: {{externalCIDRs: [{cidrs}]}}}}
+---
+{{apiVersion: cilium.io/v2, kind: CiliumNetworkPolicy, metadata: {{namespace: shop, name: out}}, spec: {{{list}: [{{toCIDRSet: [{item}]}}]}}}}"
+        )
+    };
+    let check = |line, objects: String| run(line, &[&cilium(json!({})), &objects], "10.1.0.2");
+    let (by_name, by_label) =
+        ("{cidrGroupRef: corp}", "{cidrGroupSelector: {matchLabels: {site: hq}}}");
+    let widened =
+        json!([{"op": "add", "path": "/spec/externalCIDRs/-", "value": "241.0.121.0/24"}]);
+    let narrowed = json!([{"op": "replace", "path": "/spec/externalCIDRs", "value": ["10.0.0.0/17", "241.0.0.0/17", "241.1.0.0/16"]}]);
+    for (line, cidrs, list, item, patch) in [
+        ("check", "10.0.121.0/24", "egressDeny", by_name, &widened),
+        ("check", "10.0.121.0/24", "egressDeny", by_label, &widened),
+        ("check --external-domain onprem", "10.0.121.0/24", "egress", by_name, &widened),
+        ("check", "10.0.0.0/17, 241.0.0.0/15", "egress", by_name, &narrowed),
+    ] {
+        let words = pasted(&check(line, objects(cidrs, list, item)).out, "kubectl patch");
+        assert_eq!(words[2..7].join(" "), "ciliumcidrgroup corp --type json -p");
+        assert_eq!(&serde_json::from_str::<Value>(&words[7]).unwrap(), patch);
+    }
+    for (cidrs, list) in [
+        ("10.0.121.0/24, 241.0.121.0/24", "egressDeny"),
+        ("10.0.0.0/17, 241.0.0.0/17, 241.1.0.0/16", "egressDeny"),
+        ("10.0.121.0/24", "egress"),
+    ] {
+        check("check", objects(cidrs, list, by_name)).omits(&["kubectl patch", "CiliumCIDRGroup"]);
+    }
+    for item in ["{cidrGroupRef: other}", "{cidrGroupSelector: {matchLabels: {site: other}}}"] {
+        check("check", objects("10.0.121.0/24", "egressDeny", item))
+            .says(0, &["CiliumCIDRGroup that was not found", "CiliumNetworkPolicy shop/out"])
+            .omits(&["kubectl patch"]);
+    }
+}
+
+#[test]
+fn a_rule_by_name_is_listed_until_another_allows_aliases_on_its_ports() {
+    let rule = |target: &str, port: u16| {
+        format!("{{{target}, toPorts: [{{ports: [{{port: '{port}'}}]}}]}}")
+    };
+    let by_name = rule("toFQDNs: [{matchName: db.onprem}]", 5432);
+    for (rest, is_listed) in [
+        (format!(", {}]", rule("toCIDR: [0.0.0.0/0]", 443)), true),
+        (format!(", {}]", rule("toCIDR: [241.0.121.215/32]", 443)), true),
+        (", {toCIDRSet: [{cidr: 0.0.0.0/0, except: [10.0.0.0/8]}]}]".into(), true),
+        ("], egressDeny: [{toCIDR: [241.0.5.5/32]}]".into(), true),
+        (format!(", {}]", rule("toCIDR: [241.0.121.215/32]", 5432)), false),
+        (", {toCIDR: [0.0.0.0/0]}]".into(), false),
+    ] {
+        let policy = format!(
+            "{{apiVersion: cilium.io/v2, kind: CiliumNetworkPolicy, metadata: {{namespace: shop, name: out}}, spec: {{egress: [{by_name}{rest}}}}}"
+        );
+        let out = run("check --external-domain onprem", &[&cilium(json!({})), &policy], HOSTS).out;
+        assert_eq!(out.contains("toFQDNs"), is_listed, "{policy}\n{out}");
+    }
+}
+
+#[test]
 fn a_webhook_is_judged_by_the_address_that_konnectivity_calls_from() {
     let objects = |mesh: &str, cidr: &str| {
         format!(
@@ -313,13 +374,43 @@ fn aks_own_ip_masq_agent_is_not_to_be_turned_off_and_can_undo_keep_pod_address()
         .says(0, &["AKS puts its own back"]);
 }
 
+/// What k3s's own CNI leaves on a Node.
+const FLANNEL: &str = "annotations: {flannel.alpha.coreos.com/backend-type: vxlan}";
+
+#[test]
+fn k3s_folders_are_given_only_with_its_own_cni_and_a_release_that_lacks_them_is_named() {
+    for (version, metadata, has_folders, is_old) in [
+        ("v1.29.4", "", false, false),
+        ("v1.29.4", FLANNEL, true, true),
+        ("v1.29.10", FLANNEL, true, false),
+        ("v1.31.1", FLANNEL, true, true),
+        ("v1.32.0", FLANNEL, true, false),
+    ] {
+        let node = format!(
+            "{{kind: Node, metadata: {{name: n2, {metadata}}}, status: {{nodeInfo: {{kubeletVersion: {version}+k3s1}}}}}}"
+        );
+        let out = run("check", &[&node], "10.1.0.2").out;
+        let seen = ["platform=k3s", "upgrade k3s"].map(|phrase| out.contains(phrase));
+        assert_eq!(seen, [has_folders, is_old], "{out}");
+    }
+}
+
+#[test]
+fn the_install_line_has_a_place_for_the_masquerades_config_map() {
+    let map = config_map("ip-masq-agent", json!({"config": "nonMasqueradeCIDRs: [10.224.0.0/16]"}));
+    let out = run("check --masquerade-config dump", &[&map], "10.1.0.2").out;
+    assert!(
+        pasted(&out, "helm install").contains(&"masquerade.configMaps={NAMESPACE/NAME}".into())
+    );
+}
+
 #[test]
 fn the_install_line_names_the_platform_and_carries_the_flags() {
     for (platform, metadata, rest) in [
         ("aks", "labels: {kubernetes.azure.com/cluster: c}", ""),
         ("eks", "", "status: {nodeInfo: {kubeletVersion: v1.30.4-eks-a737599}}"),
         ("gke", "", "status: {nodeInfo: {kubeletVersion: v1.30.5-gke.1014001}}"),
-        ("k3s", "", "status: {nodeInfo: {kubeletVersion: v1.31.2+k3s1}}"),
+        ("k3s", FLANNEL, "status: {nodeInfo: {kubeletVersion: v1.31.2+k3s1}}"),
         ("kind", "", "spec: {providerID: 'kind://docker/kind/n2'}"),
     ] {
         let node = format!("{{kind: Node, metadata: {{name: n2, {metadata}}}, {rest}}}");

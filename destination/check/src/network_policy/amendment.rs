@@ -1,30 +1,23 @@
-//! The NetworkPolicies whose meaning aliases change, and the amendment that restores each.
-//!
-//! This is one section of [`crate::report`]. An engine that works at tc sees a packet between the pod's rules and the
-//! node's, when its destination is an alias. So an egress rule must match an alias exactly where it matches the host.
+//! The JSON patch that makes an egress rule match an alias exactly where it matches the host.
 
 use ipnet::IpNet;
-use rhumb_destination_core::{AliasRange, Membership, Name, OutboundPolicy};
+use rhumb_destination_core::{AliasRange, Membership, Name};
 use rhumb_policy::IpSet;
 use serde_json::{Value, json};
 
+use super::{CHECK, cidr_group};
 use crate::{
-    cilium,
     context::Context,
     finding::{
         Finding,
         Level::{Fail, Warn},
     },
     format::shell_words,
-    inventory::Inventory,
-    json::{each, text, words},
+    json::each,
 };
 
-const CHECK: &str = "network-policy-alias";
-const KINDS: [&str; 3] = ["NetworkPolicy", "CiliumNetworkPolicy", "CiliumClusterwideNetworkPolicy"];
-
 /// One range that a rule names.
-struct Block {
+pub(super) struct Block {
     cidr: IpNet,
     /// What it matches: `cidr`, less its exceptions.
     matched: IpSet,
@@ -48,7 +41,7 @@ enum Form {
 
 /// The steps of a JSON patch.
 #[derive(Default)]
-struct Amendment {
+pub(super) struct Amendment {
     /// Those that write a rule in another form, for the others to act on.
     conversions: Vec<Value>,
     /// Those that make a rule match the aliases of hosts that it matches.
@@ -57,80 +50,7 @@ struct Amendment {
     narrowing: Vec<Value>,
 }
 
-/// The engine that enforces NetworkPolicy at tc, if there is one.
-fn engine(inventory: &Inventory) -> Option<&'static str> {
-    let containers =
-        inventory.all("DaemonSet").flat_map(|(_, set)| each(set, "/spec/template/spec/containers"));
-    let has_flag = containers.flat_map(words).any(|word| word == "--enable-network-policy=true");
-    let has_controller = inventory
-        .config_map("amazon-vpc-cni")
-        .is_some_and(|map| text(map, "/enable-network-policy-controller") == "true");
-    (cilium::enforces_policy(inventory).then_some("Cilium"))
-        .or((has_flag || has_controller).then_some("EKS's network policy agent"))
-}
-
-/// `suggested` is the policy that the check prints.
-pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec<Finding> {
-    let Context { inventory, config, .. } = context;
-    let Some(engine) = engine(inventory) else { return Vec::new() };
-    let policies = config.policies.iter().map(|policy| &**policy).chain([suggested]);
-    let aliased = IpSet::union_of(policies.map(|policy| context.aliased_by(policy)));
-    let alias_ranges: IpSet = config.aliases.iter().map(|range| range.external).collect();
-    let (mut found, mut by_name) = (Vec::new(), Vec::new());
-    for (kind, (name, policy)) in
-        KINDS.iter().flat_map(|kind| inventory.all(kind).map(move |one| (kind, one)))
-    {
-        let mut amendment = Amendment::default();
-        let (mut has_names, mut has_aliases) = (false, false);
-        for (pointer, rule) in egress_rules(policy) {
-            let blocks = blocks(&pointer, rule);
-            // An enrolled pod can dial any alias, so a denial must cover them all.
-            let hosts =
-                if pointer.contains("/egressDeny/") { &context.service_ranges } else { &aliased };
-            amendment.add_rule(&pointer, &blocks, &config.aliases, hosts);
-            has_names |= each(rule, "/toFQDNs").next().is_some();
-            has_aliases |=
-                blocks.iter().any(|block| !block.matched.intersection(&alias_ranges).is_empty());
-        }
-        found.extend(amendment.finding(context, engine, kind, name));
-        by_name.extend(
-            (has_names && !has_aliases && !aliased.is_empty()).then(|| format!("{kind} {name}")),
-        );
-    }
-    let ranges: Vec<_> = config.aliases.iter().map(|range| range.external.to_string()).collect();
-    found.extend(
-        Finding::new(
-            Warn,
-            CHECK,
-            "toFQDNs allows a host's real address, and not the alias that an enrolled pod calls",
-        )
-        .about(by_name)
-        .fix(format!(
-            "for each such host in the Service range, add its alias in {} as toCIDR",
-            ranges.join(" or ")
-        ))
-        .if_any(),
-    );
-    found
-}
-
-/// Each egress rule that is in force, with its JSON pointer.
-fn egress_rules(policy: &Value) -> Vec<(String, &Value)> {
-    let mut types = each(policy, "/spec/policyTypes").peekable();
-    if types.peek().is_some() && types.all(|kind| kind != "Egress") {
-        return Vec::new();
-    }
-    let more_specs = (0..each(policy, "/specs").count()).map(|index| format!("/specs/{index}"));
-    let specs = ["/spec".to_owned()].into_iter().chain(more_specs);
-    let lists =
-        specs.flat_map(|spec| ["egress", "egressDeny"].map(|list| format!("{spec}/{list}")));
-    let rules = |list: String| {
-        each(policy, &list).enumerate().map(move |(index, rule)| (format!("{list}/{index}"), rule))
-    };
-    lists.flat_map(rules).collect()
-}
-
-fn blocks(pointer: &str, rule: &Value) -> Vec<Block> {
+pub(super) fn blocks(pointer: &str, rule: &Value) -> Vec<Block> {
     let net = |value: &Value| Some(value.as_str()?.parse::<IpNet>().ok()?.trunc());
     let mut blocks = Vec::new();
     for (list, form) in [("/to", Form::Peer), ("/toCIDRSet", Form::Set), ("/toCIDR", Form::Text)] {
@@ -148,8 +68,63 @@ fn blocks(pointer: &str, rule: &Value) -> Vec<Block> {
     blocks
 }
 
+fn matched_by(blocks: &[Block]) -> IpSet {
+    IpSet::union_of(blocks.iter().map(|block| block.matched.clone()))
+}
+
+fn aliases_of(hosts: &IpSet, range: &AliasRange) -> IpSet {
+    let inside = hosts.intersection(&range.real.into()).cidrs().into_iter();
+    inside
+        .filter_map(|net| IpNet::new(range.external_alias(net.addr()), net.prefix_len()).ok())
+        .collect()
+}
+
+/// The aliases that a rule does not match, of those `aliased` hosts that it does.
+fn missing(matched: &IpSet, range: &AliasRange, aliased: &IpSet) -> IpSet {
+    aliases_of(&matched.intersection(aliased), range).without(matched)
+}
+
+impl Block {
+    /// The aliases that it matches, of hosts that its rule does not. `matched` is all that the rule matches.
+    fn excess(&self, matched: &IpSet, range: &AliasRange) -> IpSet {
+        // An enrolled pod can dial any alias, so this is for the whole range. One that is named by itself is meant.
+        if range.external.contains(&self.cidr) {
+            return IpSet::default();
+        }
+        self.matched.intersection(&range.external.into()).without(&aliases_of(matched, range))
+    }
+
+    /// Whether it names aliases by themselves, or matches them all and their hosts too.
+    pub(super) fn is_meant_for_aliases(&self, range: &AliasRange) -> bool {
+        let both = IpSet::from_iter([range.real, range.external]);
+        range.external.contains(&self.cidr) || both.without(&self.matched).is_empty()
+    }
+}
+
 impl Amendment {
-    fn add_rule(
+    /// Amends a CiliumCIDRGroup. It has no exceptions, so a range that covers too much is split.
+    pub(super) fn of_group(group: &Value, ranges: &[AliasRange], aliased: &IpSet) -> Self {
+        let blocks = blocks("", &json!({"toCIDR": group.pointer(cidr_group::CIDRS)}));
+        let matched = matched_by(&blocks);
+        let missing = ranges.iter().flat_map(|range| missing(&matched, range, aliased).cidrs());
+        let append =
+            |cidr| json!({"op": "add", "path": format!("{}/-", cidr_group::CIDRS), "value": cidr});
+        let excess = IpSet::union_of(
+            ranges
+                .iter()
+                .flat_map(|range| blocks.iter().map(|block| block.excess(&matched, range))),
+        );
+        let kept: Vec<_> =
+            blocks.iter().flat_map(|block| block.matched.without(&excess).cidrs()).collect();
+        let replace = json!({"op": "replace", "path": cidr_group::CIDRS, "value": kept});
+        Self {
+            conversions: Vec::new(),
+            widening: missing.map(append).collect(),
+            narrowing: Vec::from_iter((!excess.is_empty()).then_some(replace)),
+        }
+    }
+
+    pub(super) fn add_rule(
         &mut self,
         pointer: &str,
         blocks: &[Block],
@@ -179,17 +154,9 @@ impl Amendment {
     /// Amends one rule for one Service range. `aliased` are the hosts that pods reach by alias.
     fn add(&mut self, blocks: &[Block], range: &AliasRange, aliased: &IpSet) {
         let Some(first) = blocks.first() else { return };
-        let to_aliases = |hosts: &IpSet| -> IpSet {
-            let inside = hosts.intersection(&range.real.into()).cidrs().into_iter();
-            inside
-                .filter_map(|net| {
-                    IpNet::new(range.external_alias(net.addr()), net.prefix_len()).ok()
-                })
-                .collect()
-        };
-        let matched = IpSet::union_of(blocks.iter().map(|block| block.matched.clone()));
+        let matched = matched_by(blocks);
         let step = |path: String, value| json!({"op": "add", "path": path, "value": value});
-        for cidr in to_aliases(&matched.intersection(aliased)).without(&matched).cidrs() {
+        for cidr in missing(&matched, range, aliased).cidrs() {
             let value = match first.form {
                 Form::Peer => json!({"ipBlock": {"cidr": cidr}}),
                 Form::Set => json!({"cidr": cidr}),
@@ -197,10 +164,8 @@ impl Amendment {
             };
             self.widening.push(step(format!("{}/-", first.list), value));
         }
-        // An enrolled pod can dial any alias, so this is for the whole range. One that is named by itself is meant.
-        let unmatched = IpSet::from(range.external).without(&to_aliases(&matched));
-        for block in blocks.iter().filter(|block| !range.external.contains(&block.cidr)) {
-            let excess = block.matched.intersection(&unmatched).cidrs();
+        for block in blocks {
+            let excess = block.excess(&matched, range).cidrs();
             let inner = if block.form == Form::Peer { "/ipBlock" } else { "" };
             let path = format!("{}/{}{inner}/except", block.list, block.index);
             let is_listed =
@@ -216,7 +181,7 @@ impl Amendment {
         }
     }
 
-    fn finding(
+    pub(super) fn finding(
         self,
         Context { inventory, config, .. }: &Context<'_>,
         engine: &str,
@@ -233,8 +198,9 @@ impl Amendment {
             .map(|(_, effect)| *effect)
             .collect();
         effects.first()?;
+        let relation = if kind == cidr_group::KIND { "that use" } else { "of" };
         let message = format!(
-            "{engine} sees enrolled pods call aliases, so the egress rules of {kind} {name} {}",
+            "{engine} sees enrolled pods call aliases, so the egress rules {relation} {kind} {name} {}",
             effects.join(", and ")
         );
         let snapshot = &inventory.snapshot;
@@ -246,7 +212,7 @@ impl Amendment {
         let is_enrolled =
             pods.any(|pod| snapshot.membership(&config.settings, pod) == Membership::Enrolled);
         // The spaces are where a line may be broken.
-        let patch = json!([self.conversions, self.widening, self.narrowing].concat())
+        let patch = json!([self.conversions, self.narrowing, self.widening].concat())
             .to_string()
             .replace(',', ", ");
         let (kind, namespace) = (kind.to_ascii_lowercase(), name.namespace());

@@ -1,0 +1,128 @@
+//! The NetworkPolicies whose meaning aliases change, and the amendment that restores each.
+//!
+//! This is one section of [`crate::report`]. An engine that works at tc sees a packet between the pod's rules and the
+//! node's, when its destination is an alias. So an egress rule must match an alias exactly where it matches the host.
+
+mod amendment;
+mod cidr_group;
+
+use std::collections::BTreeMap;
+
+use rhumb_destination_core::{AliasRange, OutboundPolicy};
+use rhumb_policy::IpSet;
+use serde_json::Value;
+
+use self::amendment::{Amendment, blocks};
+use crate::{
+    cilium,
+    context::Context,
+    finding::{Finding, Level::Warn},
+    inventory::Inventory,
+    json::{each, text, words},
+};
+
+const CHECK: &str = "network-policy-alias";
+const KINDS: [&str; 3] = ["NetworkPolicy", "CiliumNetworkPolicy", "CiliumClusterwideNetworkPolicy"];
+
+/// The engine that enforces NetworkPolicy at tc, if there is one.
+fn engine(inventory: &Inventory) -> Option<&'static str> {
+    let containers =
+        inventory.all("DaemonSet").flat_map(|(_, set)| each(set, "/spec/template/spec/containers"));
+    let has_flag = containers.flat_map(words).any(|word| word == "--enable-network-policy=true");
+    let has_controller = inventory
+        .config_map("amazon-vpc-cni")
+        .is_some_and(|map| text(map, "/enable-network-policy-controller") == "true");
+    (cilium::enforces_policy(inventory).then_some("Cilium"))
+        .or((has_flag || has_controller).then_some("EKS's network policy agent"))
+}
+
+/// `suggested` is the policy that the check prints.
+pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec<Finding> {
+    let Context { inventory, config, .. } = context;
+    let Some(engine) = engine(inventory) else { return Vec::new() };
+    let policies = config.policies.iter().map(|policy| &**policy).chain([suggested]);
+    let aliased = IpSet::union_of(policies.map(|policy| context.aliased_by(policy)));
+    let (mut found, mut by_name, mut unresolved) = (Vec::new(), Vec::new(), Vec::new());
+    // Each CIDR group that a rule uses, with the hosts whose aliases it must match.
+    let mut groups = BTreeMap::new();
+    for (kind, (name, policy)) in
+        KINDS.iter().flat_map(|kind| inventory.all(kind).map(move |one| (kind, one)))
+    {
+        let (rules, mut amendment) = (egress_rules(policy), Amendment::default());
+        for (pointer, rule) in &rules {
+            // An enrolled pod can dial any alias, so a denial must cover them all.
+            let hosts =
+                if pointer.contains("/egressDeny/") { &context.service_ranges } else { &aliased };
+            amendment.add_rule(pointer, &blocks(pointer, rule), &config.aliases, hosts);
+            for selected in cidr_group::references(inventory, rule) {
+                unresolved.extend(selected.is_empty().then(|| format!("{kind} {name}")));
+                for (name, group) in selected {
+                    let (_, known) = groups.entry(name).or_insert((group, IpSet::default()));
+                    *known = known.union(hosts);
+                }
+            }
+        }
+        found.extend(amendment.finding(context, engine, kind, name));
+        let is_listed = !aliased.is_empty() && has_name_without_alias(&rules, &config.aliases);
+        by_name.extend(is_listed.then(|| format!("{kind} {name}")));
+    }
+    found.extend(groups.into_iter().filter_map(|(name, (group, hosts))| {
+        let amendment = Amendment::of_group(group, &config.aliases, &hosts);
+        amendment.finding(context, engine, cidr_group::KIND, name)
+    }));
+    unresolved.dedup();
+    let ranges: Vec<_> = config.aliases.iter().map(|range| range.external.to_string()).collect();
+    let warnings = [
+        Finding::new(
+            Warn,
+            CHECK,
+            "these policies use a CiliumCIDRGroup that was not found, so aliases may change their meaning",
+        )
+        .about(unresolved)
+        .fix("ask for the right to list ciliumcidrgroups, or add them to the dump"),
+        Finding::new(
+            Warn,
+            CHECK,
+            "toFQDNs allows a host's real address, and not the alias that an enrolled pod calls",
+        )
+        .about(by_name)
+        .fix(format!(
+            "for each such host in the Service range, allow its alias in {} as toCIDR, on the same ports",
+            ranges.join(" or ")
+        )),
+    ];
+    found.extend(warnings.into_iter().filter_map(Finding::if_any));
+    found
+}
+
+/// Whether a `toFQDNs` rule has no rule beside it that allows aliases on its ports.
+fn has_name_without_alias(rules: &[(String, &Value)], ranges: &[AliasRange]) -> bool {
+    fn list_of(pointer: &str) -> Option<&str> {
+        Some(pointer.rsplit_once('/')?.0)
+    }
+    let mut by_name = rules.iter().filter(|(_, rule)| each(rule, "/toFQDNs").next().is_some());
+    by_name.any(|(own_pointer, own)| {
+        let beside = rules.iter().filter(|(pointer, rule)| {
+            list_of(pointer) == list_of(own_pointer)
+                && (rule["toPorts"].is_null() || rule["toPorts"] == own["toPorts"])
+        });
+        let mut allowed = beside.flat_map(|(pointer, rule)| blocks(pointer, rule));
+        !allowed.any(|block| ranges.iter().any(|range| block.is_meant_for_aliases(range)))
+    })
+}
+
+/// Each egress rule that is in force, with its JSON pointer.
+fn egress_rules(policy: &Value) -> Vec<(String, &Value)> {
+    let mut types = each(policy, "/spec/policyTypes").peekable();
+    if types.peek().is_some() && types.all(|kind| kind != "Egress") {
+        return Vec::new();
+    }
+    let more_specs = (0..each(policy, "/specs").count()).map(|index| format!("/specs/{index}"));
+    let specs = ["/spec".to_owned()].into_iter().chain(more_specs);
+    let lists =
+        specs.flat_map(|spec| ["egress", "egressDeny"].map(|list| format!("{spec}/{list}")));
+    let rules = |list: String| {
+        each(policy, &list).enumerate().map(move |(index, rule)| (format!("{list}/{index}"), rule))
+    };
+    lists.flat_map(rules).collect()
+}
