@@ -82,7 +82,7 @@ image:
   tag: dev
   pullPolicy: IfNotPresent
 imagePullSecrets: []
-# Labels for every object of the chart, and for its pods.
+# Labels for every object of the chart but its CRDs, and for its pods.
 commonLabels: {}
 
 log:

@@ -51,7 +51,7 @@ fn assert_reached(Overlap { client, .. }: &Overlap, wanted: [&str; 2]) {
 
 #[test]
 fn both_owners_are_reached_through_local_dns_with_an_agent_and_without() {
-    for rule in [DOMAIN, EXCLUSION] {
+    for (rule, nameserver) in [DOMAIN, EXCLUSION].into_iter().zip(LOCAL_DNS) {
         let (mut network, _nameservers) = aks();
         assert_reached(&network, ["foo", "foo"]);
         let replica = network.cluster.pod("system/destination").unwrap();
@@ -69,7 +69,7 @@ fn both_owners_are_reached_through_local_dns_with_an_agent_and_without() {
             "--mtls=strict",
         ]);
         command
-            .args(["--dns=[::]:8053=169.254.10.11"])
+            .arg(format!("--dns=[::]:8053={nameserver}"))
             .args(rule)
             .arg("--manifests")
             .arg(network.cluster.manifests());
@@ -83,9 +83,7 @@ fn both_owners_are_reached_through_local_dns_with_an_agent_and_without() {
         drop(agent);
         for way in ["+notcp", "+tcp"] {
             let address: IpAddr =
-                short(&network.client, &format!("@169.254.10.11 {way} bar.onprem"))
-                    .parse()
-                    .unwrap();
+                short(&network.client, &format!("@{nameserver} {way} bar.onprem")).parse().unwrap();
             assert_eq!(network.client.ask(Tcp, (address, 80)).to_string(), "on-prem");
         }
     }
