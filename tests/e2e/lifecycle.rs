@@ -1,10 +1,24 @@
 //! Starting, stopping, repairing and cleaning up.
 
-use std::{io::Write, net::UdpSocket, process::Command, thread, time::Duration};
+use std::{
+    io::{self, Write},
+    net::{SocketAddr, TcpStream, UdpSocket},
+    process::Command,
+    thread,
+    time::Duration,
+};
 
-use rhumb_sandbox::{Agent, CELLS, EXCLUDED, KubeProxy, Overlap, Service, Transport::Tcp, WEB};
+use rhumb_sandbox::{
+    Agent, CELLS, EXCLUDED, Host, KubeProxy, Overlap, Service, Transport::Tcp, WEB,
+};
+use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::support::{Rig, enrol, eventually, expect, metric, overlap, read_head, rhumb, run};
+use crate::{
+    mesh::{Layout, Mesh},
+    support::{
+        APP, Rig, accept, enrol, eventually, expect, metric, overlap, read_head, rhumb, run,
+    },
+};
 
 const FOO: ([u8; 4], u16) = (CELLS[0].address, 80);
 
@@ -15,7 +29,7 @@ fn enrolment_cuts_no_open_connection_and_moves_no_busy_udp_flow() {
     let before = connections.each_mut().map(|connection| connection.get("/").unwrap());
     let udp = network.client.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     udp.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
-    udp.connect(std::net::SocketAddr::from(FOO)).unwrap();
+    udp.connect(SocketAddr::from(FOO)).unwrap();
     let _agent = thread::scope(|scope| {
         let (done, is_done) = std::sync::mpsc::channel::<()>();
         scope.spawn(move || {
@@ -36,6 +50,40 @@ fn enrolment_cuts_no_open_connection_and_moves_no_busy_udp_flow() {
     });
     assert_eq!(connections.each_mut().map(|connection| connection.get("/").unwrap()), before);
     assert_eq!(network.client.ask(Tcp, FOO).to_string(), "on-prem");
+}
+
+/// When a pod's last table goes, conntrack stops there, and its entries stay as they are for days.
+#[test]
+fn a_connection_that_ended_while_its_pods_were_out_of_the_mesh_leaves_no_way_round_the_rules() {
+    let mut mesh = Mesh::new(Layout::TwoNodes);
+    let stranger = mesh.cluster.pod("other/plain").unwrap();
+    let connect = |from: &Host| -> io::Result<TcpStream> {
+        let socket = from.run(|| Socket::new(Domain::IPV4, Type::STREAM, None))?;
+        socket.bind(&SocketAddr::from(([0; 4], 20_000)).into())?;
+        socket.connect_timeout(&SocketAddr::from(APP).into(), Duration::from_secs(10))?;
+        socket.set_linger(Some(Duration::ZERO))?;
+        Ok(socket.into())
+    };
+    let in_both = |rules| [&*mesh.client, &mesh.app].map(|pod| run(pod, "nft", &[rules]));
+    in_both(
+        "add table inet earlier { chain out { type nat hook output priority -100; ct state established accept; }; }",
+    );
+    let open =
+        [&*mesh.client, &stranger].map(|from| (connect(from).unwrap(), accept(&mesh.listener)));
+    in_both("delete table inet earlier");
+    for (_, server) in &open {
+        SockRef::from(server).set_linger(Some(Duration::ZERO)).unwrap();
+    }
+    drop(open);
+
+    mesh.start_destination(rhumb(), &[]);
+    mesh.start_agents(rhumb);
+    let refusal = connect(&stranger).map(drop).map_err(|error| error.kind());
+    let call = connect(&mesh.client).map_err(|error| error.kind());
+    assert_eq!((refusal, call.as_ref().err()), (Err(io::ErrorKind::ConnectionRefused), None));
+    call.as_ref().unwrap().write_all(b"hello").unwrap();
+    expect(&accept(&mesh.listener), "hello");
+    assert_eq!(mesh.metric(0, "rhumb_open_connections"), 1);
 }
 
 #[test]

@@ -31,6 +31,7 @@ there_and_back() {
 }
 
 case_previous_release() {
+  local node
   mkdir "$WORK/previous"
   cp "$RHUMB_TOOLS/previous/bin/rhumb" "$WORK/previous"
   "$ROOT/deploy/image.sh" "$WORK/previous" localhost/rhumb:previous /rhumb "$WORK/previous.tar"
@@ -39,6 +40,12 @@ case_previous_release() {
   k delete crd {outbound,authorization}policies.rhumb.dev >/dev/null
   # That chart gives the agents a priority class for which this API server, like GKE's, wants a quota.
   on control helm template "$CHART" -n rhumb-system --set platform=gke --show-only templates/quota.yaml | apply
+  # These pods were enrolled before. That release keeps the conntrack entries of connections that have ended since,
+  # and a call from the port of one would skip its agent.
+  for node in node1 node2; do
+    # shellcheck disable=SC2016
+    on $node sh -ec 'for netns in /run/netns/*; do nsenter --net="$netns" conntrack -F 2>/dev/null; done'
+  done
   CHART=$WORK/previous-chart helm_install --set image.tag=previous
   pod default/outsider node1 | apply
   policy on-prem '{exclude: [{cidr: 10.0.121.0/24}]}' | apply

@@ -35,6 +35,7 @@ const TIME_WAIT: &str = "06";
 const CTA_PROTOINFO: u16 = 4;
 const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+const TCP_CONNTRACK_TIME_WAIT: u8 = 7;
 const TCP_CONNTRACK_CLOSE: u8 = 8;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 /// Conntrack sets this on the side that first sends a FIN.
@@ -62,14 +63,22 @@ pub(crate) struct Tracked {
 /// Deletes the entries of TCP connections that were dialled to an `affected` address and have no
 /// socket any more, in the calling thread's namespace.
 pub fn forget_closed(affected: impl Fn(IpAddr) -> bool) -> io::Result<()> {
-    forget_outdated(affected, false)
+    forget_outdated(affected, false, &[])
 }
 
 /// Like [`forget_closed`]. With `resets`, it also deletes those of translated TCP connections that have been reset.
 ///
-/// Those of an agent that has gone name its listeners, so a connection that took one over would be refused. One call
-/// does both, since each reads through the whole machine's table.
-pub fn forget_outdated(affected: impl Fn(IpAddr) -> bool, resets: bool) -> io::Result<()> {
+/// Those of an agent that has gone name its listeners, so a connection that took one over would be refused.
+///
+/// Given the namespace's `own` addresses, it also deletes those of its own connections that ended while conntrack
+/// was not running there. They would last for days, and a connection that took one over would skip every NAT rule.
+///
+/// One call does all three, since each reads through the whole machine's table.
+pub fn forget_outdated(
+    affected: impl Fn(IpAddr) -> bool,
+    resets: bool,
+    own: &[IpAddr],
+) -> io::Result<()> {
     let socket = Socket::netfilter()?;
     let mut open = None;
     for entry in socket.execute(&conntrack::Request::new().op_get_dump(&Nfgenmsg::new()))? {
@@ -83,13 +92,19 @@ pub fn forget_outdated(affected: impl Fn(IpAddr) -> bool, resets: bool) -> io::R
         let state = state.into_iter().try_fold(attributes.get_buf(), find_attr);
         let is_translated = tcp_flow(reply).is_none_or(|ends| ends.client != server);
         let is_reset = resets && state == Some(&[TCP_CONNTRACK_CLOSE]) && is_translated;
-        let is_affected = affected(server.ip());
+        let looks_open = matches!(state, Some([..TCP_CONNTRACK_TIME_WAIT]));
+        // What the pod forwards to a container or guest inside it has no socket here, though it is open.
+        let is_own = own.contains(&client.ip()) || (own.contains(&server.ip()) && !is_translated);
+        let is_affected = affected(server.ip()) || (looks_open && is_own);
         // Read after the dump, so that every connection in that which is still open is among them.
         if is_affected && open.is_none() {
             open = Some(open_ports()?);
         }
-        let is_closed =
-            open.as_ref().is_some_and(|open| !open.contains(&[client.port(), server.port()]));
+        let is_closed = open.as_ref().is_some_and(|open| {
+            let is_accepted =
+                own.contains(&server.ip()) && open.contains(&[server.port(), client.port()]);
+            !is_accepted && !open.contains(&[client.port(), server.port()])
+        });
         if is_reset || (is_affected && is_closed) {
             // It may have expired meanwhile.
             let _ = socket.call(&deletion(header.nfgen_family, original));

@@ -62,6 +62,8 @@ pub(crate) struct ManagedPod {
     pub(crate) is_adopted: bool,
     /// Whether another agent may have reset connections in it, whose conntrack entries name that one's listeners.
     pub(crate) has_foreign_resets: bool,
+    /// Whether conntrack may have entries from an earlier enrolment, for connections that it did not see end.
+    has_unseen_closes: bool,
     /// The plan last applied.
     pub(crate) plan: PodPlan,
     /// The addresses that its base table sends as aliases now.
@@ -147,6 +149,7 @@ impl ManagedPod {
             path: path.into(),
             is_adopted,
             has_foreign_resets: is_adopted,
+            has_unseen_closes: !is_adopted,
             plan: PodPlan::default(),
             bypassed: IpSet::default(),
             forgotten_for: IpSet::default(),
@@ -404,18 +407,23 @@ impl ManagedPod {
     }
 
     /// Forgets the closed connections to addresses that have led to their other owner since this was last called,
-    /// and any that another agent has reset.
+    /// any that another agent has reset, and any that ended while the pod was out of the mesh.
     ///
     /// It reads through the whole machine's conntrack table. So a pass writes every pod's rules first.
     pub(crate) fn forget_outdated(&mut self, node: &NodeContext) {
         let before = std::mem::replace(&mut self.forgotten_for, self.bypassed.clone());
         let resets = std::mem::take(&mut self.has_foreign_resets);
+        let own = if std::mem::take(&mut self.has_unseen_closes) {
+            self.addresses()
+        } else {
+            Arc::default()
+        };
         let has_changed = |address| before.contains(address) != self.bypassed.contains(address);
-        if (resets || before != self.bypassed)
+        if (resets || !own.is_empty() || before != self.bypassed)
             && let Ok(Err(error)) = self
                 .workload
                 .netns
-                .run_in(&node.host_netns, || forget_outdated(has_changed, resets))
+                .run_in(&node.host_netns, || forget_outdated(has_changed, resets, &own))
         {
             tracing::warn!(pod = %self.name(), %error, "cannot forget closed connections");
         }
