@@ -257,11 +257,17 @@ fn a_cidr_group_that_an_egress_rule_names_or_selects_is_amended() {
     let widened =
         json!([{"op": "add", "path": "/spec/externalCIDRs/-", "value": "241.0.121.0/24"}]);
     let narrowed = json!([{"op": "replace", "path": "/spec/externalCIDRs", "value": ["10.0.0.0/17", "241.0.0.0/17", "241.1.0.0/16"]}]);
+    let both = json!([
+        {"op": "replace", "path": "/spec/externalCIDRs", "value": ["241.1.0.0/16", "fd00:96::/112"]},
+        {"op": "add", "path": "/spec/externalCIDRs/-", "value": "fd72:6875:6d62:241::/112"},
+    ]);
+    let dual_stack = "check --service-cidr 10.0.0.0/16,fd00:96::/112";
     for (line, cidrs, list, item, patch) in [
         ("check", "10.0.121.0/24", "egressDeny", by_name, &widened),
         ("check", "10.0.121.0/24", "egressDeny", by_label, &widened),
         ("check --external-domain onprem", "10.0.121.0/24", "egress", by_name, &widened),
         ("check", "10.0.0.0/17, 241.0.0.0/15", "egress", by_name, &narrowed),
+        (dual_stack, "241.0.0.0/15, 'fd00:96::/112'", "egressDeny", by_name, &both),
     ] {
         let words = pasted(&check(line, objects(cidrs, list, item)).out, "kubectl patch");
         assert_eq!(words[2..7].join(" "), "ciliumcidrgroup corp --type json -p");

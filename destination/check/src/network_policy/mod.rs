@@ -3,8 +3,8 @@
 //! This is one section of [`crate::report`]. An engine that works at tc sees a packet between the pod's rules and the
 //! node's, when its destination is an alias. So an egress rule must match an alias exactly where it matches the host.
 
-mod amendment;
 mod cidr_group;
+mod patch;
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use rhumb_destination_core::{AliasRange, OutboundPolicy};
 use rhumb_policy::IpSet;
 use serde_json::Value;
 
-use self::amendment::{Amendment, blocks};
+use self::patch::{Patch, blocks};
 use crate::{
     cilium,
     context::Context,
@@ -48,12 +48,12 @@ pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec
     for (kind, (name, policy)) in
         KINDS.iter().flat_map(|kind| inventory.all(kind).map(move |one| (kind, one)))
     {
-        let (rules, mut amendment) = (egress_rules(policy), Amendment::default());
+        let (rules, mut patch) = (egress_rules(policy), Patch::default());
         for (pointer, rule) in &rules {
             // An enrolled pod can dial any alias, so a denial must cover them all.
             let hosts =
                 if pointer.contains("/egressDeny/") { &context.service_ranges } else { &aliased };
-            amendment.add_rule(pointer, &blocks(pointer, rule), &config.aliases, hosts);
+            patch.add_rule(pointer, &blocks(pointer, rule), &config.aliases, hosts);
             for selected in cidr_group::references(inventory, rule) {
                 unresolved.extend(selected.is_empty().then(|| format!("{kind} {name}")));
                 for (name, group) in selected {
@@ -62,13 +62,13 @@ pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec
                 }
             }
         }
-        found.extend(amendment.finding(context, engine, kind, name));
+        found.extend(patch.finding(context, engine, kind, name));
         let is_listed = !aliased.is_empty() && has_name_without_alias(&rules, &config.aliases);
         by_name.extend(is_listed.then(|| format!("{kind} {name}")));
     }
     found.extend(groups.into_iter().filter_map(|(name, (group, hosts))| {
-        let amendment = Amendment::of_group(group, &config.aliases, &hosts);
-        amendment.finding(context, engine, cidr_group::KIND, name)
+        let patch = Patch::of_group(group, &config.aliases, &hosts);
+        patch.finding(context, engine, cidr_group::KIND, name)
     }));
     unresolved.dedup();
     let ranges: Vec<_> = config.aliases.iter().map(|range| range.external.to_string()).collect();

@@ -41,7 +41,7 @@ enum Form {
 
 /// The steps of a JSON patch.
 #[derive(Default)]
-pub(super) struct Amendment {
+pub(super) struct Patch {
     /// Those that write a rule in another form, for the others to act on.
     conversions: Vec<Value>,
     /// Those that make a rule match the aliases of hosts that it matches.
@@ -84,16 +84,15 @@ fn missing(matched: &IpSet, range: &AliasRange, aliased: &IpSet) -> IpSet {
     aliases_of(&matched.intersection(aliased), range).without(matched)
 }
 
-impl Block {
-    /// The aliases that it matches, of hosts that its rule does not. `matched` is all that the rule matches.
-    fn excess(&self, matched: &IpSet, range: &AliasRange) -> IpSet {
-        // An enrolled pod can dial any alias, so this is for the whole range. One that is named by itself is meant.
-        if range.external.contains(&self.cidr) {
-            return IpSet::default();
-        }
-        self.matched.intersection(&range.external.into()).without(&aliases_of(matched, range))
-    }
+/// The aliases that each block matches, of hosts that its rule does not. `matched` is all that the rule matches.
+fn excess<'a>(blocks: &'a [Block], matched: &IpSet, range: &AliasRange) -> Vec<(&'a Block, IpSet)> {
+    // An enrolled pod can dial any alias, so this is for the whole range. One that is named by itself is meant.
+    let unmatched = IpSet::from(range.external).without(&aliases_of(matched, range));
+    let wide = blocks.iter().filter(|block| !range.external.contains(&block.cidr));
+    wide.map(|block| (block, block.matched.intersection(&unmatched))).collect()
+}
 
+impl Block {
     /// Whether it names aliases by themselves, or matches them all and their hosts too.
     pub(super) fn is_meant_for_aliases(&self, range: &AliasRange) -> bool {
         let both = IpSet::from_iter([range.real, range.external]);
@@ -101,7 +100,7 @@ impl Block {
     }
 }
 
-impl Amendment {
+impl Patch {
     /// Amends a CiliumCIDRGroup. It has no exceptions, so a range that covers too much is split.
     pub(super) fn of_group(group: &Value, ranges: &[AliasRange], aliased: &IpSet) -> Self {
         let blocks = blocks("", &json!({"toCIDR": group.pointer(cidr_group::CIDRS)}));
@@ -109,11 +108,8 @@ impl Amendment {
         let missing = ranges.iter().flat_map(|range| missing(&matched, range, aliased).cidrs());
         let append =
             |cidr| json!({"op": "add", "path": format!("{}/-", cidr_group::CIDRS), "value": cidr});
-        let excess = IpSet::union_of(
-            ranges
-                .iter()
-                .flat_map(|range| blocks.iter().map(|block| block.excess(&matched, range))),
-        );
+        let excess = ranges.iter().flat_map(|range| excess(&blocks, &matched, range));
+        let excess = IpSet::union_of(excess.map(|(_, aliases)| aliases));
         let kept: Vec<_> =
             blocks.iter().flat_map(|block| block.matched.without(&excess).cidrs()).collect();
         let replace = json!({"op": "replace", "path": cidr_group::CIDRS, "value": kept});
@@ -164,8 +160,8 @@ impl Amendment {
             };
             self.widening.push(step(format!("{}/-", first.list), value));
         }
-        for block in blocks {
-            let excess = block.excess(&matched, range).cidrs();
+        for (block, aliases) in excess(blocks, &matched, range) {
+            let excess = aliases.cidrs();
             let inner = if block.form == Form::Peer { "/ipBlock" } else { "" };
             let path = format!("{}/{}{inner}/except", block.list, block.index);
             let is_listed =
@@ -211,7 +207,7 @@ impl Amendment {
         let mut pods = namespaces.into_iter().flat_map(|namespace| snapshot.pods_of(namespace));
         let is_enrolled =
             pods.any(|pod| snapshot.membership(&config.settings, pod) == Membership::Enrolled);
-        // The spaces are where a line may be broken.
+        // Narrowing replaces a group's whole list, so it comes before widening. The spaces are where a line may be broken.
         let patch = json!([self.conversions, self.narrowing, self.widening].concat())
             .to_string()
             .replace(',', ", ");
