@@ -42,9 +42,9 @@ case_previous_release() {
   on control helm template "$CHART" -n rhumb-system --set platform=gke --show-only templates/quota.yaml | apply
   # These pods were enrolled before. That release keeps the conntrack entries of connections that have ended since,
   # and a call from the port of one would skip its agent.
-  for node in node1 node2; do
+  for node in "${NODES[@]}"; do
     # shellcheck disable=SC2016
-    on $node sh -ec 'for netns in /run/netns/*; do nsenter --net="$netns" conntrack -F 2>/dev/null; done'
+    on "$node" sh -ec 'for netns in /run/netns/*; do nsenter --net="$netns" conntrack -F 2>/dev/null; done'
   done
   CHART=$WORK/previous-chart helm_install --set image.tag=previous
   pod default/outsider node1 | apply

@@ -51,7 +51,9 @@ fn assert_reached(Overlap { client, .. }: &Overlap, wanted: [&str; 2]) {
 
 #[test]
 fn both_owners_are_reached_through_local_dns_with_an_agent_and_without() {
-    for (rule, nameserver) in [DOMAIN, EXCLUSION].into_iter().zip(LOCAL_DNS) {
+    for (rule, nameserver) in
+        [DOMAIN, EXCLUSION].into_iter().flat_map(|rule| LOCAL_DNS.map(|at| (rule, at)))
+    {
         let (mut network, _nameservers) = aks();
         assert_reached(&network, ["foo", "foo"]);
         let replica = network.cluster.pod("system/destination").unwrap();
