@@ -22,7 +22,7 @@ impl Name {
 
     /// The namespace, or nothing.
     pub fn namespace(&self) -> &str {
-        self.0.split_once('/').map_or("", |(namespace, _)| namespace)
+        &self.0[..self.0.bytes().position(|byte| byte == b'/').unwrap_or_default()]
     }
 
     /// The name without its namespace.

@@ -4,7 +4,9 @@
 //! much of its path as is fixed, and there under one header or query value that it requires. A lookup
 //! tries only the matches that are filed along the request's own path and values.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, sync::Arc};
+
+use foldhash::HashMap;
 
 use super::{
     matches::{PathMatch, RouteMatch, ValueSource},
@@ -86,7 +88,7 @@ impl Candidates {
         let known = self.by_value.iter().position(|(source, _)| *source == required.source);
         let (_, ranks) = match known {
             Some(position) => &mut self.by_value[position],
-            None => self.by_value.push_mut((required.source.clone(), HashMap::new())),
+            None => self.by_value.push_mut((required.source.clone(), HashMap::default())),
         };
         ranks.entry(required.pattern.text.as_bytes().into()).or_default().push(rank);
     }

@@ -2,7 +2,7 @@
 //!
 //! Logic takes a [`Time`] as a parameter, so that tests can supply their own.
 
-use std::{sync::LazyLock, time::Instant};
+use std::{cell::Cell, sync::LazyLock, time::Instant};
 
 /// Seconds since some fixed moment.
 pub type Time = f64;
@@ -10,7 +10,25 @@ pub type Time = f64;
 /// A length of time.
 pub(crate) type Seconds = f64;
 
+static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+thread_local! {
+    static POLL_START: Cell<Option<Time>> = const { Cell::new(None) };
+}
+
+/// Within a pod's task, this is when the task's present poll began. One request asks about ten times.
 pub(crate) fn now() -> Time {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed().as_secs_f64()
+    POLL_START.get().unwrap_or_else(|| START.elapsed().as_secs_f64())
+}
+
+/// Runs one poll of a task, during which [`now`] stays at `start`.
+pub(crate) fn during_poll<T>(start: Instant, poll: impl FnOnce() -> T) -> T {
+    struct Leave(Option<Time>);
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            POLL_START.set(self.0);
+        }
+    }
+    let _leave = Leave(POLL_START.replace(Some(start.duration_since(*START).as_secs_f64())));
+    poll()
 }

@@ -24,6 +24,7 @@ mod clock;
 mod cluster;
 mod detect;
 mod dns;
+mod future;
 mod handover;
 mod http1;
 mod http2;

@@ -45,6 +45,15 @@ impl<T> Subscriber<T> {
         self.value.load()
     }
 
+    /// Whether there is a value that this has not been told of yet.
+    pub(crate) fn take_change(&mut self) -> bool {
+        let has_changed = self.changed.has_changed().unwrap_or(true);
+        if has_changed {
+            self.changed.mark_unchanged();
+        }
+        has_changed
+    }
+
     /// Waits for a value that this has not been woken for yet. Fails once the publisher is dropped.
     pub(crate) async fn changed(&mut self) -> Result<(), watch::error::RecvError> {
         self.changed.changed().await

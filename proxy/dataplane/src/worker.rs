@@ -42,6 +42,7 @@ use crate::{
     },
     outbound,
     outbound::{
+        backends::BackendCache,
         budget::RetryBudgets,
         picker::EndpointPicker,
         pod::{Drain, OutboundPhase, WorkerPod},
@@ -143,6 +144,7 @@ impl Workers {
                     picker,
                     budgets,
                     http1: Pool::default(),
+                    backends: BackendCache::new(services.clone(), cluster.clone()).into(),
                     services,
                     cluster,
                     drain: Drain::default(),

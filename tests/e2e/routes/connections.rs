@@ -187,6 +187,20 @@ fn a_request_that_comes_late_or_in_pieces_or_malformed_does_not_pass_for_tcp() {
 }
 
 #[test]
+fn a_request_with_two_lengths_is_refused_however_its_lines_end() {
+    let (rig, _servers) = two_servers(false);
+    for other in ["Content-Length: 30", "Transfer-Encoding: chunked"] {
+        for end in ["\r\n", "\n"] {
+            let mut client = rig.local.connect(FRONT).unwrap();
+            let head = ["POST /first HTTP/1.1", "Content-Length: 0", other, "", ""].join(end);
+            write!(client, "{head}{TO_SECOND}").unwrap();
+            assert!(read_head(&client).unwrap().starts_with("HTTP/1.1 400"), "{head:?}");
+            expect(&client, "rhumb: the request has conflicting Content-Length");
+        }
+    }
+}
+
+#[test]
 fn the_agents_own_reply_never_takes_a_body_for_the_next_request() {
     let (rig, [_, second]) = two_servers(false);
     let head = format!("POST /none HTTP/1.1\r\nContent-Length: {}\r\n\r\n", TO_SECOND.len());

@@ -1,6 +1,6 @@
 //! Finds the Service port that a route sends to.
 //!
-//! The agent asks for each request, so a route follows its backends as they come and go. In a mesh, a backend in
+//! The agent asks again whenever the cluster changes, so a route follows its backends as they come and go. In a mesh, a backend in
 //! another namespace needs no ReferenceGrant: the caller could have dialled it anyway.
 
 use std::{net::IpAddr, sync::Arc};

@@ -6,8 +6,10 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, Hasher},
 };
+
+use foldhash::quality::FixedState;
 
 use super::{endpoint::EndpointId, ewma::LATENCY_FLOOR};
 
@@ -49,12 +51,13 @@ impl TrafficClass {
     /// The class of requests to `target`. Its query is left out, and so is each segment that looks like
     /// an object's id.
     pub(crate) fn of_request(method: &str, target: &str) -> Self {
-        let path = target.split('?').next().unwrap_or_default();
-        let is_id = |segment: &&str| segment.starts_with(|first: char| first.is_ascii_digit());
-        let route = path.split('/').filter(|segment| !segment.is_empty() && !is_id(segment));
-        let mut hasher = DefaultHasher::new();
-        method.hash(&mut hasher);
-        route.take(PATH_SEGMENTS).for_each(|segment| segment.hash(&mut hasher));
+        let path = target.as_bytes().split(|byte| *byte == b'?').next().unwrap_or_default();
+        let is_name =
+            |segment: &&[u8]| segment.first().is_some_and(|first| !first.is_ascii_digit());
+        let route = path.split(|byte| *byte == b'/').filter(is_name);
+        let mut hasher = FixedState::default().build_hasher();
+        hasher.write(method.as_bytes());
+        route.take(PATH_SEGMENTS).for_each(|segment| hasher.write(segment));
         Self((hasher.finish() % CLASSES) as u8)
     }
 

@@ -34,7 +34,7 @@ pub(crate) struct Transfer {
     /// Whether anything has been read since the message was begun.
     has_read: bool,
     /// A long stretch of the body, which goes by without being looked at.
-    spliced_body: Option<HalfDuplex>,
+    spliced_body: Option<Box<HalfDuplex>>,
 }
 
 /// Why a transfer has stopped.
@@ -96,7 +96,7 @@ impl Transfer {
 
     /// A value that changes whenever more of the message has been read from its sender.
     pub(crate) fn progress(&self) -> (Framing, u64) {
-        (self.framing, self.spliced_body.as_ref().map_or(0, HalfDuplex::remaining))
+        (self.framing, self.spliced_body.as_deref().map_or(0, HalfDuplex::remaining))
     }
 
     /// Whether anything has been read that follows the message.
@@ -137,7 +137,7 @@ impl Transfer {
 
     /// What is still to be written, for the TCP relay to go on with.
     pub(crate) fn take_unsent(&mut self) -> HalfDuplex {
-        let flow = self.spliced_body.take().map(HalfDuplex::unlimited);
+        let flow = self.spliced_body.take().map(|flow| flow.unlimited());
         let flow = flow.unwrap_or_else(|| HalfDuplex::new(self.bytes[self.sent..].to_vec()));
         *self = Self::new(Vec::new());
         flow
@@ -180,7 +180,7 @@ impl Transfer {
                 self.charge.resize(0);
                 if opaque >= SCRATCH_BYTES as u64 {
                     self.framing.skip(opaque);
-                    self.spliced_body = Some(HalfDuplex::limited(opaque));
+                    self.spliced_body = Some(HalfDuplex::limited(opaque).into());
                     continue;
                 }
             }

@@ -92,6 +92,15 @@ pub(crate) fn may_be_whole(bytes: &[u8], before: usize) -> bool {
         && (before < SHORT_BYTES || bytes.len() > MAX_HEAD_BYTES || has_blank_line())
 }
 
+/// Whether a request's head that was partial at `before` bytes is so no longer. Most are not parsed to see that.
+pub(crate) fn has_request_come(bytes: &[u8], before: usize) -> bool {
+    // Blank lines may come before a request.
+    let head = bytes.trim_ascii_start();
+    let has_blank_line =
+        || memchr::memchr_iter(b'\n', head).any(|end| head[end..].starts_with(b"\n\r\n"));
+    may_be_whole(bytes, before) && (has_blank_line() || request(bytes) != Head::Partial)
+}
+
 /// Parses the head of a request from the start of `bytes`.
 pub fn request(bytes: &[u8]) -> Head<Request> {
     with_fields(bytes, |fields| {
@@ -312,6 +321,9 @@ mod tests {
         ] {
             let bytes = format!("POST / HTTP/1.1\r\n{rest}");
             assert_eq!(kind(&request(bytes.as_bytes())), want, "{rest:?}");
+            for bytes in [format!("\r\n\r\n{bytes}"), bytes] {
+                assert_eq!(has_request_come(bytes.as_bytes(), 0), want != "partial", "{rest:?}");
+            }
         }
     }
 

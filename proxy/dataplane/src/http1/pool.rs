@@ -8,11 +8,11 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
     rc::{Rc, Weak},
     sync::Arc,
 };
 
+use foldhash::HashMap;
 use rhumb_policy::Identity;
 
 use crate::{

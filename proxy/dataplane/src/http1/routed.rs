@@ -11,7 +11,7 @@ use rhumb_policy::route::{RequestHead, join_values};
 use super::{
     framing::Framing,
     head,
-    head::{Request, authenticates_connection, is, with_fields},
+    head::{Body, MAX_HEAD_BYTES, Request, authenticates_connection, is, with_fields},
 };
 
 /// A request whose head is at the front of some bytes.
@@ -31,19 +31,39 @@ pub(crate) struct RoutedRequest<'a> {
     pub(crate) hides_later_requests: bool,
 }
 
-/// Parses a head, and shows it to `visit`. The error says why it cannot be routed.
+/// Why a request cannot be routed.
+pub(crate) enum Unroutable {
+    /// Its length can be read in two ways.
+    Ambiguous,
+    /// Its head is longer than `MAX_HEAD_BYTES`.
+    TooLong,
+    /// Something else is wrong with it, which this says.
+    Malformed(&'static str),
+}
+
+/// Parses a head, and shows it to `visit`.
 pub(crate) fn read<T>(
     bytes: &[u8],
     mut visit: impl FnMut(RoutedRequest<'_>) -> T,
-) -> Result<T, &'static str> {
+) -> Result<T, Unroutable> {
     let result = with_fields(bytes, |fields| {
         let mut parsed = httparse::Request::new(&mut []);
-        let Status::Complete(length) = parsed.parse_with_uninit_headers(bytes, fields)? else {
-            return Ok(Err("its head is unfinished"));
+        let length = match parsed.parse_with_uninit_headers(bytes, fields)? {
+            Status::Complete(length @ ..=MAX_HEAD_BYTES) => length,
+            Status::Partial if bytes.len() <= MAX_HEAD_BYTES => {
+                return Ok(Err(Unroutable::Malformed("its head is unfinished")));
+            }
+            _ => return Ok(Err(Unroutable::TooLong)),
         };
         let fields = &*parsed.headers;
-        let Some((framing, is_odd)) = framing(fields, length as u64) else {
-            return Ok(Err("its Content-Length or Transfer-Encoding does not say where it ends"));
+        let (framing, is_odd) = match head::body(fields) {
+            Body::Ambiguous => return Ok(Err(Unroutable::Ambiguous)),
+            Body::Unusual => (odd_framing(fields, length as u64), true),
+            usual => (usual.of_request(length as u64), false),
+        };
+        let Some(framing) = framing else {
+            let why = "its Content-Length or Transfer-Encoding does not say where it ends";
+            return Ok(Err(Unroutable::Malformed(why)));
         };
         let headers = |name: &str| join_values(values(fields, name));
         let (method, whole_target) =
@@ -72,28 +92,23 @@ pub(crate) fn read<T>(
             hides_later_requests,
         })))
     });
-    result.unwrap_or(Err("its head is not valid HTTP/1"))
+    result.unwrap_or(Err(Unroutable::Malformed("its head is not valid HTTP/1")))
 }
 
 fn values<'a>(fields: &'a [Header<'a>], name: &str) -> impl Iterator<Item = &'a [u8]> {
     fields.iter().filter(move |field| is(field.name, name)).map(|field| field.value)
 }
 
-/// Where the request ends, and whether it says that in a way that some server might read otherwise.
-fn framing(fields: &[Header<'_>], head_bytes: u64) -> Option<(Framing, bool)> {
-    if let Some(usual) = head::body(fields).of_request(head_bytes) {
-        return Some((usual, false));
-    }
-    // Two lengths that differ have been refused already.
-    let odd = match join_values(values(fields, "transfer-encoding")) {
+/// Where a request ends that says so in a way that some server might read otherwise.
+fn odd_framing(fields: &[Header<'_>], head_bytes: u64) -> Option<Framing> {
+    match join_values(values(fields, "transfer-encoding")) {
         Some(codings) => {
             let last = codings.rsplit(|byte| *byte == b',').next()?;
             is(last.trim_ascii(), "chunked").then(|| Framing::chunked(head_bytes))
         }
         None => head::body(&[*fields.iter().find(|field| is(field.name, "content-length"))?])
             .of_request(head_bytes),
-    };
-    Some((odd?, true))
+    }
 }
 
 /// The scheme and the authority of a target that is a whole URL, and then its path and query.

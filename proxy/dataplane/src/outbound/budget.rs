@@ -5,6 +5,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 use tower::retry::budget::{Budget, TpsBudget};
 
 use crate::clock::Time;
@@ -19,7 +20,7 @@ const RETRY_RATIO: f32 = 0.2;
 /// One pod's budget for each Service port, shared by the workers.
 ///
 /// A port has one only while it has needed a retry lately, so most calls pay for none.
-pub(crate) struct RetryBudgets(DashMap<SocketAddr, PortBudget>);
+pub(crate) struct RetryBudgets(DashMap<SocketAddr, PortBudget, RandomState>);
 
 struct PortBudget {
     budget: TpsBudget,
@@ -28,7 +29,7 @@ struct PortBudget {
 
 impl RetryBudgets {
     pub(crate) fn new() -> Self {
-        Self(DashMap::with_shard_amount(2))
+        Self(DashMap::with_hasher_and_shard_amount(RandomState::default(), 2))
     }
 
     /// Counts a call.

@@ -80,9 +80,9 @@ pub(crate) async fn detect(
                 Some(dialled) => {
                     has_server_spoken_first(connection, client, &dialled.socket).await?
                 }
-                None => {
-                    wait_with_no_server(connection, client, expects_http).await.map(|()| false)?
-                }
+                None => Box::pin(wait_with_no_server(connection, client, expects_http))
+                    .await
+                    .map(|()| false)?,
             };
             if has_server_spoken {
                 return Ok((DetectedProtocol::Tcp, upstream));

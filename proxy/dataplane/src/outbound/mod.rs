@@ -8,6 +8,7 @@
 //! 4. [`route`] chooses a backend for each request, if the Service has routes.
 //! 5. [`stack`] takes each to an endpoint, the same way for all three.
 
+pub(crate) mod backends;
 pub(crate) mod budget;
 pub(crate) mod connect;
 pub(crate) mod connection;

@@ -7,6 +7,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 
 use crate::{
     balance::{
@@ -25,7 +26,7 @@ const MAX_AVOIDANCE: Seconds = 8.0;
 
 /// One pod's own knowledge of endpoints, shared by the workers.
 pub(crate) struct EndpointPicker {
-    avoided: DashMap<EndpointId, Avoidance>,
+    avoided: DashMap<EndpointId, Avoidance, RandomState>,
     /// For each Service port with session affinity, the endpoint that the pod last got.
     sticky: DashMap<SocketAddr, Affinity>,
 }
@@ -43,7 +44,10 @@ struct Affinity {
 impl EndpointPicker {
     pub(crate) fn new() -> Self {
         // The default number of shards grows with the CPUs, and every pod has these maps.
-        Self { avoided: DashMap::with_shard_amount(2), sticky: DashMap::with_shard_amount(2) }
+        Self {
+            avoided: DashMap::with_hasher_and_shard_amount(RandomState::default(), 2),
+            sticky: DashMap::with_shard_amount(2),
+        }
     }
 
     /// The endpoint to use next, other than those `tried`.

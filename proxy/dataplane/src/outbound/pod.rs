@@ -3,11 +3,14 @@
 //! The HTTP/1 pool is this worker's own, so it needs no lock. The retry budgets and the picker are shared
 //! with the other workers.
 
-use std::{cell::Cell, sync::Arc};
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+};
 
 use tokio::sync::Notify;
 
-use super::{budget::RetryBudgets, picker::EndpointPicker};
+use super::{backends::BackendCache, budget::RetryBudgets, picker::EndpointPicker};
 use crate::{
     balance::{endpoint::Endpoint, table::ServiceTable},
     clock::Time,
@@ -27,6 +30,7 @@ pub(crate) struct WorkerPod {
     pub(crate) http1: Pool,
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) cluster: Subscriber<ClusterState>,
+    pub(crate) backends: RefCell<BackendCache>,
     pub(crate) drain: Drain,
     pub(crate) handover_sender: HandoverSender,
 }
@@ -93,6 +97,7 @@ impl WorkerPod {
         self.http1.sweep(now);
         self.picker.sweep(now);
         self.budgets.sweep(now);
+        self.backends.borrow_mut().sweep();
     }
 }
 

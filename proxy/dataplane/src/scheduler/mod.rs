@@ -25,7 +25,10 @@ use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tracing::{Instrument, Span};
 
 use self::run_queue::{Next, RunQueue, Ticket};
-use crate::quota::{PodQuota, charge::Account};
+use crate::{
+    clock,
+    quota::{PodQuota, charge::Account},
+};
 
 thread_local! {
     /// The share of each pod that has a task on this worker.
@@ -141,7 +144,7 @@ impl<F: Future> Future for Scheduled<F> {
         *this.ticket = None;
         let start = Instant::now();
         let deadline = start + share.queue.borrow().time_left();
-        let result = share.enter(Some(deadline), || task.poll(cx));
+        let result = share.enter(Some(deadline), || clock::during_poll(start, || task.poll(cx)));
         share.queue.borrow_mut().charge(start.elapsed());
         result
     }

@@ -9,7 +9,10 @@ use crate::{
         connection::Connection,
         route::reply::{LINGER_TIMEOUT, LocalReply},
     },
+    quota::Limit,
 };
+
+const TOO_LARGE: &str = "431 Request Header Fields Too Large";
 
 /// Answers the request at the front of what the client has sent, and says whether the connection goes on. With no
 /// `head`, the request could not be parsed.
@@ -44,8 +47,32 @@ pub(crate) async fn answer(
     client.socket.send_all(&bytes).await.map(ControlFlow::Continue)
 }
 
-/// Refuses a request on any port, and ends the connection.
-pub(crate) async fn refuse(client: &Socket, status: &str, why: &str) -> io::Result<()> {
+/// Why a request is refused on any port.
+pub(crate) enum Refusal {
+    TwoLengths,
+    HeadTooLong,
+    TooManyLongHeads,
+}
+
+/// Refuses a request, and ends the connection.
+pub(crate) async fn refuse(
+    connection: &Connection,
+    client: &Socket,
+    refusal: Refusal,
+) -> io::Result<()> {
+    let (status, why) = match refusal {
+        Refusal::TwoLengths => (
+            "400 Bad Request",
+            "the request has conflicting Content-Length or Transfer-Encoding fields".into(),
+        ),
+        Refusal::HeadTooLong => {
+            connection.pod.workload.quota.refused(Limit::HeaderBytes);
+            (TOO_LARGE, format!("the request's head is over {} KiB", head::MAX_HEAD_BYTES >> 10))
+        }
+        Refusal::TooManyLongHeads => {
+            (TOO_LARGE, "the pod has too many unfinished heads of over 16 KiB".into())
+        }
+    };
     let body = format!("rhumb: {why}\n");
     let fields = format!("Connection: close\r\nContent-Length: {}", body.len());
     send_last(client, format!("HTTP/1.1 {status}\r\n{fields}\r\n\r\n{body}").as_bytes()).await

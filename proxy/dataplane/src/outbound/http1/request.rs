@@ -69,7 +69,7 @@ pub(super) struct Http1Upstream {
 
 /// A response whose head has come.
 pub(super) struct Http1Response {
-    pub(super) exchange: Exchange,
+    pub(super) exchange: Box<Exchange>,
     /// Its number on the server's connection, from one.
     pub(super) number: u32,
     /// None if its head could not be parsed.
@@ -90,7 +90,7 @@ pub(crate) async fn forward(
     downstream: Downstream<'_>,
     head: head::Request,
     client: Client<'_>,
-    upstream: Option<Upstream>,
+    upstream: Option<Box<Upstream>>,
 ) -> Result<ControlFlow<()>, Error> {
     let Downstream { connection, last_server, must_pin } = downstream;
     connection.pod.budgets.deposit(connection.balancer.address);
@@ -113,7 +113,14 @@ pub(crate) async fn forward(
                     in_flight.set_idle(true);
                     let (up, down) =
                         (client.request.take_unsent(), exchange.response.take_unsent());
-                    return relay_rest(connection, client.socket, up, &exchange.server, down).await;
+                    return Box::pin(relay_rest(
+                        connection,
+                        client.socket,
+                        up,
+                        &exchange.server,
+                        down,
+                    ))
+                    .await;
                 }
             };
             client.request.end();
@@ -126,7 +133,7 @@ pub(crate) async fn forward(
             NoResponse::Closed(server) => {
                 drop(in_flight);
                 let (up, down) = (client.request.take_unsent(), HalfDuplex::new(Vec::new()));
-                relay_rest(connection, client.socket, up, &server, down).await
+                Box::pin(relay_rest(connection, client.socket, up, &server, down)).await
             }
             NoResponse::Failed(error) => Err(error.into()),
         },
@@ -166,13 +173,8 @@ pub(super) async fn relay_rest(
     server: &Socket,
     mut down: HalfDuplex,
 ) -> Result<ControlFlow<()>, Error> {
-    Box::pin(following_options(
-        connection,
-        client,
-        server,
-        connection.relay((client, &mut up), (server, &mut down), |_| {}),
-    ))
-    .await?;
+    let relay = connection.relay((client, &mut up), (server, &mut down), |_| {});
+    following_options(connection, client, server, relay).await?;
     Ok(ControlFlow::Break(()))
 }
 
@@ -237,7 +239,8 @@ impl Message for Http1Request<'_> {
             let detail = NoResponse::Failed(io::ErrorKind::ConnectionAborted.into());
             return Err(SendError { cause: Cause::Local, blame: Blame::Nobody, detail });
         }
-        let mut exchange = Exchange::new(socket, self.head, self.client.borrow_mut().request);
+        let mut exchange =
+            Box::new(Exchange::new(socket, self.head, self.client.borrow_mut().request));
         exchange.drops_continue = self.has_continued.get();
         in_flight.client_sent();
         let answer = poll_fn(|cx| {

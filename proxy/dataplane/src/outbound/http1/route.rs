@@ -3,13 +3,13 @@
 //! It is routed by its head, whatever kind of request it is. Only a tunnel, such as a WebSocket, is then relayed both
 //! ways. In any other case whatever the client sends next is routed too, or else ends the connection.
 
-use std::{io, ops::ControlFlow, pin::pin};
+use std::{io, ops::ControlFlow};
 
 use rhumb_destination_core::RouteTable;
 
 use super::{
     mirror,
-    reply::answer,
+    reply::{Refusal, answer, refuse},
     request::{Downstream, Http1Request, Http1Response, NoResponse, relay_rest, send_body},
 };
 use crate::{
@@ -19,11 +19,11 @@ use crate::{
         edit,
         exchange::{Client, End, Exchange},
         head, routed,
-        routed::RoutedRequest,
+        routed::{RoutedRequest, Unroutable},
     },
     net::relay::HalfDuplex,
     outbound::{
-        connection::{Error, Upstream},
+        connection::{Connection, Error, Upstream},
         route::{
             mirror::Mirrors,
             plan::{Plan, plan},
@@ -46,25 +46,32 @@ struct Routed<'a> {
     mirrors: Mirrors<Vec<u8>>,
 }
 
-/// Like [`super::request::forward`], for a request whose head has not been parsed for routing yet.
+/// A request that goes to no backend.
+enum Unsent<'a> {
+    /// With no head, it could not be parsed.
+    Answered(Option<head::Request>, LocalReply<'a>),
+    Refused(Refusal),
+}
+
+/// Like [`super::request::forward`], for a request whose head has not been parsed yet.
 pub(crate) async fn forward(
     downstream: Downstream<'_>,
     table: &RouteTable,
     client: Client<'_>,
-    upstream: Option<Upstream>,
+    upstream: Option<Box<Upstream>>,
 ) -> Result<ControlFlow<()>, Error> {
     let connection = downstream.connection;
     let read = routed::read(&client.request.bytes, |request| {
-        route(downstream, table, &request).map_err(|reply| (Some(request.head), reply))
+        route(downstream, table, &request)
+            .map_err(|reply| Unsent::Answered(Some(request.head), reply))
     });
-    let (mut routed, filtered) =
-        match read.unwrap_or_else(|why| Err((None, LocalReply::bad_request(why)))) {
-            Ok(routed) => routed,
-            Err((head, reply)) => {
-                upstream.into_iter().for_each(Upstream::release);
-                return Ok(Box::pin(answer(connection, client, head, reply)).await?);
-            }
-        };
+    let (mut routed, filtered) = match read.unwrap_or_else(|why| Err(why.into())) {
+        Ok(routed) => routed,
+        Err(unsent) => {
+            upstream.into_iter().for_each(|unused| unused.release());
+            return Ok(Box::pin(unsent.tell(connection, client)).await?);
+        }
+    };
     if let Some(filtered) = filtered {
         routed.head.framing.resize_head(routed.head_bytes, filtered.len());
         let old_length = std::mem::replace(&mut routed.head_bytes, filtered.len());
@@ -96,12 +103,37 @@ fn route<'a>(
     Ok((Routed { plan, head, head_bytes: bytes.len(), may_tunnel, mirrors }, filtered))
 }
 
+impl From<Unroutable> for Unsent<'_> {
+    fn from(why: Unroutable) -> Self {
+        match why {
+            Unroutable::Ambiguous => Self::Refused(Refusal::TwoLengths),
+            Unroutable::TooLong => Self::Refused(Refusal::HeadTooLong),
+            Unroutable::Malformed(why) => Self::Answered(None, LocalReply::bad_request(why)),
+        }
+    }
+}
+
+impl Unsent<'_> {
+    async fn tell(
+        self,
+        connection: &Connection,
+        client: Client<'_>,
+    ) -> io::Result<ControlFlow<()>> {
+        match self {
+            Self::Answered(head, reply) => answer(connection, client, head, reply).await,
+            Self::Refused(refusal) => {
+                refuse(connection, client.socket, refusal).await.map(ControlFlow::Break)
+            }
+        }
+    }
+}
+
 impl Routed<'_> {
     async fn send(
         &mut self,
         downstream: Downstream<'_>,
         client: Client<'_>,
-        upstream: Option<Upstream>,
+        upstream: Option<Box<Upstream>>,
     ) -> Result<ControlFlow<()>, Error> {
         let Downstream { connection, last_server, .. } = downstream;
         self.start_mirrors(client.request);
@@ -112,7 +144,7 @@ impl Routed<'_> {
                 (Some(dialled.in_flight), Some(dialled.socket))
             }
             unused => {
-                unused.into_iter().for_each(Upstream::release);
+                unused.into_iter().for_each(|unused| unused.release());
                 let held = last_server
                     .dedicated_endpoint()
                     .filter(|held| balancer.endpoint_set().contains(held));
@@ -163,8 +195,7 @@ impl Routed<'_> {
             exchange.response.replace_head(length, filtered);
         }
         // The head has gone to the client, so a timeout can only reset the connection.
-        let end =
-            limits.run(pin!(send_body(&mut exchange, &mut client, &mut in_flight, must_pin))).await;
+        let end = limits.run(send_body(&mut exchange, &mut client, &mut in_flight, must_pin)).await;
         self.start_mirrors(client.request);
         let next = match end.map_err(io::Error::other)?? {
             End::Reusable => ControlFlow::Continue(()),
@@ -174,14 +205,15 @@ impl Routed<'_> {
                 in_flight.set_idle(true);
                 if self.may_tunnel && status.is_some_and(|status| self.head.is_tunnelled_by(status))
                 {
-                    let down = exchange.response.take_unsent();
-                    return relay_rest(
+                    let (up, down) =
+                        (client.request.take_unsent(), exchange.response.take_unsent());
+                    return Box::pin(relay_rest(
                         connection,
                         client.socket,
-                        client.request.take_unsent(),
+                        up,
                         &exchange.server,
                         down,
-                    )
+                    ))
                     .await;
                 }
                 let limits =
@@ -192,7 +224,7 @@ impl Routed<'_> {
                     *client.request = Transfer::new(Vec::new());
                     relay_rest(connection, client.socket, up, &exchange.server, down).await
                 });
-                return limits.run(pin!(rest)).await.map_err(io::Error::other)?;
+                return limits.run(rest).await.map_err(io::Error::other)?;
             }
         };
         client.request.end();

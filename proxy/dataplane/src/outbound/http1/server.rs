@@ -9,21 +9,25 @@ use std::{
     future::{pending, poll_fn},
     io,
     ops::ControlFlow,
+    task::Poll,
     time::Duration,
 };
 
+use futures_util::{TryFutureExt, future::LocalBoxFuture};
+use rhumb_destination_core::RouteTable;
 use tokio::task::unconstrained;
 use tracing::Instrument;
 
 use super::{
     last_server::LastServer,
-    reply::refuse,
+    reply::{Refusal, refuse},
     request::{Downstream, forward},
     route,
 };
 use crate::{
     balance::in_flight::InFlight,
     clock::now,
+    future::boxed,
     handover::{
         message::{End, Kind},
         sender::{HandedOver, Turn},
@@ -36,7 +40,6 @@ use crate::{
         tcp,
         tcp::LatencyProbe,
     },
-    quota::Limit,
 };
 
 /// While draining, a connection is closed if it starts no request for this long.
@@ -46,7 +49,6 @@ const PIN_CHECKS: u8 = 4;
 const PIN_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// From this length, an unfinished head counts against its pod.
 const LONG_HEAD_BYTES: usize = 16 << 10;
-const TOO_LARGE: &str = "431 Request Header Fields Too Large";
 
 pub(crate) async fn serve(
     connection: &Connection,
@@ -102,28 +104,25 @@ impl ClientSession<'_> {
         let mut inbox = Transfer::new(first);
         for count in 0.. {
             let (mut seen, mut permit) = (0, None);
-            let head = loop {
-                if head::may_be_whole(&inbox.bytes, seen) {
-                    match head::request(&inbox.bytes) {
-                        Head::Partial => {}
-                        head => break head,
-                    }
-                }
+            while !head::has_request_come(&inbox.bytes, seen) {
                 seen = inbox.bytes.len();
                 if seen >= LONG_HEAD_BYTES && permit.is_none() {
                     permit = self.connection.pod.workload.quota.long_head();
                     if permit.is_none() {
-                        let why = "the pod has too many unfinished heads of over 16 KiB";
-                        return Ok(Box::pin(refuse(self.client, TOO_LARGE, why)).await?);
+                        return Ok(Box::pin(refuse(
+                            self.connection,
+                            self.client,
+                            Refusal::TooManyLongHeads,
+                        ))
+                        .await?);
                     }
                 }
                 self.idle_after.set((seen == 0).then_some(count));
-                let handover_sender = &self.connection.pod.handover_sender;
                 let read = tokio::select! {
                     biased;
                     read = poll_fn(|cx| inbox.poll_read(cx, self.client)) => read?,
                     server = self.last_server.spoke(), if seen == 0 => return Box::pin(self.follow(server)).await,
-                    turn = handover_sender.turn([], false), if !self.has_tried_to_move.get() => {
+                    turn = self.turn(), if !self.has_tried_to_move.get() => {
                         if let Some(unused) = upstream.take() { unused.release(); }
                         Box::pin(self.hand_over(turn, &inbox.bytes)).await?;
                         continue;
@@ -131,18 +130,16 @@ impl ClientSession<'_> {
                 };
                 match read {
                     0 if seen == 0 => return Ok(()),
-                    0 => break Head::Unusual,
+                    0 => break,
                     _ => {}
                 }
-            };
+            }
             self.idle_after.set(None);
             drop(permit);
-            // Boxed, so that an idle connection does not hold the room that a request takes.
-            let request = Box::pin(
-                self.request(head, &mut inbox, upstream.take())
-                    .instrument(tracing::debug_span!("request", number = count)),
-            );
-            let next = request.await?;
+            let routes = self.connection.routes();
+            let request = self.request(self.connection.table(&routes), &mut inbox, upstream.take());
+            let next = request.instrument(tracing::debug_span!("request", number = count)).await?;
+            drop(routes);
             if next.is_break() {
                 break;
             }
@@ -156,6 +153,15 @@ impl ClientSession<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Waits until the client can move to the next agent.
+    async fn turn(&self) -> io::Result<Box<Turn>> {
+        let handover_sender = &self.connection.pod.handover_sender;
+        // `pin_if_slow` has the task woken for this, so no wait between two requests has to ask for that again.
+        poll_fn(|_| if handover_sender.has_successor() { Poll::Ready(()) } else { Poll::Pending })
+            .await;
+        Box::pin(handover_sender.turn([], false)).await
     }
 
     /// Moves the client to the next agent, between two requests. If that fails, it is drained instead.
@@ -196,13 +202,14 @@ impl ClientSession<'_> {
     }
 
     /// Deals with the request at the front of `inbox`, and says whether the connection goes on.
-    async fn request(
-        &self,
-        head: Head<head::Request>,
-        inbox: &mut Transfer,
-        upstream: Option<Box<Upstream>>,
-    ) -> Result<ControlFlow<()>, Error> {
-        let mut upstream = upstream.map(|upstream| *upstream);
+    ///
+    /// It is boxed, so that an idle connection does not hold the room that a request takes.
+    fn request<'a>(
+        &'a self,
+        table: Option<&'a RouteTable>,
+        inbox: &'a mut Transfer,
+        mut upstream: Option<Box<Upstream>>,
+    ) -> LocalBoxFuture<'a, Result<ControlFlow<()>, Error>> {
         // The client may have been silent for long since an endpoint was dialled for it.
         if let Some(retired) = upstream.take_if(|upstream| upstream.in_flight.endpoint.is_retired())
         {
@@ -210,45 +217,27 @@ impl ClientSession<'_> {
         }
         let Self { connection, last_server, must_pin, .. } = self;
         let downstream = Downstream { connection, last_server, must_pin };
-        let routes = connection.routes();
-        let (status, why) = match (head, connection.table(&routes)) {
-            (Head::Plain(_) | Head::Partial | Head::Unusual, Some(table)) => {
-                let client = Client { socket: self.client, request: inbox };
-                // Boxed, so that a request on any other port does not pay for the room that this takes.
-                return Box::pin(route::forward(downstream, table, client, upstream)).await;
+        let client = Client { socket: self.client, request: inbox };
+        if let Some(table) = table {
+            return boxed(|| route::forward(downstream, table, client, upstream));
+        }
+        let refusal = match head::request(&client.request.bytes) {
+            Head::Plain(head) => return boxed(|| forward(downstream, head, client, upstream)),
+            Head::Partial | Head::Unusual => {
+                let upstream = upstream.or_else(|| self.last_resort().map(Box::new));
+                last_server.give_to_pool();
+                let unsent = std::mem::take(&mut client.request.bytes);
+                let relay =
+                    tcp::serve(connection, self.client, unsent, upstream, LatencyProbe::HttpStatus);
+                return Box::pin(relay.map_ok(ControlFlow::Break));
             }
-            (Head::Plain(head), None) => {
-                let client = Client { socket: self.client, request: inbox };
-                return forward(downstream, head, client, upstream).await;
-            }
-            (Head::Partial | Head::Unusual, None) => {
-                let upstream = upstream.or_else(|| self.last_resort());
-                self.last_server.give_to_pool();
-                let unsent = std::mem::take(&mut inbox.bytes);
-                let relay = tcp::serve(
-                    self.connection,
-                    self.client,
-                    unsent,
-                    upstream.map(Box::new),
-                    LatencyProbe::HttpStatus,
-                );
-                return Box::pin(relay).await.map(ControlFlow::Break);
-            }
-            (Head::Ambiguous, _) => (
-                "400 Bad Request",
-                "the request has conflicting Content-Length or Transfer-Encoding fields".into(),
-            ),
-            (Head::TooLong, _) => {
-                self.connection.pod.workload.quota.refused(Limit::HeaderBytes);
-                let why = format!("the request's head is over {} KiB", head::MAX_HEAD_BYTES >> 10);
-                (TOO_LARGE, why)
-            }
+            Head::Ambiguous => Refusal::TwoLengths,
+            Head::TooLong => Refusal::HeadTooLong,
         };
         if let Some(unused) = upstream {
             unused.release();
         }
-        Box::pin(refuse(self.client, status, &why)).await?;
-        Ok(ControlFlow::Break(()))
+        Box::pin(refuse(connection, self.client, refusal).map_ok(ControlFlow::Break).err_into())
     }
 
     /// Passes on what a server has done between requests, and whatever follows from that.

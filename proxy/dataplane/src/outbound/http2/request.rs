@@ -131,7 +131,7 @@ impl NoResponse {
 
 impl Message for Http2Request<'_> {
     type Upstream = Http2Upstream;
-    type Body = Http2Response;
+    type Body = Box<Http2Response>;
     type Error = NoResponse;
 
     const MAX_RESENDS: u8 = 3;
@@ -176,7 +176,7 @@ impl Message for Http2Request<'_> {
         &self,
         Http2Upstream { slot, mut sender }: Http2Upstream,
         in_flight: &mut InFlight,
-    ) -> Result<(ResponseClass, Http2Response), SendError<NoResponse>> {
+    ) -> Result<(ResponseClass, Self::Body), SendError<NoResponse>> {
         // The client may have given up during the connect, or at once.
         let cancelled = poll_fn(|cx| Poll::Ready(self.client.borrow_mut().poll_cancel(cx))).await;
         if let Poll::Ready(reason) = cancelled {
@@ -213,7 +213,7 @@ impl Message for Http2Request<'_> {
         match answer.await {
             Ok(Ok(response)) => {
                 slot.heard_response();
-                let response = Http2Response::new(response, upload, pushes, slot);
+                let response = Box::new(Http2Response::new(response, upload, pushes, slot));
                 Ok((response.class(), response))
             }
             Ok(Err(error)) => Err(server_failed(&error, &slot, is_reused)),
@@ -224,7 +224,7 @@ impl Message for Http2Request<'_> {
         }
     }
 
-    fn status(response: &Http2Response) -> Option<Status> {
+    fn status(response: &Self::Body) -> Option<Status> {
         Some(response.status())
     }
 }

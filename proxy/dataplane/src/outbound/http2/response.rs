@@ -4,7 +4,6 @@
 
 use std::{
     future::poll_fn,
-    pin::pin,
     task::{Context, Poll, ready},
 };
 
@@ -89,31 +88,33 @@ impl Http2Response {
 
     /// Carries both directions to their ends, and records what the head left open of the outcome.
     pub(crate) async fn stream_to(
-        self,
+        mut self: Box<Self>,
         client: &mut Client,
         mut in_flight: InFlight,
         limits: TimeLimits,
     ) {
-        let Self { mut head, mut download, mut to_server, mut pushes, slot } = self;
+        let Self { head, download, to_server, pushes, slot } = &mut *self;
         if !fields::count(head.headers_mut()) {
             client.respond.send_reset(Reason::ENHANCE_YOUR_CALM);
             return to_server.send_reset(Reason::CANCEL);
         }
         let is_grpc = grpc::is_grpc(head.headers());
         let mut is_cancelled = false;
-        let Ok(mut to_client) = client.respond.send_response(head, download.is_empty()) else {
+        let Ok(mut to_client) =
+            client.respond.send_response(std::mem::take(head), download.is_empty())
+        else {
             return;
         };
         // The error is the server's. If the client gives up, that is no failure of the endpoint's.
         let carry = poll_fn(|cx| {
-            let uploaded = match client.upload.poll(cx, &mut to_server, |_| {}) {
+            let uploaded = match client.upload.poll(cx, to_server, |_| {}) {
                 Poll::Ready(Err(PipeError::Sender(error))) => {
                     to_server.send_reset(client_reason(Err(error)));
                     is_cancelled = true;
                     return Poll::Ready(Ok(()));
                 }
                 Poll::Ready(Err(PipeError::Full)) => {
-                    return reset_overloaded(&mut to_client, &mut to_server);
+                    return reset_overloaded(&mut to_client, to_server);
                 }
                 // A server may stop the upload, and still respond in full.
                 uploaded => uploaded.map(drop),
@@ -130,7 +131,7 @@ impl Http2Response {
             match ready!(downloaded) {
                 Ok(()) => uploaded.map(Ok),
                 Err(PipeError::Sender(error)) => Poll::Ready(Err(error)),
-                Err(PipeError::Full) => reset_overloaded(&mut to_client, &mut to_server),
+                Err(PipeError::Full) => reset_overloaded(&mut to_client, to_server),
                 Err(PipeError::Receiver) => {
                     let reason = match to_client.poll_reset(cx) {
                         Poll::Ready(reset) => client_reason(reset),
@@ -142,12 +143,7 @@ impl Http2Response {
                 }
             }
         });
-        let ended = match limits.has_any() {
-            // Boxed, so that a stream with no limit does not pay for the room that a timer takes.
-            true => Box::pin(async { limits.run(pin!(carry)).await }).await,
-            false => Ok(carry.await),
-        };
-        let ended = ended.unwrap_or_else(|timeout| {
+        let ended = limits.run(carry).await.unwrap_or_else(|timeout| {
             is_cancelled = true;
             to_server.send_reset(Reason::CANCEL);
             let trailers =

@@ -17,6 +17,7 @@ use super::{
     session::{NoServer, Session},
 };
 use crate::{
+    future::boxed,
     http2::{
         body::BodyPipe,
         fields,
@@ -175,10 +176,10 @@ async fn forward(
     }
     let client = Client { upload: BodyPipe::new(body, true), respond, interim_responses: 0 };
     let routes = session.connection.routes();
+    // Boxed, since spawning copies a task several times.
     match session.connection.table(&routes) {
-        // Boxed, so that a stream on any other port does not pay for the room that this takes.
-        Some(table) => Box::pin(route::forward(&session, table, head, client)).await,
-        None => request::forward(&session, head, client).await,
+        Some(table) => boxed(|| route::forward(&session, table, head, client)).await,
+        None => boxed(|| request::forward(&session, head, client)).await,
     }
 }
 

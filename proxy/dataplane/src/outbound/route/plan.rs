@@ -1,6 +1,6 @@
 //! From a request's head to its backend, or to the reply that it gets in place of one.
 
-use std::{cell::Cell, net::SocketAddr, sync::Arc};
+use std::{cell::Cell, sync::Arc};
 
 use rhumb_destination_core::{Action, RouteTable, TableRule};
 use rhumb_policy::route::{BackendRef, Filters, RequestHead, WeightedBackend};
@@ -56,16 +56,7 @@ pub(super) fn balancer_of(
     rule: &TableRule,
     backend: &BackendRef,
 ) -> Result<Arc<ServiceBalancer>, String> {
-    let cluster = pod.cluster.load();
-    let (service, port) = cluster
-        .snapshot
-        .route_backend(backend, rule.namespace())
-        .map_err(|error| error.to_string())?;
-    let address = service.cluster_ip_for(balancer.address.ip());
-    let found = address.and_then(|address| pod.services.at(SocketAddr::new(address, port.number)));
-    // The table is changed a moment before the snapshot, so the address may be another Service's by now.
-    let found = found.filter(|found| found.service == service.name);
-    found.ok_or_else(|| format!("the backend {} does not exist", service.name))
+    pod.backends.borrow_mut().balancer(rule, backend, balancer.address.ip())
 }
 
 fn backend_with<'a>(

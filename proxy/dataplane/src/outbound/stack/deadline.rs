@@ -6,16 +6,16 @@
 use std::{
     cell::Cell,
     fmt,
-    future::poll_fn,
     pin::{Pin, pin},
-    task::Poll,
+    task::{Context, Poll},
     time::Duration,
 };
 
+use pin_project_lite::pin_project;
 use rhumb_policy::route::{CallPolicy, format_duration};
 use tokio::{
     task::unconstrained,
-    time::{Instant, sleep_until},
+    time::{Instant, Sleep, sleep_until},
 };
 
 /// A rule's timeouts and retries, for one request that has begun.
@@ -31,6 +31,25 @@ pub(crate) struct CallLimits<'a> {
 pub(crate) struct TimeLimits {
     deadline: Option<Deadline>,
     idle: Option<Duration>,
+}
+
+pin_project! {
+    /// The future of [`TimeLimits::run`].
+    pub(crate) struct Limited<F> {
+        #[pin]
+        work: F,
+        limits: TimeLimits,
+        // It is made only once there is a wait. Most responses have all come by the time that their head has.
+        timer: Option<Pin<Box<Timer>>>,
+    }
+}
+
+pin_project! {
+    struct Timer {
+        #[pin]
+        sleep: Sleep,
+        timeout: Timeout,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -92,23 +111,38 @@ impl TimeLimits {
     }
 
     /// Runs `work` until it is done or a limit is reached. It is idle for as long as nothing wakes it.
-    pub(crate) async fn run<F: Future>(self, mut work: Pin<&mut F>) -> Result<F::Output, Timeout> {
-        let next = || earlier(self.deadline, Deadline::after(TimeoutKind::Idle, self.idle));
-        let Some(mut deadline) = next() else { return Ok(work.await) };
-        let mut timer = pin!(sleep_until(deadline.at));
-        poll_fn(|cx| {
-            let has_expired = timer.is_elapsed();
-            if let Poll::Ready(output) = work.as_mut().poll(cx) {
-                return Poll::Ready(Ok(output));
+    pub(crate) fn run<F: Future>(self, work: F) -> Limited<F> {
+        Limited { work, limits: self, timer: None }
+    }
+}
+
+impl<F: Future> Future for Limited<F> {
+    type Output = Result<F::Output, Timeout>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let has_expired = this.timer.as_ref().is_some_and(|timer| timer.sleep.is_elapsed());
+        if let Poll::Ready(output) = this.work.poll(cx) {
+            return Poll::Ready(Ok(output));
+        }
+        let TimeLimits { deadline, idle } = *this.limits;
+        if (this.timer.is_none() || (idle.is_some() && !has_expired))
+            && let Some(Deadline { at, timeout }) =
+                earlier(deadline, Deadline::after(TimeoutKind::Idle, idle))
+        {
+            match this.timer {
+                Some(timer) => {
+                    let timer = timer.as_mut().project();
+                    timer.sleep.reset(at);
+                    *timer.timeout = timeout;
+                }
+                None => *this.timer = Some(Box::pin(Timer { sleep: sleep_until(at), timeout })),
             }
-            if self.idle.is_some() && !has_expired {
-                deadline = next().unwrap_or(deadline);
-                timer.as_mut().reset(deadline.at);
-            }
-            // A busy transfer may leave the task none of its budget.
-            pin!(unconstrained(timer.as_mut())).poll(cx).map(|()| Err(deadline.timeout))
-        })
-        .await
+        }
+        let Some(timer) = this.timer else { return Poll::Pending };
+        let timer = timer.as_mut().project();
+        // A busy transfer may leave the task none of its budget.
+        pin!(unconstrained(timer.sleep)).poll(cx).map(|()| Err(*timer.timeout))
     }
 }
 
@@ -120,7 +154,10 @@ impl Deadline {
 }
 
 fn earlier(a: Option<Deadline>, b: Option<Deadline>) -> Option<Deadline> {
-    a.into_iter().chain(b).min_by_key(|deadline| deadline.at)
+    match (a, b) {
+        (Some(first), Some(second)) if second.at < first.at => b,
+        _ => a.or(b),
+    }
 }
 
 impl fmt::Display for Timeout {

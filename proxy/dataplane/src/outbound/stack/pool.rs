@@ -10,6 +10,7 @@ use tower::{Service, ServiceExt};
 
 use super::request::{Attempt, Connected, Failure, Message};
 use crate::{
+    future::boxed,
     net::error::ConnectError,
     outbound::{connect::connect, picker::endpoints_left},
 };
@@ -32,7 +33,7 @@ where
 
     fn call(&mut self, attempt: Attempt<'a, M>) -> Self::Future {
         let inner = self.0.clone();
-        Box::pin(async move {
+        boxed(move || async move {
             let upstream = match checkout(&attempt).await {
                 Ok(upstream) => upstream,
                 Err(error) => {

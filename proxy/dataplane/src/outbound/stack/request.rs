@@ -32,7 +32,7 @@ use crate::{
 pub(crate) trait Message {
     /// A connection to an endpoint, or a place on one.
     type Upstream;
-    /// What is needed to stream the rest of the response.
+    /// What is needed to stream the rest of the response. Every layer moves it, so what is large is boxed.
     type Body;
     /// What is needed to tell the client of an attempt that failed.
     type Error;

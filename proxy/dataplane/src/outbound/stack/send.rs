@@ -8,6 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use tower::Service;
 
 use super::request::{Attempt, Connected, Failure, Message, Response, ResponseClass};
+use crate::future::boxed;
 
 #[derive(Clone)]
 pub(crate) struct SendRequest;
@@ -25,7 +26,7 @@ impl<'a, M: Message> Service<Connected<'a, M>> for SendRequest {
         let Attempt { request, mut in_flight } = attempt;
         let (kind, class) = request.message.class();
         in_flight.classify(kind, request.connection.class(class));
-        Box::pin(async move {
+        boxed(move || async move {
             let (class, body) = match request.message.send(upstream, &mut in_flight).await {
                 Ok(response) => response,
                 Err(error) => return Err(Failure::Send { error, in_flight }),

@@ -7,16 +7,22 @@ use std::{
     task::{Context, Poll},
 };
 
-use futures_util::future::{Either, LocalBoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{Either, LocalBoxFuture, Map},
+};
 use tower::Service;
 
 use super::{
-    deadline::{CallLimits, TimeoutKind},
+    deadline::{CallLimits, Limited, Timeout, TimeoutKind},
     request::{Attempt, Failure, Message, Request},
 };
 
 #[derive(Clone)]
 pub(crate) struct Timed<S>(pub(crate) S);
+
+/// Makes a timeout one more kind of failure.
+type OrTimeout<T, M> = fn(Result<Result<T, Failure<M>>, Timeout>) -> Result<T, Failure<M>>;
 
 impl<'a, M: Message + 'a, S> Service<&'a Request<'a, M>> for Timed<S>
 where
@@ -24,23 +30,17 @@ where
 {
     type Response = S::Response;
     type Error = Failure<M>;
-    type Future = Either<S::Future, LocalBoxFuture<'a, Result<S::Response, Failure<M>>>>;
+    type Future = Map<Limited<S::Future>, OrTimeout<S::Response, M>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure<M>>> {
         self.0.poll_ready(cx)
     }
 
     fn call(&mut self, request: &'a Request<'a, M>) -> Self::Future {
-        let work = self.0.call(request);
-        let limits = request.limits.map(CallLimits::on_request).filter(|limits| limits.has_any());
-        let Some(limits) = limits else { return Either::Left(work) };
-        // Boxed, so that a request with no limit does not pay for the room that a timer takes.
-        Either::Right(Box::pin(async move {
-            limits
-                .run(pin!(work))
-                .await
-                .map_err(|timeout| Failure::Timeout { timeout, endpoint: None })?
-        }))
+        let limits = request.limits.map(CallLimits::on_request).unwrap_or_default();
+        let or_timeout: OrTimeout<_, _> =
+            |result| result.map_err(|timeout| Failure::Timeout { timeout, endpoint: None })?;
+        limits.run(self.0.call(request)).map(or_timeout)
     }
 }
 
@@ -62,6 +62,7 @@ where
         let limits =
             request.limits.map(CallLimits::start_attempt).filter(|[first, _]| first.has_any());
         let Some([with_retry_timeout, without]) = limits else { return Either::Left(work) };
+        // Boxed, since few routes limit each attempt.
         Either::Right(Box::pin(async move {
             let mut work = pin!(work);
             let result = match with_retry_timeout.run(work.as_mut()).await {
