@@ -214,7 +214,7 @@ fn complete<T>(bytes: &[u8], parsed: Status<usize>) -> Result<usize, Head<T>> {
 
 /// Some servers end a line there, and some do not. httparse allows no bare carriage return.
 pub(super) fn has_bare_line_feed(head: &[u8]) -> bool {
-    let count = |wanted: u8| head.iter().map(|byte| u32::from(*byte == wanted)).sum::<u32>();
+    let count = |wanted: u8| memchr::memchr_iter(wanted, head).count();
     count(b'\n') != count(b'\r')
 }
 

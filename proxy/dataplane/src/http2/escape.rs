@@ -4,10 +4,10 @@
 //! both. On the way in, each such field is moved into a [`CARRIER`] field, and a pseudo-header gets a
 //! stand-in. On the way out it is put back, so the server sees what the client sent.
 
-use std::io;
+use std::{borrow::Cow, io};
 
 use http::{
-    HeaderMap, HeaderValue,
+    HeaderMap, HeaderName, HeaderValue,
     uri::{Authority, PathAndQuery},
 };
 
@@ -18,7 +18,9 @@ use super::{
 };
 
 /// The field whose value is another field, as HPACK in hexadecimal. It never leaves the agent.
-pub(crate) const CARRIER: &str = "rhumb-escaped";
+const CARRIER: &str = "rhumb-escaped";
+/// The same, in the form that is looked up with no parsing.
+static CARRIER_NAME: HeaderName = HeaderName::from_static(CARRIER);
 /// Beyond h2's own limit, so that a block which is only somewhat too large gets its 431.
 const MAX_BLOCK_BYTES: usize = 2 * MAX_HEADER_BYTES as usize;
 /// Sets the size of HPACK's table to zero. A receiver that has lowered its limit insists on some such update.
@@ -140,8 +142,8 @@ impl HeaderRewriter {
         if head.flags & PRIORITY != 0 {
             first = first.get(PRIORITY_BYTES..)?;
         }
-        let mut block = first.to_vec();
-        rest.iter().for_each(|(_, payload)| block.extend(payload));
+        let mut block = Cow::Borrowed(first);
+        rest.iter().for_each(|(_, payload)| block.to_mut().extend(payload));
         self.decoder.decode(&block, MAX_BLOCK_BYTES)
     }
 }
@@ -226,10 +228,15 @@ fn restore(fields: &mut Vec<Field>) -> bool {
     true
 }
 
+/// Whether a request has escaped fields, and so needs a connection that restores them.
+pub(crate) fn has_carriers(fields: &HeaderMap) -> bool {
+    fields.contains_key(&CARRIER_NAME)
+}
+
 /// The pseudo-headers that a request's carriers hold. None if one holds a regular header.
 pub(crate) fn pseudo_headers(fields: &HeaderMap) -> Option<Vec<Field>> {
     let carried =
-        fields.get_all(CARRIER).iter().filter_map(|value| unpack(value.as_bytes())).flatten();
+        fields.get_all(&CARRIER_NAME).iter().filter_map(|value| unpack(value.as_bytes())).flatten();
     carried
         .map(|field| field.name().is_some_and(|name| name.starts_with(b":")).then_some(field))
         .collect()
@@ -243,10 +250,10 @@ pub(crate) fn carry(fields: &mut HeaderMap, name: &str, value: Option<&[u8]>) {
         name: Name::Literal(name.as_bytes().into()),
         value: Some(value.into()),
     }));
-    fields.remove(CARRIER);
+    fields.remove(&CARRIER_NAME);
     for value in carried.iter().flat_map(|field| HeaderValue::try_from(pack(field))) {
         // A peer's limit on headers is reached long before the map is full.
-        let _ = fields.try_append(CARRIER, value);
+        let _ = fields.try_append(&CARRIER_NAME, value);
     }
 }
 

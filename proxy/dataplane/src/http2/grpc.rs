@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http::{
     HeaderMap, Response,
-    header::{CONTENT_TYPE, HeaderValue},
+    header::{CONTENT_TYPE, HeaderName, HeaderValue},
 };
 
 pub(crate) const DEADLINE_EXCEEDED: u16 = 4;
@@ -15,7 +15,8 @@ pub(crate) const UNIMPLEMENTED: u16 = 12;
 pub(crate) const INTERNAL: u16 = 13;
 pub(crate) const UNAVAILABLE: u16 = 14;
 
-const TIMEOUT: &str = "grpc-timeout";
+static STATUS: HeaderName = HeaderName::from_static("grpc-status");
+static TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// A timeout has at most eight digits.
 const MAX_TIMEOUT_NUMBER: u32 = 99_999_999;
 const TIMEOUT_UNITS: [(&str, Duration); 6] = [
@@ -36,18 +37,18 @@ pub(crate) fn is_grpc(fields: &HeaderMap) -> bool {
 
 /// UNKNOWN, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, INTERNAL, UNAVAILABLE and DATA_LOSS.
 pub(crate) fn has_failed(fields: &HeaderMap) -> bool {
-    let status = fields.get("grpc-status").map(HeaderValue::as_bytes);
+    let status = fields.get(&STATUS).map(HeaderValue::as_bytes);
     matches!(status, Some(b"2" | b"4" | b"8" | b"13" | b"14" | b"15"))
 }
 
 /// The status in a response's head or trailers.
 pub(crate) fn status(fields: &HeaderMap) -> Option<u8> {
-    fields.get("grpc-status")?.to_str().ok()?.parse().ok()
+    fields.get(&STATUS)?.to_str().ok()?.parse().ok()
 }
 
 /// How long a call's client has said that it will wait.
 pub(crate) fn timeout(fields: &HeaderMap) -> Option<Duration> {
-    let text = fields.get(TIMEOUT).filter(|_| is_grpc(fields))?.to_str().ok()?;
+    let text = fields.get(&TIMEOUT).filter(|_| is_grpc(fields))?.to_str().ok()?;
     let (number, unit) = text.split_at(text.len().checked_sub(1)?);
     let (_, length) = TIMEOUT_UNITS.iter().find(|(name, _)| *name == unit)?;
     length.checked_mul(number.parse().ok().filter(|number| *number <= MAX_TIMEOUT_NUMBER)?)
@@ -58,7 +59,7 @@ pub(crate) fn set_timeout(fields: &mut HeaderMap, left: Duration) {
     let counts = TIMEOUT_UNITS.map(|(unit, length)| (left.as_nanos() / length.as_nanos(), unit));
     let finest = counts.into_iter().find(|(count, _)| *count <= MAX_TIMEOUT_NUMBER.into());
     let value = finest.and_then(|(count, unit)| format!("{count}{unit}").try_into().ok());
-    if let Some((field, value)) = fields.get_mut(TIMEOUT).zip(value) {
+    if let Some((field, value)) = fields.get_mut(&TIMEOUT).zip(value) {
         *field = value;
     }
 }
@@ -71,7 +72,7 @@ pub(crate) fn unavailable() -> HeaderMap {
 /// The trailers that fail a call. `why` is printable ASCII.
 pub(crate) fn failure(status: u16, why: &[u8]) -> HeaderMap {
     let mut fields = HeaderMap::new();
-    fields.insert("grpc-status", status.into());
+    fields.insert(&STATUS, status.into());
     // A message is percent-encoded.
     if let Ok(message) = String::from_utf8_lossy(why).replace('%', "%25").try_into() {
         fields.insert("grpc-message", message);

@@ -159,6 +159,7 @@ impl Http2Io {
 impl Reader {
     fn feed(&mut self, input: &[u8]) -> io::Result<()> {
         let Self { peer, splitter, escaper, is_server, unread, continued, .. } = self;
+        unread.reserve(input.len());
         // A header block that is written out again can be thousands of times its size.
         let length = Cell::new(unread.len());
         let out = &mut |bytes: &[u8]| {

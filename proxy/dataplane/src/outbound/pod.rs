@@ -16,7 +16,7 @@ use crate::{
     clock::Time,
     cluster::ClusterState,
     handover::{key::HandoverKey, sender::HandoverSender},
-    http1::pool::Pool,
+    http1::pool::{ClientId, IdleConn, Needs, Pool},
     quota::{Need, Permit},
     sync::Subscriber,
     workload::Workload,
@@ -69,6 +69,17 @@ impl WorkerPod {
     pub(crate) fn admit(&self) -> Option<Permit> {
         self.release_idle_if_short();
         self.workload.quota.connection()
+    }
+
+    /// A pooled connection to `endpoint` that a request of this client's may go on.
+    pub(crate) fn take_pooled(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        client: &ClientId,
+        is_repeatable: bool,
+    ) -> Option<IdleConn> {
+        let peer = self.workload.expected_peer(endpoint.backend.address.ip());
+        self.http1.take(endpoint, &Needs { peer: peer.as_ref(), client, is_repeatable })
     }
 
     /// Closes the pooled connections if the pod has no descriptors to spare.

@@ -13,7 +13,7 @@ use crate::{
     http1::{
         head,
         head::Head,
-        pool::{ClientId, IdleConn, Needs},
+        pool::{ClientId, IdleConn},
     },
     net::{error::ConnectError, socket::Socket},
     outbound::{
@@ -66,14 +66,9 @@ impl Message for MirrorRequest<'_> {
         is_first_attempt: bool,
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<(Socket, u32), ConnectError> {
-        let pod = &self.connection.pod;
-        let peer = pod.workload.expected_peer(endpoint.backend.address.ip());
-        let needs = Needs {
-            peer: peer.as_ref(),
-            client: &self.client,
-            is_repeatable: self.head.idempotent,
-        };
-        match is_first_attempt.then(|| pod.http1.take(endpoint, &needs)).flatten() {
+        let pooled =
+            || self.connection.pod.take_pooled(endpoint, &self.client, self.head.idempotent);
+        match is_first_attempt.then(pooled).flatten() {
             Some(idle) => Ok((idle.socket, idle.requests)),
             None => Ok((connect().await?, 0)),
         }

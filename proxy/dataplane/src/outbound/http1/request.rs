@@ -22,7 +22,7 @@ use crate::{
     http1::{
         exchange::{Answer, Client, End, Exchange},
         head,
-        pool::{IdleConn, Needs},
+        pool::IdleConn,
     },
     net::{error::ConnectError, relay::HalfDuplex, socket::Socket},
     outbound::{
@@ -340,9 +340,7 @@ impl<'a> Http1Request<'a> {
         if own.is_some() || !is_first_attempt {
             return own;
         }
-        let peer = self.pod.workload.expected_peer(endpoint.backend.address.ip());
-        let needs = Needs { peer: peer.as_ref(), client: &self.last_server.client, is_repeatable };
-        self.pod.http1.take(endpoint, &needs)
+        self.pod.take_pooled(endpoint, &self.last_server.client, is_repeatable)
     }
 
     /// Accounts for a server's connection that ended before any response, with `error` if it was reset.

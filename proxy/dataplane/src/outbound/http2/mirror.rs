@@ -7,7 +7,7 @@ use std::{rc::Rc, sync::Arc};
 use bytes::Bytes;
 use h2::client::SendRequest;
 
-use super::response::head_class;
+use super::{response::head_class, session::needs};
 use crate::{
     balance::{
         baseline::TrafficClass,
@@ -17,8 +17,7 @@ use crate::{
     clock::now,
     http2::{
         body::Recording,
-        escape::CARRIER,
-        pool::{Needs, Pool, StreamSlot},
+        pool::{Pool, StreamSlot},
     },
     net::{error::ConnectError, socket::Socket},
     outbound::{
@@ -78,10 +77,8 @@ impl Message for MirrorRequest<'_> {
         _is_first_attempt: bool,
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<Self::Upstream, ConnectError> {
-        let peer = self.connection.pod.workload.expected_peer(endpoint.backend.address.ip());
-        let slot = self
-            .pool
-            .reserve(endpoint, Needs { peer, restores: self.head.headers().contains_key(CARRIER) });
+        let slot =
+            self.pool.reserve(endpoint, needs(self.connection, endpoint, self.head.headers()));
         let sender = slot.sender(connect).await?;
         Ok((slot, sender))
     }

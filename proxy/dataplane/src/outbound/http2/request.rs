@@ -22,7 +22,7 @@ use h2::{
 use super::{
     push::Pushes,
     response::{Client, Http2Response, client_reason},
-    session::Session,
+    session::{Session, needs},
 };
 use crate::{
     balance::{
@@ -31,7 +31,7 @@ use crate::{
         in_flight::{CallKind, InFlight},
     },
     clock::{Seconds, Time, now},
-    http2::{body::PipeError, escape::CARRIER, fields, grpc, pool::StreamSlot},
+    http2::{body::PipeError, fields, grpc, pool::StreamSlot},
     net::{error::ConnectError, socket::Socket},
     outbound::{
         connection::{CONNECTION_LOG, Connection},
@@ -163,7 +163,10 @@ impl Message for Http2Request<'_> {
         _is_first_attempt: bool,
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<Http2Upstream, ConnectError> {
-        let slot = self.session.reserve(endpoint, self.head.headers().contains_key(CARRIER));
+        let slot = self
+            .session
+            .pool
+            .reserve(endpoint, needs(&self.session.connection, endpoint, self.head.headers()));
         let sender = tokio::select! {
             biased;
             sender = slot.sender(connect) => sender?,

@@ -15,12 +15,14 @@ use std::{
 };
 
 use h2::Reason;
+use http::HeaderMap;
 use tokio::{sync::Notify, time::sleep};
 
 use crate::{
     balance::{endpoint::Endpoint, in_flight::InFlight},
     clock::{Seconds, now},
     http2::{
+        escape,
         peer::{GoAway, Greeting},
         pool::{Needs, Pool, StreamSlot},
         settings::Settings,
@@ -88,12 +90,6 @@ impl Session {
         self.mirror_pool.get_or_init(Rc::default).clone()
     }
 
-    /// A place for a stream to `endpoint`. `restores` says that its request has escaped fields.
-    pub(crate) fn reserve(&self, endpoint: &Arc<Endpoint>, restores: bool) -> StreamSlot {
-        let peer = self.connection.pod.workload.expected_peer(endpoint.backend.address.ip());
-        self.pool.reserve(endpoint, Needs { peer, restores })
-    }
-
     /// Connects to some endpoint, and returns its settings.
     pub(crate) async fn connect(&self, upstream: Option<Upstream>) -> Result<Settings, NoServer> {
         let (in_flight, socket) =
@@ -143,6 +139,12 @@ impl Session {
     }
 }
 
+/// What a request with these fields needs of a connection to `endpoint`.
+pub(super) fn needs(connection: &Connection, endpoint: &Endpoint, fields: &HeaderMap) -> Needs {
+    let peer = connection.pod.workload.expected_peer(endpoint.backend.address.ip());
+    Needs { peer, restores: escape::has_carriers(fields) }
+}
+
 impl Message for Http2Connect<'_> {
     type Upstream = StreamSlot;
     type Body = Settings;
@@ -165,7 +167,10 @@ impl Message for Http2Connect<'_> {
         connect: impl AsyncFnOnce() -> Result<Socket, ConnectError>,
     ) -> Result<StreamSlot, ConnectError> {
         self.attempts.update(|count| count + 1);
-        let slot = self.session.reserve(endpoint, false);
+        let slot = self
+            .session
+            .pool
+            .reserve(endpoint, needs(&self.session.connection, endpoint, &HeaderMap::new()));
         let connect = async || match self.preconnected.take() {
             Some(socket) => Ok(socket),
             None => connect().await,
