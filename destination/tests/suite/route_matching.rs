@@ -57,14 +57,17 @@ struct Request {
     query: Vec<Pair>,
 }
 
+/// One segment is the most common, so that a request often meets prefixes of several lengths.
 fn path() -> impl Strategy<Value = String> {
-    (vec(select(&["a", "b", "ab"]), 0..4), any::<bool>()).prop_map(|(segments, has_slash)| {
-        format!(
-            "/{}{}",
-            segments.join("/"),
-            if has_slash && !segments.is_empty() { "/" } else { "" }
-        )
-    })
+    (vec(select(&["a", "a", "a", "a", "b", "ab"]), 0..4), any::<bool>()).prop_map(
+        |(segments, has_slash)| {
+            format!(
+                "/{}{}",
+                segments.join("/"),
+                if has_slash && !segments.is_empty() { "/" } else { "" }
+            )
+        },
+    )
 }
 
 fn pairs(values: &'static [&'static str]) -> impl Strategy<Value = Vec<Pair>> {
@@ -81,11 +84,16 @@ fn matches(is_grpc: bool) -> BoxedStrategy<Match> {
             .boxed();
     }
     let kinds = prop_oneof![
-        path().prop_map(Path::Exact),
-        path().prop_map(Path::Prefix),
-        (0..EXPRESSIONS.len()).prop_map(Path::Expression)
+        1 => path().prop_map(Path::Exact),
+        4 => path().prop_map(Path::Prefix),
+        1 => (0..EXPRESSIONS.len()).prop_map(Path::Expression)
     ];
-    (option::of(kinds), option::weighted(0.3, select(&["GET", "PUT"])), values(), values())
+    (
+        option::weighted(0.8, kinds),
+        option::weighted(0.3, select(&["GET", "PUT"])),
+        values(),
+        values(),
+    )
         .prop_map(|(path, method, headers, query)| Match { path, method, headers, query })
         .boxed()
 }
