@@ -123,7 +123,8 @@ impl PeakEwma {
     /// Takes the outcome of a call.
     pub fn observe_outcome(&mut self, now: Time, failed: bool) {
         let first = self.last_outcome_at == 0.0;
-        let kept = if first {
+        // A success leaves a rate of zero as it is, whatever its weight.
+        let kept = if first || (!failed && self.failure_rate == 0.0) {
             0.0
         } else {
             fade(now - self.last_outcome_at, 1.0).min(1.0 - MIN_SAMPLE_WEIGHT)

@@ -111,16 +111,7 @@ pub(crate) async fn forward(
                 End::Pinned => {
                     in_flight.cancel_timer();
                     in_flight.set_idle(true);
-                    let (up, down) =
-                        (client.request.take_unsent(), exchange.response.take_unsent());
-                    return Box::pin(relay_rest(
-                        connection,
-                        client.socket,
-                        up,
-                        &exchange.server,
-                        down,
-                    ))
-                    .await;
+                    return Box::pin(relay_exchange(connection, &mut client, &mut exchange)).await;
                 }
             };
             client.request.end();
@@ -163,6 +154,16 @@ pub(super) fn send_body(
         }
         end
     })
+}
+
+/// Like [`relay_rest`], starting with what an exchange has read and not yet sent.
+pub(super) fn relay_exchange(
+    connection: &Connection,
+    client: &mut Client<'_>,
+    exchange: &mut Exchange,
+) -> impl Future<Output = Result<ControlFlow<()>, Error>> {
+    let (up, down) = (client.request.take_unsent(), exchange.response.take_unsent());
+    relay_rest(connection, client.socket, up, &exchange.server, down)
 }
 
 /// Carries whatever else the two sides send as plain TCP.

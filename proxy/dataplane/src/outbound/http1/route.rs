@@ -10,7 +10,9 @@ use rhumb_destination_core::RouteTable;
 use super::{
     mirror,
     reply::{Refusal, answer, refuse},
-    request::{Downstream, Http1Request, Http1Response, NoResponse, relay_rest, send_body},
+    request::{
+        Downstream, Http1Request, Http1Response, NoResponse, relay_exchange, relay_rest, send_body,
+    },
 };
 use crate::{
     balance::in_flight::InFlight,
@@ -205,16 +207,7 @@ impl Routed<'_> {
                 in_flight.set_idle(true);
                 if self.may_tunnel && status.is_some_and(|status| self.head.is_tunnelled_by(status))
                 {
-                    let (up, down) =
-                        (client.request.take_unsent(), exchange.response.take_unsent());
-                    return Box::pin(relay_rest(
-                        connection,
-                        client.socket,
-                        up,
-                        &exchange.server,
-                        down,
-                    ))
-                    .await;
+                    return Box::pin(relay_exchange(connection, &mut client, &mut exchange)).await;
                 }
                 let limits =
                     if exchange.has_response_ended() { TimeLimits::default() } else { limits };
