@@ -301,6 +301,7 @@ impl Compiler<'_> {
                 .compare(CmpOps::Gte, &ports.start().to_be_bytes())
                 .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
             Extension::SetFlowMark(mark) => code.set_ct_mark(*mark),
+            Extension::SetMark(mark) => code.set_mark(*mark),
             Extension::DisguiseSource(net) => move_into(code.load_source(), *net).store_source(),
         };
     }

@@ -66,6 +66,8 @@ pub(crate) enum Extension {
     OriginalPorts(RangeInclusive<u16>),
     /// Always holds, and gives its flow this mark.
     SetFlowMark(u32),
+    /// Always holds, and gives the packet this mark.
+    SetMark(u32),
     /// Always holds, and does to its source what [`Action::Disguise`] does to a destination.
     DisguiseSource(IpNet),
     /// Always holds, and sets its TCP source port to 0, unknown to conntrack.

@@ -97,11 +97,23 @@ impl PodNetwork {
     /// as it is, and the agent delivers it to wherever that NAT meant it to go.
     pub fn accepting(&self, listeners: &[SocketAddr]) -> Ruleset {
         let mut ruleset = self.ruleset(accepting_table(listeners));
+        // It is all one chain, since every packet that comes into the pod pays for each.
         let chain = "take_translated";
+        // What the pod sends to itself is routed already.
+        ruleset.lead(chain, &[Match::FromLoopback], &[], Action::Accept);
+        // What is addressed to a guest, and what the guest sends back to the caller, are both for the agent.
+        let (taken, divert) = (Match::FlowMark(TRANSLATED_MARK), Action::Mark(LOOPBACK_MARK));
+        let to_guest = [taken.clone(), Match::NotLocal];
+        let from_guest = [Match::ReplyInZone(DELIVERY_ZONE), Match::NotLocal];
+        ruleset.lead(chain, &[&to_guest[..], &[Match::MidStream]].concat(), &[], divert.clone());
+        ruleset.lead(chain, &from_guest, &[], divert.clone());
         add_filter_chain(&mut ruleset, chain, Hook::FilterPrerouting, AFTER_NAT);
-        let take = [self.translated_from_outside(), vec![Extension::SetFlowMark(TRANSLATED_MARK)]]
-            .concat();
-        let taken_before = [Match::Opening, Match::FlowMark(TRANSLATED_MARK)];
+
+        // The packet's mark takes it past the plaintext filters. The flow's would do so with no agent too.
+        let mark_packet = [Extension::SetMark(LOOPBACK_MARK)];
+        let mark_flow = [Extension::SetFlowMark(TRANSLATED_MARK)];
+        let take = [&self.translated_from_outside()[..], &mark_flow, &mark_packet].concat();
+        let taken_before = [Match::Opening, taken];
         for listener in listeners {
             let to = match listener {
                 SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
@@ -111,24 +123,10 @@ impl PodNetwork {
                 ruleset.lead(chain, &[Match::Opening, mark], &take, Action::Deliver(to));
             }
             // A later SYN from the same port may inherit the flow, and must not reach the application with it.
-            ruleset.lead(chain, &taken_before, &[], Action::Deliver(to));
+            ruleset.lead(chain, &taken_before, &mark_packet, Action::Deliver(to));
         }
-        let divert = [
-            // The packet's mark takes it past the plaintext filters. The flow's would do so with no agent too.
-            taken_before,
-            // What is addressed to a guest, and what the guest sends back to the caller, are both for the agent.
-            [Match::FlowMark(TRANSLATED_MARK), Match::NotLocal],
-            [Match::ReplyInZone(DELIVERY_ZONE), Match::NotLocal],
-        ];
-        let divert = divert.map(|when| Rule(when.into(), Action::Mark(LOOPBACK_MARK)));
-        // What the pod sends to itself is routed already, and need not pay for the rules below.
-        ruleset.lead("divert_translated", &[Match::FromLoopback], &[], Action::Accept);
-        ruleset.table.chains.push(Chain::new(
-            "divert_translated",
-            Hook::FilterPrerouting,
-            AFTER_NAT + 1,
-            divert.into(),
-        ));
+        // What is left of such a flow is ICMP, or a SYN that found no listener.
+        ruleset.lead(chain, &to_guest, &[], divert);
         ruleset
     }
 
