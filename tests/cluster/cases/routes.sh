@@ -1,27 +1,30 @@
 # shellcheck shell=bash
 # HTTPRoutes and GRPCRoutes: a canary under load, their status, and their definitions coming and going.
 
-# Gateway API's own definitions if GATEWAY_API names a folder of them. Otherwise stand-ins with no schema.
+# stand_in_definition KIND VERSION: one with no schema
+stand_in_definition() {
+  echo "---
+{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition,
+  metadata: {name: ${1,,}s.gateway.networking.k8s.io, annotations: {api-approved.kubernetes.io: 'unapproved, a stand-in'}},
+  spec: {group: gateway.networking.k8s.io, scope: Namespaced, names: {kind: $1, plural: ${1,,}s},
+    versions: [{name: $2, served: true, storage: true, subresources: {status: {}},
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]}}"
+}
+
+# Gateway API's own definitions if GATEWAY_API names a folder of them. Otherwise stand-ins.
 route_definitions() {
   local kind
   if [[ -n ${GATEWAY_API:-} ]]; then
     for kind in http grpc; do echo ---; cat "$GATEWAY_API"/*_"$kind"routes.yaml; done
     return
   fi
-  for kind in HTTPRoute GRPCRoute; do
-    echo "---
-{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition,
-  metadata: {name: ${kind,,}s.gateway.networking.k8s.io, annotations: {api-approved.kubernetes.io: 'unapproved, a stand-in'}},
-  spec: {group: gateway.networking.k8s.io, scope: Namespaced, names: {kind: $kind, plural: ${kind,,}s},
-    versions: [{name: v1, served: true, storage: true, subresources: {status: {}},
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]}}"
-  done
+  for kind in HTTPRoute GRPCRoute; do stand_in_definition $kind v1; done
 }
 
-# route KIND NAME PARENTS RULES
+# route KIND NAME PARENTS RULES [VERSION]
 route() {
   echo "---
-{apiVersion: gateway.networking.k8s.io/v1, kind: $1, metadata: {name: $2}, spec: {parentRefs: [$3], rules: [$4]}}"
+{apiVersion: gateway.networking.k8s.io/${5:-v1}, kind: $1, metadata: {name: $2}, spec: {parentRefs: [$3], rules: [$4]}}"
 }
 
 # canary PERCENT: that share of web's requests goes to foo, over HTTP/1 on port 80 and over HTTP/2 on 81
@@ -63,6 +66,15 @@ route_status() {
   k get "$1" "$2" -o json | jq -r '[.status.parents[]? | [.controllerName, (.conditions[] | "\(.status):\(.reason)")]] | flatten | join(" ")'
 }
 
+# Routes at the versions before v1. kubectl refuses them until it has found their definitions.
+older_routes() {
+  k api-resources >/dev/null
+  {
+    route HTTPRoute older '{group: "", kind: Service, name: web, port: 80}' '{backendRefs: [{name: late, port: 80}]}' v1beta1
+    route GRPCRoute older '{group: "", kind: Service, name: web, port: 81}' '{}' v1alpha2
+  } | apply
+}
+
 case_routes() {
   local web='{group: "", kind: Service, name: web, port: 80}' version other
   route_definitions | k create -f - >/dev/null
@@ -92,6 +104,13 @@ case_routes() {
 
   route HTTPRoute canary "$web" '{backendRefs: [{name: late, port: 80}]}' | apply
   await is foo who shop/test 10.0.1.1
+  k delete crd {http,grpc}routes.gateway.networking.k8s.io >/dev/null
+  await is "$(web_pods)" everyone shop/test 10.0.1.1
+
+  { stand_in_definition HTTPRoute v1beta1; stand_in_definition GRPCRoute v1alpha2; } | k create -f - >/dev/null
+  await older_routes
+  await is foo who shop/test 10.0.1.1
+  await is 'rhumb.dev/mesh True:Accepted True:ResolvedRefs' route_status grpcroute.v1alpha2.gateway.networking.k8s.io older
   k delete crd {http,grpc}routes.gateway.networking.k8s.io >/dev/null
   await is "$(web_pods)" everyone shop/test 10.0.1.1
   k delete service late >/dev/null

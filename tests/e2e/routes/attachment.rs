@@ -146,6 +146,24 @@ fn open_connections_follow_routes_and_backends_as_they_come_and_go() {
 }
 
 #[test]
+fn a_backend_that_has_been_called_is_followed_when_it_goes_or_moves() {
+    // With a destination service, the agent is sent only the Service that has changed, and keeps its rules.
+    let mut rig = Rig::start(true, &[route("front", &marking("a", "v2"))]);
+    let answers = |rig: &Rig| VERSIONS.map(|version| rig.client(version, FRONT).get("/").who());
+    assert_eq!(answers(&rig), ["v2"; 2]);
+    // An open connection keeps the old Service's balancer alive.
+    let mut held = rig.local.http(V2).unwrap();
+    held.get("/").unwrap();
+    rig.cluster.services.retain(|service| service.name != "v2");
+    applied(&rig.agent, &rig.cluster, || rig.cluster.publish().unwrap());
+    assert_eq!(answers(&rig), ["500"; 2]);
+    let moved = rhumb_sandbox::Service::new("v2", ([10, 0, 3, 8], 80), [&rig.servers[0]]);
+    rig.cluster.services.push(moved);
+    applied(&rig.agent, &rig.cluster, || rig.cluster.publish().unwrap());
+    assert_eq!(answers(&rig), ["v1"; 2]);
+}
+
+#[test]
 fn a_grpc_route_comes_before_an_http_route_on_its_port() {
     let grpc = object("GRPCRoute", "name: g", "name: ports, port: 80", &marking("grpc", "v1"));
     in_every_setup(&[route("ports", &marking("http", "v2")), grpc], |rig, version| {

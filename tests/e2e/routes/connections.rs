@@ -125,6 +125,10 @@ fn after_a_response_with_no_clear_end_nothing_more_reaches_its_server() {
             "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n",
         ),
         ("GET /first HTTP/1.1\r\n\r\n", "HTTP/1.1 200 OK\nContent-Length: 0\n\n"),
+        (
+            "GET /first HTTP/1.1\r\n\r\n",
+            "HTTP/1.0 200 OK\r\nConnection: keep-alive\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
+        ),
         ("GET /first HTTP/1.1\r\n\r\n", "HTTP/1.1 101 Unasked\r\n\r\n"),
         ("GET /first HTTP/1.1\r\n\r\n", &format!("{OK}{OK}")),
     ] {
@@ -177,6 +181,7 @@ fn a_request_that_comes_late_or_in_pieces_or_malformed_does_not_pass_for_tcp() {
         "GET /first a HTTP/1.1\r\n\r\n",
         "GET /first HTTP/1.1\r\nA: b\r\n c\r\n\r\n",
         "PUT /first HTTP/1.1\r\nContent-Length: +1\r\n\r\na",
+        "PUT /first HTTP/1.0\r\nConnection: keep-alive\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
     ] {
         let mut client = rig.local.connect(FRONT).unwrap();
         write!(client, "{bad}{TO_SECOND}").unwrap();
@@ -194,9 +199,23 @@ fn a_request_with_two_lengths_is_refused_however_its_lines_end() {
             let mut client = rig.local.connect(FRONT).unwrap();
             let head = ["POST /first HTTP/1.1", "Content-Length: 0", other, "", ""].join(end);
             write!(client, "{head}{TO_SECOND}").unwrap();
-            assert!(read_head(&client).unwrap().starts_with("HTTP/1.1 400"), "{head:?}");
-            expect(&client, "rhumb: the request has conflicting Content-Length");
+            let why = "rhumb: the request cannot be routed: it has conflicting Content-Length";
+            let reply = read_head(&client).unwrap();
+            assert!(reply.starts_with("HTTP/1.1 400"), "{head:?}");
+            assert!(reply.contains(&format!("rhumb-error: {why}")), "{reply}");
+            expect(&client, why);
         }
+    }
+    assert_eq!(rig.metric(r#"reason="bad_request""#), 4);
+}
+
+#[test]
+fn a_head_past_the_limit_gets_431_whether_or_not_it_ends() {
+    let (rig, _servers) = two_servers(false);
+    for end in ["\r\n\r\n", ""] {
+        let mut client = rig.local.connect(FRONT).unwrap();
+        write!(client, "GET /first HTTP/1.1\r\nA: {}{end}", "a".repeat(256 << 10)).unwrap();
+        assert!(read_head(&client).unwrap().starts_with("HTTP/1.1 431"), "{end:?}");
     }
 }
 

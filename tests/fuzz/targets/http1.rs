@@ -11,7 +11,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert!(matches!(early, Head::Partial | Head::Unusual) || early == request);
     if let Head::Plain(request) = request {
         check(request.framing, bytes, true);
+        assert_eq!(head::routed_framing(bytes), Some(request.framing));
+        assert!(head::has_request_come(bytes, 0));
     }
+    if let Some(framing) = head::routed_framing(bytes) {
+        assert!(matches!(request, Head::Plain(_) | Head::Unusual));
+        end_of(framing, bytes);
+    }
+    assert!(request != Head::Partial || !head::has_request_come(bytes, 0));
     for wants_no_body in [false, true] {
         if let (Some(status), Head::Plain(reply)) = head::response(bytes, wants_no_body) {
             assert!(bytes[..reply.head_bytes].ends_with(b"\r\n\r\n"));

@@ -13,7 +13,7 @@ use super::{
     stats::SeriesLimiter,
 };
 
-/// Every Service port that the agent may be given a connection for. Read once for each connection.
+/// Every Service port that the agent may be given a connection for. Read for each connection, and for routes' backends.
 #[derive(Default)]
 pub struct ServiceTable {
     by_address: ArcSwap<OrdMap<SocketAddr, Arc<ServiceBalancer>>>,

@@ -93,7 +93,7 @@ pub(crate) fn may_be_whole(bytes: &[u8], before: usize) -> bool {
 }
 
 /// Whether a request's head that was partial at `before` bytes is so no longer. Most are not parsed to see that.
-pub(crate) fn has_request_come(bytes: &[u8], before: usize) -> bool {
+pub fn has_request_come(bytes: &[u8], before: usize) -> bool {
     // Blank lines may come before a request.
     let head = bytes.trim_ascii_start();
     let has_blank_line =
@@ -158,6 +158,7 @@ fn read_response(
             let framing = match body(parsed.headers) {
                 _ if is_relayed => return Head::Unusual,
                 Body::Unusual | Body::Ambiguous => return Head::Unusual,
+                Body::Chunked if is_http_1_0 => return Head::Unusual,
                 _ if wants_no_body || matches!(parsed.code, Some(..200 | 204 | 304)) => {
                     Framing::sized(head)
                 }
@@ -212,10 +213,9 @@ fn complete<T>(bytes: &[u8], parsed: Status<usize>) -> Result<usize, Head<T>> {
     }
 }
 
-/// Some servers end a line there, and some do not. httparse allows no bare carriage return.
+/// Some servers end a line there, and some do not.
 pub(super) fn has_bare_line_feed(head: &[u8]) -> bool {
-    let count = |wanted: u8| memchr::memchr_iter(wanted, head).count();
-    count(b'\n') != count(b'\r')
+    memchr::memchr_iter(b'\n', head).any(|end| !head[..end].ends_with(b"\r"))
 }
 
 /// NTLM and Negotiate do, and the connection must then be shared with nobody.

@@ -33,8 +33,6 @@ pub(crate) struct RoutedRequest<'a> {
 
 /// Why a request cannot be routed.
 pub(crate) enum Unroutable {
-    /// Its length can be read in two ways.
-    Ambiguous,
     /// Its head is longer than `MAX_HEAD_BYTES`.
     TooLong,
     /// Something else is wrong with it, which this says.
@@ -57,7 +55,16 @@ pub(crate) fn read<T>(
         };
         let fields = &*parsed.headers;
         let (framing, is_odd) = match head::body(fields) {
-            Body::Ambiguous => return Ok(Err(Unroutable::Ambiguous)),
+            Body::Ambiguous => {
+                let why = "it has conflicting Content-Length or Transfer-Encoding fields";
+                return Ok(Err(Unroutable::Malformed(why)));
+            }
+            // HTTP/1.0 has no chunks, so a server may take them for the next request (RFC 9112, section 6.1).
+            _ if parsed.version == Some(0)
+                && values(fields, "transfer-encoding").next().is_some() =>
+            {
+                (None, true)
+            }
             Body::Unusual => (odd_framing(fields, length as u64), true),
             usual => (usual.of_request(length as u64), false),
         };

@@ -4,7 +4,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use foldhash::HashMap;
@@ -26,7 +26,8 @@ pub(crate) struct BackendCache {
 }
 
 struct Found {
-    balancer: Arc<ServiceBalancer>,
+    /// Weak, since an idle pod does not sweep, and must not keep a deleted Service's metrics.
+    balancer: Weak<ServiceBalancer>,
     /// It holds the reference, so no other can come to be in that place.
     _rule: Arc<Rule>,
 }
@@ -45,11 +46,12 @@ impl BackendCache {
     ) -> Result<Arc<ServiceBalancer>, String> {
         self.sweep();
         let key = (std::ptr::from_ref(backend), parent.is_ipv4());
-        if let Some(found) = self.found.get(&key) {
-            return Ok(found.balancer.clone());
+        if let Some(balancer) = self.found.get(&key).and_then(|found| found.balancer.upgrade()) {
+            return Ok(balancer);
         }
         let balancer = self.look_up(rule, backend, parent)?;
-        self.found.insert(key, Found { balancer: balancer.clone(), _rule: rule.rule.clone() });
+        self.found
+            .insert(key, Found { balancer: Arc::downgrade(&balancer), _rule: rule.rule.clone() });
         Ok(balancer)
     }
 

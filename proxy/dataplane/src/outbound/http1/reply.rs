@@ -47,7 +47,7 @@ pub(crate) async fn answer(
     client.socket.send_all(&bytes).await.map(ControlFlow::Continue)
 }
 
-/// Why a request is refused on any port.
+/// Why a request is refused before any route could see it.
 pub(crate) enum Refusal {
     TwoLengths,
     HeadTooLong,

@@ -5,6 +5,7 @@
 
 use std::{io, ops::ControlFlow};
 
+use futures_util::{TryFutureExt, future::LocalBoxFuture};
 use rhumb_destination_core::RouteTable;
 
 use super::{
@@ -16,6 +17,7 @@ use super::{
 };
 use crate::{
     balance::in_flight::InFlight,
+    future::boxed,
     http1::{
         body::Transfer,
         edit,
@@ -52,16 +54,30 @@ struct Routed<'a> {
 enum Unsent<'a> {
     /// With no head, it could not be parsed.
     Answered(Option<head::Request>, LocalReply<'a>),
-    Refused(Refusal),
+    TooLong,
+}
+
+/// A response whose head has come.
+struct Answered {
+    response: Http1Response,
+    in_flight: InFlight,
+    /// Those on the rest of it.
+    limits: TimeLimits,
+}
+
+/// A request that has got no response from its backend.
+enum Unanswered<'a> {
+    Reply(Box<LocalReply<'a>>),
+    Server(NoResponse),
 }
 
 /// Like [`super::request::forward`], for a request whose head has not been parsed yet.
-pub(crate) async fn forward(
-    downstream: Downstream<'_>,
-    table: &RouteTable,
-    client: Client<'_>,
+pub(crate) fn forward<'a>(
+    downstream: Downstream<'a>,
+    table: &'a RouteTable,
+    mut client: Client<'a>,
     upstream: Option<Box<Upstream>>,
-) -> Result<ControlFlow<()>, Error> {
+) -> LocalBoxFuture<'a, Result<ControlFlow<()>, Error>> {
     let connection = downstream.connection;
     let read = routed::read(&client.request.bytes, |request| {
         route(downstream, table, &request)
@@ -71,7 +87,7 @@ pub(crate) async fn forward(
         Ok(routed) => routed,
         Err(unsent) => {
             upstream.into_iter().for_each(|unused| unused.release());
-            return Ok(Box::pin(unsent.tell(connection, client)).await?);
+            return Box::pin(unsent.tell(connection, client).err_into());
         }
     };
     if let Some(filtered) = filtered {
@@ -79,7 +95,22 @@ pub(crate) async fn forward(
         let old_length = std::mem::replace(&mut routed.head_bytes, filtered.len());
         client.request.replace_head(old_length, filtered);
     }
-    routed.send(downstream, client, upstream).await
+    // This stays under 1 KiB, the most that glibc serves from its per-thread cache.
+    boxed(move || async move {
+        let answered = match routed.send(downstream, &mut client, upstream).await {
+            Ok(answered) => answered,
+            Err(Unanswered::Reply(reply)) => {
+                return Ok(Box::pin(answer(connection, client, Some(routed.head), *reply)).await?);
+            }
+            // The client sees what the server did, as on any other port.
+            Err(Unanswered::Server(NoResponse::Closed(server))) => {
+                server.disarm_reset();
+                return Ok(ControlFlow::Break(()));
+            }
+            Err(Unanswered::Server(NoResponse::Failed(error))) => return Err(error.into()),
+        };
+        routed.respond(downstream, client, answered).await
+    })
 }
 
 /// Also returns the request's head after its filters, if they change it.
@@ -108,8 +139,7 @@ fn route<'a>(
 impl From<Unroutable> for Unsent<'_> {
     fn from(why: Unroutable) -> Self {
         match why {
-            Unroutable::Ambiguous => Self::Refused(Refusal::TwoLengths),
-            Unroutable::TooLong => Self::Refused(Refusal::HeadTooLong),
+            Unroutable::TooLong => Self::TooLong,
             Unroutable::Malformed(why) => Self::Answered(None, LocalReply::bad_request(why)),
         }
     }
@@ -123,20 +153,20 @@ impl Unsent<'_> {
     ) -> io::Result<ControlFlow<()>> {
         match self {
             Self::Answered(head, reply) => answer(connection, client, head, reply).await,
-            Self::Refused(refusal) => {
-                refuse(connection, client.socket, refusal).await.map(ControlFlow::Break)
-            }
+            Self::TooLong => refuse(connection, client.socket, Refusal::HeadTooLong)
+                .await
+                .map(ControlFlow::Break),
         }
     }
 }
 
-impl Routed<'_> {
+impl<'a> Routed<'a> {
     async fn send(
         &mut self,
         downstream: Downstream<'_>,
-        client: Client<'_>,
+        client: &mut Client<'_>,
         upstream: Option<Box<Upstream>>,
-    ) -> Result<ControlFlow<()>, Error> {
+    ) -> Result<Answered, Unanswered<'a>> {
         let Downstream { connection, last_server, .. } = downstream;
         self.start_mirrors(client.request);
         let (rule, balancer) = (self.plan.rule, self.plan.balancer.clone());
@@ -166,31 +196,23 @@ impl Routed<'_> {
         let client = request.message.into_client();
         self.start_mirrors(client.request);
         let reply = match result {
-            Ok(response) => {
-                return self.respond(downstream, client, response, limits.on_body()).await;
+            Ok(Response { body, in_flight }) => {
+                return Ok(Answered { response: body, in_flight, limits: limits.on_body() });
             }
             Err(Failure::Connect { error, .. }) => LocalReply::unavailable(&balancer, &error),
             Err(Failure::Timeout { timeout, .. }) => LocalReply::timeout(rule, timeout),
-            // The client sees what the server did, as on any other port.
-            Err(Failure::Send { error, .. }) => match error.detail {
-                NoResponse::Closed(server) => {
-                    server.disarm_reset();
-                    return Ok(ControlFlow::Break(()));
-                }
-                NoResponse::Failed(error) => return Err(error.into()),
-            },
+            Err(Failure::Send { error, .. }) => return Err(Unanswered::Server(error.detail)),
         };
-        Ok(Box::pin(answer(connection, client, Some(self.head), reply)).await?)
+        Err(Unanswered::Reply(Box::new(reply)))
     }
 
     async fn respond(
         &mut self,
         Downstream { connection, last_server, must_pin }: Downstream<'_>,
         mut client: Client<'_>,
-        Response { body, mut in_flight }: Response<Http1Request<'_>>,
-        limits: TimeLimits,
+        Answered { response, mut in_flight, limits }: Answered,
     ) -> Result<ControlFlow<()>, Error> {
-        let Http1Response { mut exchange, number, status } = body;
+        let Http1Response { mut exchange, number, status } = response;
         if let Some((length, filtered)) =
             status.and_then(|_| edit::response(&exchange.response.bytes, self.plan.filters))
         {

@@ -219,7 +219,7 @@ impl ClientSession<'_> {
         let downstream = Downstream { connection, last_server, must_pin };
         let client = Client { socket: self.client, request: inbox };
         if let Some(table) = table {
-            return boxed(|| route::forward(downstream, table, client, upstream));
+            return route::forward(downstream, table, client, upstream);
         }
         let refusal = match head::request(&client.request.bytes) {
             Head::Plain(head) => return boxed(|| forward(downstream, head, client, upstream)),
