@@ -36,6 +36,7 @@ mod outbound;
 mod pod_records;
 mod quota;
 mod scheduler;
+mod signal;
 mod sync;
 mod telemetry;
 mod worker;
@@ -87,7 +88,12 @@ pub mod testing {
         detect::{DetectedProtocol, is_http2_settings},
         http1::{
             framing::Framing,
-            head::{Head, request, response},
+            head::{Head, has_request_come, request, response},
         },
     };
+
+    /// Where a request ends on a port with routes. None if it is refused there.
+    pub fn routed_framing(bytes: &[u8]) -> Option<Framing> {
+        crate::http1::routed::read(bytes, |request| request.head.framing).ok()
+    }
 }

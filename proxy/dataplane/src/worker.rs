@@ -16,10 +16,7 @@ use std::{
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use rhumb_capture::{FlowLog, Netns, UPSTREAM_MARK};
 use rhumb_destination_core::Name;
-use tokio::{
-    runtime::{Builder, LocalOptions},
-    sync::{mpsc, oneshot, watch},
-};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::TaskTracker;
 
 use crate::{
@@ -376,15 +373,13 @@ fn start_worker(index: usize, host_netns: Arc<Netns>) -> io::Result<mpsc::Unboun
     let (queue, jobs) = mpsc::unbounded_channel();
     let (report, started) = std::sync::mpsc::channel();
     // The runtime is built on its own thread, because a local runtime cannot be moved to another.
-    thread::Builder::new().name(thread_name(index)).spawn(move || {
-        match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
-            Ok(runtime) => {
-                let _ = report.send(Ok(()));
-                runtime.block_on(run_jobs(jobs, host_netns));
-            }
-            Err(error) => {
-                let _ = report.send(Err(error));
-            }
+    thread::Builder::new().name(thread_name(index)).spawn(move || match scheduler::runtime() {
+        Ok(runtime) => {
+            let _ = report.send(Ok(()));
+            runtime.block_on(run_jobs(jobs, host_netns));
+        }
+        Err(error) => {
+            let _ = report.send(Err(error));
         }
     })?;
     started.recv().map_err(io::Error::other)??;

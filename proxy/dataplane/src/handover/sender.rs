@@ -16,7 +16,7 @@ use std::{
 
 use prometheus_client::metrics::counter::Counter;
 use tokio::{
-    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    sync::{OwnedSemaphorePermit, Semaphore},
     task::unconstrained,
     time::{sleep, timeout},
 };
@@ -31,6 +31,7 @@ use crate::{
         relay::{HalfDuplex, RelayEvent, relay},
         socket::Socket,
     },
+    signal::Signal,
     workload::Workload,
 };
 
@@ -54,7 +55,7 @@ pub(crate) struct HandoverSender {
     /// The node's count of the connections that have moved.
     sent: Counter,
     successor: Cell<Option<HandoverKey>>,
-    announced: Notify,
+    announced: Signal,
 }
 
 /// A connection's turn to move, with a channel to the successor.
@@ -84,13 +85,13 @@ impl HandedOver {
 
 impl HandoverSender {
     pub(crate) fn new(workload: Arc<Workload>, direction: Direction, sent: Counter) -> Self {
-        Self { workload, direction, sent, successor: Cell::new(None), announced: Notify::new() }
+        Self { workload, direction, sent, successor: Cell::new(None), announced: Signal::default() }
     }
 
     pub(crate) fn announce(&self, successor: Option<HandoverKey>) {
         self.successor.set(successor);
         if successor.is_some() {
-            self.announced.notify_waiters();
+            self.announced.raise();
         }
     }
 
@@ -101,7 +102,7 @@ impl HandoverSender {
     /// Waits until there is a successor.
     pub(crate) async fn announced(&self) {
         while !self.has_successor() {
-            self.announced.notified().await;
+            self.announced.raised().await;
         }
     }
 

@@ -2,6 +2,8 @@
 //!
 //! Whoever holds one need not know which. The differences are that plaintext can be spliced, and that
 //! an mTLS socket has a [`Socket::peer`] and can carry the agents' own control frames.
+//!
+//! Reads and writes are inlined, because each return that follows a system call tends to be mispredicted.
 
 use std::{
     cell::{Cell, RefCell, RefMut},
@@ -213,6 +215,7 @@ impl Socket {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn poll_recv(
         &self,
         cx: &mut Context<'_>,
@@ -225,6 +228,7 @@ impl Socket {
     }
 
     /// Reads once, onto the end of `bytes`, which grows only by what arrived.
+    #[inline(always)]
     pub(crate) fn poll_append(
         &self,
         cx: &mut Context<'_>,
@@ -246,8 +250,12 @@ impl Socket {
     }
 
     /// After `Pending`, the next call must start with the same bytes.
+    #[inline(always)]
     pub(crate) fn poll_send(&self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_send_vectored(cx, &[IoSlice::new(bytes)])
+        match self.mtls {
+            Some(_) => self.poll_send_vectored(cx, &[IoSlice::new(bytes)]),
+            None => self.tcp.poll_write_with(cx, |fd| net::send(fd, bytes, SendFlags::NOSIGNAL)),
+        }
     }
 
     /// Like [`Self::poll_send`], for bytes that [`Self::shutdown_write`] will follow, so that both can go in one packet.

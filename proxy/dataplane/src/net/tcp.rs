@@ -191,6 +191,7 @@ impl TcpSocket {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn poll_recv(
         &self,
         cx: &mut Context<'_>,

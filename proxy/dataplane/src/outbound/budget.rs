@@ -2,7 +2,11 @@
 //!
 //! Each connection and each request deposits into it, and the stack's retry layer withdraws.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use dashmap::DashMap;
 use foldhash::fast::RandomState;
@@ -20,7 +24,11 @@ const RETRY_RATIO: f32 = 0.2;
 /// One pod's budget for each Service port, shared by the workers.
 ///
 /// A port has one only while it has needed a retry lately, so most calls pay for none.
-pub(crate) struct RetryBudgets(DashMap<SocketAddr, PortBudget, RandomState>);
+pub(crate) struct RetryBudgets {
+    ports: DashMap<SocketAddr, PortBudget, RandomState>,
+    /// Spares most calls the map's lock. If a sweep races a withdrawal, the next of either sets it right.
+    has_any: AtomicBool,
+}
 
 struct PortBudget {
     budget: TpsBudget,
@@ -29,12 +37,15 @@ struct PortBudget {
 
 impl RetryBudgets {
     pub(crate) fn new() -> Self {
-        Self(DashMap::with_hasher_and_shard_amount(RandomState::default(), 2))
+        let ports = DashMap::with_hasher_and_shard_amount(RandomState::default(), 2);
+        Self { ports, has_any: AtomicBool::new(false) }
     }
 
     /// Counts a call.
     pub(crate) fn deposit(&self, port: SocketAddr) {
-        if let Some(entry) = self.0.get(&port) {
+        if self.has_any.load(Relaxed)
+            && let Some(entry) = self.ports.get(&port)
+        {
             entry.budget.deposit();
         }
     }
@@ -45,13 +56,15 @@ impl RetryBudgets {
             budget: TpsBudget::new(WINDOW, MIN_RETRIES_PER_SECOND, RETRY_RATIO),
             used_at: now,
         };
-        let mut entry = self.0.entry(port).or_insert_with(fresh);
+        let mut entry = self.ports.entry(port).or_insert_with(fresh);
+        self.has_any.store(true, Relaxed);
         entry.used_at = now;
         entry.budget.withdraw()
     }
 
     /// Forgets the budgets that have not been needed for a whole window.
     pub(crate) fn sweep(&self, now: Time) {
-        self.0.retain(|_, entry| now < entry.used_at + WINDOW.as_secs_f64());
+        self.ports.retain(|_, entry| now < entry.used_at + WINDOW.as_secs_f64());
+        self.has_any.store(!self.ports.is_empty(), Relaxed);
     }
 }

@@ -8,8 +8,6 @@ use std::{
     sync::Arc,
 };
 
-use tokio::sync::Notify;
-
 use super::{backends::BackendCache, budget::RetryBudgets, picker::EndpointPicker};
 use crate::{
     balance::{endpoint::Endpoint, table::ServiceTable},
@@ -18,6 +16,7 @@ use crate::{
     handover::{key::HandoverKey, sender::HandoverSender},
     http1::pool::{ClientId, IdleConn, Needs, Pool},
     quota::{Need, Permit},
+    signal::Signal,
     sync::Subscriber,
     workload::Workload,
 };
@@ -50,7 +49,7 @@ pub(crate) enum OutboundPhase {
 #[derive(Default)]
 pub(crate) struct Drain {
     has_started: Cell<bool>,
-    started: Notify,
+    started: Signal,
 }
 
 impl WorkerPod {
@@ -115,7 +114,7 @@ impl WorkerPod {
 impl Drain {
     pub(crate) fn start(&self) {
         self.has_started.set(true);
-        self.started.notify_waiters();
+        self.started.raise();
     }
 
     pub(crate) fn has_started(&self) -> bool {
@@ -124,7 +123,7 @@ impl Drain {
 
     pub(crate) async fn started(&self) {
         if !self.has_started() {
-            self.started.notified().await;
+            self.started.raised().await;
         }
     }
 }

@@ -5,6 +5,7 @@
 //! used up, the pod's tasks wait in its own [`RunQueue`]. A dispatcher task lets the worker poll its sockets and run
 //! the other pods, and then wakes them in order. This is deficit round robin, with time as the cost, so bytes,
 //! handshakes, accepts and lookups all count alike. Nothing waits on a timer: a pod that is alone gets the whole worker.
+//! Whenever the worker runs out of tasks, every pod has had its turn, and so starts a new slice with no dispatcher.
 //!
 //! A task cannot be stopped in the middle of a poll. So each loop that a pod can keep busy asks [`is_slice_over`].
 
@@ -13,6 +14,7 @@ mod run_queue;
 use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
+    io,
     pin::Pin,
     rc::{Rc, Weak},
     sync::Arc,
@@ -21,7 +23,10 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tokio::task::{AbortHandle, JoinHandle, JoinSet};
+use tokio::{
+    runtime::{Builder, LocalOptions, LocalRuntime},
+    task::{AbortHandle, JoinHandle, JoinSet},
+};
 use tracing::{Instrument, Span};
 
 use self::run_queue::{Next, RunQueue, Ticket};
@@ -37,7 +42,14 @@ thread_local! {
     static CURRENT: RefCell<Option<Rc<Share>>> = const { RefCell::new(None) };
     /// When its time slice ends.
     static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// The latest poll's pod and start. It is taken to end when the next begins, which saves a look at the clock.
+    static UNCHARGED: Cell<Option<(Rc<Share>, Instant)>> = const { Cell::new(None) };
+    /// How often the worker has run out of tasks.
+    static ROUND: Cell<u64> = const { Cell::new(0) };
 }
+
+/// The most tasks that run between two polls of the sockets. tokio's 61 would split what one poll has woken.
+const EVENT_INTERVAL: u32 = 256;
 
 /// One pod, on one worker.
 struct Share {
@@ -65,6 +77,19 @@ pin_project! {
             }
         }
     }
+}
+
+/// A runtime for the calling thread, on which pods' tasks can run.
+pub(crate) fn runtime() -> io::Result<LocalRuntime> {
+    let end_round = || {
+        UNCHARGED.set(None);
+        ROUND.set(ROUND.get() + 1);
+    };
+    Builder::new_current_thread()
+        .enable_all()
+        .event_interval(EVENT_INTERVAL)
+        .on_thread_park(end_round)
+        .build_local(LocalOptions::default())
 }
 
 /// Makes a pod's first task on the calling worker. The tasks that it starts from here on are that pod's too.
@@ -137,17 +162,27 @@ impl<F: Future> Future for Scheduled<F> {
         let this = self.project();
         let Some(task) = this.task.as_pin_mut() else { return Poll::Pending };
         let Some(share) = this.share else { return task.poll(cx) };
+        let last_end = charge_last_poll();
+        share.queue.borrow_mut().enter_round(ROUND.get());
         if !share.queue.borrow().may_run(*this.ticket) {
             this.ticket.get_or_insert_with(|| share.enqueue(cx.waker()));
             return Poll::Pending;
         }
         *this.ticket = None;
-        let start = Instant::now();
+        let start = last_end.unwrap_or_else(Instant::now);
         let deadline = start + share.queue.borrow().time_left();
         let result = share.enter(Some(deadline), || clock::during_poll(start, || task.poll(cx)));
-        share.queue.borrow_mut().charge(start.elapsed());
+        UNCHARGED.set(Some((share.clone(), start)));
         result
     }
+}
+
+/// Counts the latest poll against its pod, unless that has been done. Returns the time, if it had to look.
+fn charge_last_poll() -> Option<Instant> {
+    let (share, start) = UNCHARGED.take()?;
+    let end = Instant::now();
+    share.queue.borrow_mut().charge(end - start);
+    Some(end)
 }
 
 impl Share {
@@ -173,6 +208,7 @@ impl Share {
 
     async fn dispatch(self: Rc<Self>) {
         loop {
+            charge_last_poll();
             let next = self.queue.borrow_mut().next();
             match next {
                 Next::Run(task) => {
@@ -191,8 +227,6 @@ impl Share {
 
 #[cfg(test)]
 mod tests {
-    use tokio::runtime::{Builder, LocalOptions};
-
     use super::*;
     use crate::quota::NodeQuota;
 
@@ -201,9 +235,8 @@ mod tests {
         let node = NodeQuota::new(1000, 1000);
         let [busy, quiet] =
             ["a/busy", "a/quiet"].map(|pod| PodQuota::new(pod.into(), node.clone()));
-        let runtime = Builder::new_current_thread().build_local(LocalOptions::default()).unwrap();
         let polls = Rc::new(Cell::new(0));
-        let most_waited = runtime.block_on(async {
+        let most_waited = runtime().unwrap().block_on(async {
             let mut tasks = JoinSet::new();
             for _ in 0..200 {
                 let polls = polls.clone();

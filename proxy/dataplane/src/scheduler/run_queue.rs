@@ -24,6 +24,8 @@ pub(super) struct RunQueue<T> {
     /// How many tasks have ever been taken from the queue.
     admitted: u64,
     is_dispatching: bool,
+    /// The latest of the worker's rounds in which a task asked to run.
+    round: u64,
 }
 
 /// What the dispatcher is to do.
@@ -39,7 +41,13 @@ pub(super) enum Next<T> {
 
 impl<T> Default for RunQueue<T> {
     fn default() -> Self {
-        Self { used: Duration::ZERO, waiting: VecDeque::new(), admitted: 0, is_dispatching: false }
+        Self {
+            used: Duration::ZERO,
+            waiting: VecDeque::new(),
+            admitted: 0,
+            is_dispatching: false,
+            round: 0,
+        }
     }
 }
 
@@ -78,6 +86,13 @@ impl<T> RunQueue<T> {
         let Some(task) = self.waiting.pop_front() else { return Next::Stop };
         self.admitted += 1;
         Next::Run(task)
+    }
+
+    /// A round ends when the worker has nothing left to run, so a new one brings a new slice.
+    pub(super) fn enter_round(&mut self, round: u64) {
+        if std::mem::replace(&mut self.round, round) != round {
+            self.start_slice();
+        }
     }
 
     /// The other pods have had their turn.

@@ -4,7 +4,7 @@
 //! to the body.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     fmt,
     pin::{Pin, pin},
     task::{Context, Poll},
@@ -17,6 +17,16 @@ use tokio::{
     task::unconstrained,
     time::{Instant, Sleep, sleep_until},
 };
+
+use crate::clock;
+
+/// The most timers that a worker keeps for later requests.
+const MAX_SPARE_TIMERS: usize = 64;
+
+thread_local! {
+    /// Timers whose work is done. They are left running, since tokio postpones one for far less than it starts one.
+    static SPARE_TIMERS: RefCell<Vec<Pin<Box<Sleep>>>> = const { RefCell::new(Vec::new()) };
+}
 
 /// A rule's timeouts and retries, for one request that has begun.
 pub(crate) struct CallLimits<'a> {
@@ -40,16 +50,13 @@ pin_project! {
         work: F,
         limits: TimeLimits,
         // It is made only once there is a wait. Most responses have all come by the time that their head has.
-        timer: Option<Pin<Box<Timer>>>,
+        timer: Option<Timer>,
     }
 }
 
-pin_project! {
-    struct Timer {
-        #[pin]
-        sleep: Sleep,
-        timeout: Timeout,
-    }
+struct Timer {
+    sleep: Pin<Box<Sleep>>,
+    timeout: Timeout,
 }
 
 #[derive(Clone, Copy)]
@@ -123,33 +130,45 @@ impl<F: Future> Future for Limited<F> {
         let this = self.project();
         let has_expired = this.timer.as_ref().is_some_and(|timer| timer.sleep.is_elapsed());
         if let Poll::Ready(output) = this.work.poll(cx) {
+            this.timer.take().into_iter().for_each(Timer::release);
             return Poll::Ready(Ok(output));
         }
         let TimeLimits { deadline, idle } = *this.limits;
         if (this.timer.is_none() || (idle.is_some() && !has_expired))
-            && let Some(Deadline { at, timeout }) =
-                earlier(deadline, Deadline::after(TimeoutKind::Idle, idle))
+            && let Some(deadline) = earlier(deadline, Deadline::after(TimeoutKind::Idle, idle))
         {
-            match this.timer {
-                Some(timer) => {
-                    let timer = timer.as_mut().project();
-                    timer.sleep.reset(at);
-                    *timer.timeout = timeout;
-                }
-                None => *this.timer = Some(Box::pin(Timer { sleep: sleep_until(at), timeout })),
-            }
+            *this.timer = Some(Timer::set(deadline, this.timer.take()));
         }
-        let Some(timer) = this.timer else { return Poll::Pending };
-        let timer = timer.as_mut().project();
+        let Some(Timer { sleep, timeout }) = this.timer else { return Poll::Pending };
         // A busy transfer may leave the task none of its budget.
-        pin!(unconstrained(timer.sleep)).poll(cx).map(|()| Err(*timer.timeout))
+        pin!(unconstrained(sleep)).poll(cx).map(|()| Err(*timeout))
+    }
+}
+
+impl Timer {
+    /// Moves `running` to the deadline, or else a spare timer, or else starts one.
+    fn set(Deadline { at, timeout }: Deadline, running: Option<Self>) -> Self {
+        let mut sleep = running
+            .map(|timer| timer.sleep)
+            .or_else(|| SPARE_TIMERS.with_borrow_mut(Vec::pop))
+            .unwrap_or_else(|| Box::pin(sleep_until(at)));
+        sleep.as_mut().reset(at);
+        Self { sleep, timeout }
+    }
+
+    fn release(self) {
+        SPARE_TIMERS.with_borrow_mut(|spares| {
+            if spares.len() < MAX_SPARE_TIMERS {
+                spares.push(self.sleep);
+            }
+        });
     }
 }
 
 impl Deadline {
     fn after(kind: TimeoutKind, length: Option<Duration>) -> Option<Self> {
         let length = length?;
-        Some(Self { at: Instant::now().checked_add(length)?, timeout: Timeout { kind, length } })
+        Some(Self { at: clock::instant().checked_add(length)?, timeout: Timeout { kind, length } })
     }
 }
 
