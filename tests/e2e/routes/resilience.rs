@@ -43,6 +43,19 @@ fn a_timeout_gets_a_504_before_the_head_and_cuts_the_body_after_it() {
 }
 
 #[test]
+fn a_request_has_its_own_timeout_and_not_that_of_the_one_before() {
+    let rules = [("/short", "300ms"), ("/long", "1h")]
+        .map(|(path, limit)| format!("{{{}, timeouts: {{request: {limit}}}}}", under(path)));
+    let rig = Rig::start(false, &[route("echo", &rules.join(", "))]);
+    for version in VERSIONS {
+        let mut client = rig.client(version, ECHO);
+        eventually("a call ends in time", || client.get("/short").status == 200);
+        assert_eq!(client.get_with("/long", &["script: drip"]).body.unwrap().len(), 50);
+        assert_eq!(client.get_with("/short", &["script: hang"]).status, 504);
+    }
+}
+
+#[test]
 fn a_listed_status_is_retried_with_its_body_on_another_endpoint_after_the_back_off() {
     let rules =
         format!("{{retry: {{codes: [503, 429], attempts: 2, backoff: 60ms}}, {}}}", to("echo"));

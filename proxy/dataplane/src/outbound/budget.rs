@@ -68,3 +68,21 @@ impl RetryBudgets {
         self.has_any.store(!self.ports.is_empty(), Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_add_to_a_budget_that_is_in_use_whether_or_not_it_has_been_swept() {
+        let (budgets, port) = (RetryBudgets::new(), SocketAddr::from(([10, 0, 0, 1], 80)));
+        let spend = || (0..10_000).take_while(|_| budgets.withdraw(port, 0.0)).count();
+        let call = |times| (0..times).for_each(|_| budgets.deposit(port));
+        assert!(spend() >= 1000);
+        call(20_000);
+        assert!(spend() >= 3000);
+        budgets.sweep(1.0);
+        call(20_000);
+        assert!(spend() >= 3000);
+    }
+}
