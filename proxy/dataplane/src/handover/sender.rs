@@ -27,11 +27,11 @@ use super::{
     message::{End, Kind, Moved},
 };
 use crate::{
+    local_notify::LocalNotify,
     net::{
         relay::{HalfDuplex, RelayEvent, relay},
         socket::Socket,
     },
-    signal::Signal,
     workload::Workload,
 };
 
@@ -55,7 +55,7 @@ pub(crate) struct HandoverSender {
     /// The node's count of the connections that have moved.
     sent: Counter,
     successor: Cell<Option<HandoverKey>>,
-    announced: Signal,
+    announced: LocalNotify,
 }
 
 /// A connection's turn to move, with a channel to the successor.
@@ -85,13 +85,19 @@ impl HandedOver {
 
 impl HandoverSender {
     pub(crate) fn new(workload: Arc<Workload>, direction: Direction, sent: Counter) -> Self {
-        Self { workload, direction, sent, successor: Cell::new(None), announced: Signal::default() }
+        Self {
+            workload,
+            direction,
+            sent,
+            successor: Cell::new(None),
+            announced: LocalNotify::default(),
+        }
     }
 
     pub(crate) fn announce(&self, successor: Option<HandoverKey>) {
         self.successor.set(successor);
         if successor.is_some() {
-            self.announced.raise();
+            self.announced.notify_waiters();
         }
     }
 
@@ -102,7 +108,7 @@ impl HandoverSender {
     /// Waits until there is a successor.
     pub(crate) async fn announced(&self) {
         while !self.has_successor() {
-            self.announced.raised().await;
+            self.announced.notified().await;
         }
     }
 

@@ -252,10 +252,7 @@ impl Socket {
     /// After `Pending`, the next call must start with the same bytes.
     #[inline(always)]
     pub(crate) fn poll_send(&self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        match self.mtls {
-            Some(_) => self.poll_send_vectored(cx, &[IoSlice::new(bytes)]),
-            None => self.tcp.poll_write_with(cx, |fd| net::send(fd, bytes, SendFlags::NOSIGNAL)),
-        }
+        self.poll_send_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     /// Like [`Self::poll_send`], for bytes that [`Self::shutdown_write`] will follow, so that both can go in one packet.
@@ -279,6 +276,7 @@ impl Socket {
         Ok(())
     }
 
+    #[inline(always)]
     pub(crate) fn poll_send_vectored(
         &self,
         cx: &mut Context<'_>,

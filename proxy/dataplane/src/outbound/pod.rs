@@ -15,8 +15,8 @@ use crate::{
     cluster::ClusterState,
     handover::{key::HandoverKey, sender::HandoverSender},
     http1::pool::{ClientId, IdleConn, Needs, Pool},
+    local_notify::LocalNotify,
     quota::{Need, Permit},
-    signal::Signal,
     sync::Subscriber,
     workload::Workload,
 };
@@ -49,7 +49,7 @@ pub(crate) enum OutboundPhase {
 #[derive(Default)]
 pub(crate) struct Drain {
     has_started: Cell<bool>,
-    started: Signal,
+    started: LocalNotify,
 }
 
 impl WorkerPod {
@@ -114,7 +114,7 @@ impl WorkerPod {
 impl Drain {
     pub(crate) fn start(&self) {
         self.has_started.set(true);
-        self.started.raise();
+        self.started.notify_waiters();
     }
 
     pub(crate) fn has_started(&self) -> bool {
@@ -123,7 +123,7 @@ impl Drain {
 
     pub(crate) async fn started(&self) {
         if !self.has_started() {
-            self.started.raised().await;
+            self.started.notified().await;
         }
     }
 }

@@ -58,7 +58,7 @@ enum Unsent<'a> {
 }
 
 /// A response whose head has come.
-struct Answered {
+struct BackendResponse {
     response: Http1Response,
     in_flight: InFlight,
     /// Those on the rest of it.
@@ -97,8 +97,8 @@ pub(crate) fn forward<'a>(
     }
     // This stays under 1 KiB, the most that glibc serves from its per-thread cache.
     boxed(move || async move {
-        let answered = match routed.send(downstream, &mut client, upstream).await {
-            Ok(answered) => answered,
+        let response = match routed.send(downstream, &mut client, upstream).await {
+            Ok(response) => response,
             Err(Unanswered::Reply(reply)) => {
                 return Ok(Box::pin(answer(connection, client, Some(routed.head), *reply)).await?);
             }
@@ -109,7 +109,7 @@ pub(crate) fn forward<'a>(
             }
             Err(Unanswered::Server(NoResponse::Failed(error))) => return Err(error.into()),
         };
-        routed.respond(downstream, client, answered).await
+        routed.respond(downstream, client, response).await
     })
 }
 
@@ -166,7 +166,7 @@ impl<'a> Routed<'a> {
         downstream: Downstream<'_>,
         client: &mut Client<'_>,
         upstream: Option<Box<Upstream>>,
-    ) -> Result<Answered, Unanswered<'a>> {
+    ) -> Result<BackendResponse, Unanswered<'a>> {
         let Downstream { connection, last_server, .. } = downstream;
         self.start_mirrors(client.request);
         let (rule, balancer) = (self.plan.rule, self.plan.balancer.clone());
@@ -197,7 +197,7 @@ impl<'a> Routed<'a> {
         self.start_mirrors(client.request);
         let reply = match result {
             Ok(Response { body, in_flight }) => {
-                return Ok(Answered { response: body, in_flight, limits: limits.on_body() });
+                return Ok(BackendResponse { response: body, in_flight, limits: limits.on_body() });
             }
             Err(Failure::Connect { error, .. }) => LocalReply::unavailable(&balancer, &error),
             Err(Failure::Timeout { timeout, .. }) => LocalReply::timeout(rule, timeout),
@@ -210,7 +210,7 @@ impl<'a> Routed<'a> {
         &mut self,
         Downstream { connection, last_server, must_pin }: Downstream<'_>,
         mut client: Client<'_>,
-        Answered { response, mut in_flight, limits }: Answered,
+        BackendResponse { response, mut in_flight, limits }: BackendResponse,
     ) -> Result<ControlFlow<()>, Error> {
         let Http1Response { mut exchange, number, status } = response;
         if let Some((length, filtered)) =

@@ -8,23 +8,23 @@ use std::{cell::Cell, future::poll_fn, pin::pin, task::Poll};
 use tokio::sync::Notify;
 
 #[derive(Default)]
-pub(crate) struct Signal {
-    times_raised: Cell<u32>,
+pub(crate) struct LocalNotify {
+    times_notified: Cell<u32>,
     waiters: Notify,
 }
 
-impl Signal {
-    pub(crate) fn raise(&self) {
-        self.times_raised.update(|times| times.wrapping_add(1));
+impl LocalNotify {
+    pub(crate) fn notify_waiters(&self) {
+        self.times_notified.update(|times| times.wrapping_add(1));
         self.waiters.notify_waiters();
     }
 
-    /// Waits until it is next raised. It wakes the task that first polled it.
-    pub(crate) async fn raised(&self) {
+    /// Waits until it is next notified. It wakes the task that first polled it.
+    pub(crate) async fn notified(&self) {
         let mut notified = pin!(self.waiters.notified());
         let mut waiting_since = None;
         poll_fn(move |cx| {
-            let times = self.times_raised.get();
+            let times = self.times_notified.get();
             match waiting_since.replace(times) {
                 Some(before) if before == times => Poll::Pending,
                 _ => notified.as_mut().poll(cx),
