@@ -53,16 +53,26 @@ fn down(event: Event) -> Vec<Step> {
     pass(Server, 0, event)
 }
 
+/// The same steps, while an earlier request waits for its reply. The agent then gathers the client's frames.
+fn beside_a_waiting_request(steps: &[Step]) -> Vec<Step> {
+    let mut steps = steps.to_vec();
+    for Send(_, n, _) | Take(_, n, _) | Frame(_, n, ..) | GoAway(n, _) in &mut steps {
+        *n += 1;
+    }
+    [up(request("GET", "", true)), steps, down(reply(204, "", true))].concat()
+}
+
 /// Plays each case, and then a request that shows that the connection is still good.
 #[track_caller]
 fn check(cases: Vec<Case>) {
-    let cases = cases.into_iter().map(|(name, steps)| {
+    let cases = cases.into_iter().flat_map(|(name, steps)| {
         let mut script = steps.concat();
         let opened = |step: &Step| if let Send(_, n, _) = step { n + 1 } else { 0 };
         let next = script.iter().map(opened).max().unwrap();
         script.extend(pass(Client, next, request("DELETE", "", true)));
         script.extend(pass(Server, next, reply(202, "", true)));
-        (name, script)
+        let beside = beside_a_waiting_request(&script);
+        [(name, script), (&*format!("{name}, beside a waiting request").leak(), beside)]
     });
     compare(&cases.collect::<Vec<_>>(), &["main", "grpc"], play);
 }

@@ -2,6 +2,7 @@
 //!
 //! From what is read, it records the [`Peer`]'s settings and GOAWAY, holds back its pings, and escapes a
 //! client's odd fields. Into what is written, it puts the other peer's settings, and those fields again.
+//! A client's small frames wait here for as long as its [`Coalescer`] says.
 
 use std::{
     cell::Cell,
@@ -17,6 +18,7 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{
+    coalesce::Coalescer,
     escape::HeaderRewriter,
     frames::{
         ACK, CONTINUATION, END_HEADERS, GOAWAY, HEADERS, Head, MAX_PAYLOAD_BYTES, PING, Piece,
@@ -26,6 +28,7 @@ use super::{
     settings::Settings,
 };
 use crate::{
+    clock::now,
     detect::PREFACE,
     net::socket::{SCRATCH, Socket},
     quota::charge::BufferCharge,
@@ -64,13 +67,20 @@ struct Writer {
     restorer: Option<HeaderRewriter>,
     /// Whether h2 has written nothing since it last flushed, and so is between two frames.
     is_flushed: bool,
+    /// None for a server.
+    coalescer: Option<Rc<Coalescer>>,
     unsent: BytesMut,
     charge: BufferCharge,
 }
 
 impl Http2Io {
     /// For a client, whose `first` bytes have been read.
-    pub(crate) fn to_client(socket: Socket, peer: Rc<Peer>, first: &[u8]) -> io::Result<Self> {
+    pub(crate) fn to_client(
+        socket: Socket,
+        peer: Rc<Peer>,
+        coalescer: Rc<Coalescer>,
+        first: &[u8],
+    ) -> io::Result<Self> {
         let mut reader = Reader {
             peer,
             splitter: Splitter::new(&[HEADERS, CONTINUATION, SETTINGS, PING], PREFACE.len()),
@@ -82,7 +92,11 @@ impl Http2Io {
             has_yielded: false,
         };
         reader.feed(first)?;
-        let writer = Writer { splitter: Some(Splitter::new(&[SETTINGS], 0)), ..Writer::default() };
+        let writer = Writer {
+            splitter: Some(Splitter::new(&[SETTINGS], 0)),
+            coalescer: Some(coalescer),
+            ..Writer::default()
+        };
         Ok(Self { socket, reader, writer })
     }
 
@@ -144,12 +158,13 @@ impl Http2Io {
     }
 
     fn poll_send_unsent(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Writer { unsent, charge, .. } = &mut self.writer;
+        let Writer { unsent, charge, coalescer, .. } = &mut self.writer;
         while !unsent.is_empty() {
             let count = ready!(self.socket.poll_send(cx, unsent))?;
             unsent.advance(count);
             if unsent.is_empty() {
                 (*unsent, *charge) = Default::default();
+                coalescer.iter().for_each(|coalescer| coalescer.sent());
             }
         }
         Poll::Ready(Ok(()))
@@ -248,6 +263,7 @@ impl Writer {
 
     fn feed(&mut self, input: &[u8], peer: &Peer) -> io::Result<()> {
         let Self { splitter: Some(splitter), settings, restorer, unsent, .. } = self else {
+            self.unsent.extend_from_slice(input);
             return Ok(());
         };
         let out = &mut |bytes: &[u8]| unsent.extend_from_slice(bytes);
@@ -312,16 +328,22 @@ impl AsyncWrite for Http2Io {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_send_unsent(cx))?;
+        let count = parts.iter().map(|part| part.len()).sum();
+        let Writer { coalescer, unsent, .. } = &self.writer;
+        let is_coalesced =
+            coalescer.as_ref().is_some_and(|coalescer| coalescer.takes(unsent.len() + count));
+        if !is_coalesced {
+            ready!(self.poll_send_unsent(cx))?;
+        }
         let Self { socket, reader: Reader { peer, .. }, writer } = &mut *self;
         let is_editing = writer.is_editing(peer);
         writer.is_flushed = false;
-        if !is_editing {
+        if !is_editing && !is_coalesced {
             return socket.poll_send_vectored(cx, parts);
         }
         parts.iter().try_for_each(|part| writer.feed(part, peer))?;
         writer.charge.resize(writer.unsent.capacity());
-        Poll::Ready(Ok(parts.iter().map(|part| part.len()).sum()))
+        Poll::Ready(Ok(count))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -330,6 +352,14 @@ impl AsyncWrite for Http2Io {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.writer.is_flushed = true;
+        let Writer { coalescer, unsent, .. } = &self.writer;
+        // This claims to have flushed, so that h2 goes on writing. The coalescer wakes the task, and h2 flushes again.
+        if coalescer
+            .as_ref()
+            .is_some_and(|coalescer| coalescer.holds(unsent.len(), cx.waker(), now()))
+        {
+            return Poll::Ready(Ok(()));
+        }
         self.poll_send_unsent(cx)
     }
 

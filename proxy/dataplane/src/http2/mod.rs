@@ -11,6 +11,7 @@
 //! [`frames`] that matter, records them for the [`peer`], and has [`escape`] take odd fields past h2.
 
 pub(crate) mod body;
+pub(crate) mod coalesce;
 pub(crate) mod edit;
 pub(crate) mod escape;
 pub(crate) mod fields;

@@ -46,6 +46,8 @@ thread_local! {
     static UNCHARGED: Cell<Option<(Rc<Share>, Instant)>> = const { Cell::new(None) };
     /// How often the worker has run out of tasks.
     static ROUND: Cell<u64> = const { Cell::new(0) };
+    /// Which pods have used up a time slice since the worker last ran out of tasks.
+    static BUSY: Cell<BusyPods> = const { Cell::new(BusyPods::None) };
 }
 
 /// The most tasks that run between two polls of the sockets. tokio's 61 would split what one poll has woken.
@@ -55,6 +57,14 @@ const EVENT_INTERVAL: u32 = 256;
 struct Share {
     account: Rc<Account>,
     queue: RefCell<RunQueue<Waker>>,
+}
+
+#[derive(Clone, Copy)]
+enum BusyPods {
+    None,
+    /// The address only names the pod, and is never followed.
+    One(*const Share),
+    Several,
 }
 
 pin_project! {
@@ -83,6 +93,7 @@ pin_project! {
 pub(crate) fn runtime() -> io::Result<LocalRuntime> {
     let end_round = || {
         UNCHARGED.set(None);
+        BUSY.set(BusyPods::None);
         ROUND.set(ROUND.get() + 1);
     };
     Builder::new_current_thread()
@@ -135,6 +146,12 @@ pub(crate) fn is_slice_over() -> bool {
     DEADLINE.get().is_some_and(|deadline| Instant::now() >= deadline)
 }
 
+/// Whether the calling task would wait for another pod's time slice, if it let the other tasks run.
+pub(crate) fn is_another_pod_busy() -> bool {
+    let own = CURRENT.with_borrow(|share| share.as_ref().map(Rc::as_ptr));
+    BUSY.get().has_other_than(own)
+}
+
 /// Lets the other tasks run, if the time slice is over.
 pub(crate) async fn yield_if_due() {
     if is_slice_over() {
@@ -143,7 +160,7 @@ pub(crate) async fn yield_if_due() {
 }
 
 /// Goes behind the tasks that are ready. Unlike tokio's `yield_now`, it does not wait for the sockets to be polled.
-async fn requeue() {
+pub(crate) async fn requeue() {
     let mut has_waited = false;
     let wait = |cx: &mut Context<'_>| {
         if std::mem::replace(&mut has_waited, true) {
@@ -185,6 +202,20 @@ fn charge_last_poll() -> Option<Instant> {
     Some(end)
 }
 
+impl BusyPods {
+    fn with(self, pod: *const Share) -> Self {
+        if self.has_other_than(Some(pod)) { Self::Several } else { Self::One(pod) }
+    }
+
+    fn has_other_than(self, pod: Option<*const Share>) -> bool {
+        match self {
+            Self::None => false,
+            Self::One(busy) => Some(busy) != pod,
+            Self::Several => true,
+        }
+    }
+}
+
 impl Share {
     fn enter<T>(self: &Rc<Self>, deadline: Option<Instant>, work: impl FnOnce() -> T) -> T {
         struct Leave(Option<Rc<Share>>, Option<Instant>);
@@ -199,6 +230,7 @@ impl Share {
     }
 
     fn enqueue(self: &Rc<Self>, task: &Waker) -> Ticket {
+        BUSY.set(BUSY.get().with(Rc::as_ptr(self)));
         let (ticket, needs_dispatcher) = self.queue.borrow_mut().push(task.clone());
         if needs_dispatcher {
             tokio::task::spawn_local(self.clone().dispatch());
@@ -262,5 +294,28 @@ mod tests {
         });
         // If the machine stalls in one of its own polls, it sits out four rounds.
         assert!(most_waited <= 8, "{most_waited}");
+    }
+
+    #[test]
+    fn a_busy_pod_sees_another_that_is_busy_and_never_itself() {
+        let node = NodeQuota::new(1000, 1000);
+        for (pods, expected) in [(1, false), (2, true)] {
+            let seen = runtime().unwrap().block_on(async {
+                BUSY.set(BusyPods::None);
+                let mut tasks = JoinSet::new();
+                for pod in 0..pods {
+                    let quota = PodQuota::new(format!("a/{pod}").as_str().into(), node.clone());
+                    tasks.spawn_local(for_pod(&quota, async {
+                        for _ in 0..5 {
+                            while !is_slice_over() {}
+                            yield_if_due().await;
+                        }
+                        is_another_pod_busy()
+                    }));
+                }
+                tasks.join_all().await
+            });
+            assert_eq!(seen, vec![expected; pods]);
+        }
     }
 }

@@ -18,6 +18,7 @@ use crate::{
     clock::now,
     http2::{
         body::{BodyPipe, PipeError},
+        coalesce::AwaitedResponse,
         fields, grpc,
         pool::StreamSlot,
     },
@@ -33,6 +34,8 @@ pub(crate) struct Client {
     pub(crate) respond: SendResponse<Bytes>,
     /// How many it has been sent.
     pub(crate) interim_responses: u8,
+    /// None once there is a response for it.
+    pub(crate) awaited: Option<AwaitedResponse>,
 }
 
 /// The server's side of a stream, once the server has answered.
@@ -94,6 +97,7 @@ impl Http2Response {
         limits: TimeLimits,
     ) {
         let Self { head, download, to_server, pushes, slot } = &mut *self;
+        client.awaited = None;
         if !fields::count(head.headers_mut()) {
             client.respond.send_reset(Reason::ENHANCE_YOUR_CALM);
             return to_server.send_reset(Reason::CANCEL);

@@ -106,6 +106,7 @@ fn start_mirrors(session: &Session, mirrors: &mut Mirrors<Head>, client: &Client
 }
 
 async fn answer(session: &Session, request: &Head, client: &mut Client, reply: &LocalReply<'_>) {
+    client.awaited = None;
     reply.record(&session.connection);
     if let Some(why) = reply.why().filter(|_| grpc::is_grpc(request.headers())) {
         let status = match reply.kind {

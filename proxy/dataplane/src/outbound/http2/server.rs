@@ -17,6 +17,7 @@ use super::{
     session::{NoServer, Session},
 };
 use crate::{
+    clock::now,
     future::boxed,
     http2::{
         body::BodyPipe,
@@ -48,7 +49,7 @@ pub(crate) async fn serve(
         connection.pod.workload.long_lived.count(&connection.dialled, LongLivedKind::Http2);
     let session = Rc::new(Session::new(connection.clone()));
     let peer = session.pool.client();
-    let mut io = Http2Io::to_client(client, peer.clone(), &first)?;
+    let mut io = Http2Io::to_client(client, peer.clone(), session.coalescer.clone(), &first)?;
     drop(first);
     // No one server speaks for a port whose requests may go to any backend, so the agent does.
     let speaks_for_itself = connection.has_other_backends();
@@ -97,6 +98,7 @@ pub(crate) async fn serve(
     let mut upkeep = JoinSet::new();
     let (tell, goaway) = oneshot::channel();
     upkeep.spawn_local(scheduler::scheduled(look_after(session.clone(), tell)));
+    upkeep.spawn_local(scheduler::scheduled(session.coalescer.clone().run(now)));
     // GOAWAY goes out ahead of a refused stream's reset, or the client would send that again on this connection.
     let goaway = tokio::select! {
         biased;
@@ -174,7 +176,12 @@ async fn forward(
         // h2 sends a request that has only `Host` if it is marked as converted from HTTP/1.
         *head.version_mut() = Version::HTTP_11;
     }
-    let client = Client { upload: BodyPipe::new(body, true), respond, interim_responses: 0 };
+    let client = Client {
+        upload: BodyPipe::new(body, true),
+        respond,
+        interim_responses: 0,
+        awaited: Some(session.coalescer.await_response()),
+    };
     let routes = session.connection.routes();
     // Boxed, since spawning copies a task several times.
     match session.connection.table(&routes) {

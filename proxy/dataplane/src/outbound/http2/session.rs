@@ -22,6 +22,7 @@ use crate::{
     balance::{endpoint::Endpoint, in_flight::InFlight},
     clock::{Seconds, now},
     http2::{
+        coalesce::Coalescer,
         escape,
         peer::{GoAway, Greeting},
         pool::{Needs, Pool, StreamSlot},
@@ -53,6 +54,7 @@ pub(crate) struct Session {
     pub(crate) connection: Rc<Connection>,
     pub(crate) pool: Pool,
     mirror_pool: OnceCell<Rc<Pool>>,
+    pub(crate) coalescer: Rc<Coalescer>,
     /// Notified when a stream finds that no endpoint can be reached.
     pub(crate) no_endpoints: Notify,
 }
@@ -81,6 +83,7 @@ impl Session {
             connection,
             pool: Pool::default(),
             mirror_pool: OnceCell::new(),
+            coalescer: Rc::default(),
             no_endpoints: Notify::new(),
         }
     }
