@@ -15,6 +15,8 @@ use rhumb_policy::{
 };
 use serde_json::Value;
 
+use crate::owner::Owner;
+
 pub(crate) const MESH_LABEL: &str = "rhumb.dev/mesh";
 /// The annotation with a digest of the exclusions that a pod's rules are for. A pod with no exclusion has none.
 pub const EXCLUSIONS_ANNOTATION: &str = "rhumb.dev/exclusions";
@@ -39,10 +41,14 @@ pub enum Membership {
     Enrolled,
 }
 
-/// An object's [`Overrides`], to which this dereferences, and a Service's [`Routing`]. Most objects have
-/// neither, and pay one word.
+/// What is kept of an object's metadata: its [`Overrides`], to which this dereferences, a Service's [`Routing`]
+/// and a pod's [`Owner`]. The objects' own structs are released, and so have no room for the last two.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Annotations(Option<Box<(Overrides, Routing)>>);
+pub struct Annotations {
+    /// Most objects have neither, and pay one word.
+    written: Option<Box<(Overrides, Routing)>>,
+    owner: Option<Owner>,
+}
 
 /// What decides how a Service's HTTP requests are routed.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -140,25 +146,36 @@ fn text(value: &Value) -> String {
 impl Annotations {
     /// None if the object has no annotation of rhumb's.
     pub fn get(&self) -> Option<&Overrides> {
-        self.0.as_deref().map(|(overrides, _)| overrides)
+        self.written.as_deref().map(|(overrides, _)| overrides)
     }
 
     /// Empty for any object but a Service.
     pub fn routing(&self) -> &Routing {
         static NONE: LazyLock<Routing> = LazyLock::new(Routing::default);
-        self.0.as_deref().map_or(&NONE, |(_, routing)| routing)
+        self.written.as_deref().map_or(&NONE, |(_, routing)| routing)
     }
 
     /// The same overrides, with this routing.
     pub fn with_routing(self, routing: Routing) -> Self {
-        let both = (self.0.map(|both| both.0).unwrap_or_default(), routing);
-        Self((both != Default::default()).then(|| Box::new(both)))
+        let both = (self.written.map(|both| both.0).unwrap_or_default(), routing);
+        Self { written: (both != Default::default()).then(|| Box::new(both)), ..self }
+    }
+
+    /// None for any object but a pod that has a controller.
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner.as_ref()
+    }
+
+    /// The same overrides, with this owner.
+    pub fn with_owner(self, owner: Option<Owner>) -> Self {
+        Self { owner, ..self }
     }
 }
 
 impl From<Overrides> for Annotations {
     fn from(overrides: Overrides) -> Self {
-        Self((overrides != Overrides::default()).then(|| Box::new((overrides, Routing::default()))))
+        let has_any = overrides != Overrides::default();
+        Self { written: has_any.then(|| Box::new((overrides, Routing::default()))), owner: None }
     }
 }
 

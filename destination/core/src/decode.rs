@@ -21,6 +21,7 @@ use crate::{
         Namespace, Node, Object, OutboundPolicy, Pod, PodDetails, Protocol, Service, ServiceCidr,
         ServicePort, SliceEndpoint, SlicePort, Topology,
     },
+    owner::Owner,
 };
 
 /// The API version of rhumb's own resources.
@@ -114,7 +115,9 @@ lenient! {
         labels: Labels,
         annotations: BTreeMap<String, Value>,
         deletion_timestamp: Option<String>,
+        owner_references: Vec<OwnerReference>,
     }
+    OwnerReference { kind: SmolStr, name: String, controller: bool }
     Ignored {}
     ServiceSpec {
         #[serde(rename = "clusterIP")] cluster_ip: String,
@@ -365,10 +368,12 @@ fn pod(Wire { mut metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<
     let name = metadata.namespaced()?;
     let accounts = [&spec.service_account_name, &spec.service_account];
     let account = accounts.into_iter().find(|name| !name.is_empty()).map_or("default", |name| name);
+    let controller = metadata.owner_references.iter().find(|owner| owner.controller);
+    let owner = controller.and_then(|by| Owner::of_controller(&by.kind, &by.name, &metadata.labels));
     Ok(Pod {
         identity: Identity::new(name.namespace(), account).ok(),
         accepts_mtls: metadata.annotations.contains_key(IDENTITY_ANNOTATION),
-        annotations: Overrides::read(&metadata.annotations, named).into(),
+        annotations: Annotations::from(Overrides::read(&metadata.annotations, named)).with_owner(owner),
         name,
         // A static pod runs under another UID than its mirror in the API has.
         uid: metadata.annotation("kubernetes.io/config.mirror").unwrap_or(&metadata.uid).into(),
@@ -406,6 +411,8 @@ fn node(Wire { metadata, spec, status }: Wire<NodeSpec, NodeStatus>) -> Result<N
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -420,6 +427,31 @@ mod tests {
             ("postgresql", "http", AppProtocol::Unknown),
         ] {
             assert_eq!(declared(app_protocol, name), want, "{app_protocol} {name}");
+        }
+    }
+
+    #[test]
+    fn a_pod_is_named_for_the_workload_that_outlasts_it() {
+        for (kind, name, is_controller, wanted) in [
+            ("ReplicaSet", "api-5568c4b894", true, "deploy/api"),
+            ("ReplicaSet", "api-7f9", true, "rollout/api"),
+            ("ReplicaSet", "by-hand", true, "rs/by-hand"),
+            ("StatefulSet", "db", true, "sts/db"),
+            ("DaemonSet", "logs", true, "ds/logs"),
+            ("Job", "report-29384756", true, "cronjob/report"),
+            ("Job", "migrate-2", true, "job/migrate-2"),
+            ("Cluster", "pg", true, "cluster/pg"),
+            ("Node", "node1", true, "pod/p"),
+            ("ConfigMap", "settings", false, "pod/p"),
+            ("Odd", "a\"b", true, "pod/p"),
+        ] {
+            let pod = json!({"metadata": {
+                "namespace": "shop", "name": "p",
+                "labels": {"pod-template-hash": "5568c4b894", "rollouts-pod-template-hash": "7f9"},
+                "ownerReferences": [{"kind": kind, "name": name, "controller": is_controller}],
+            }});
+            let Ok(Object::Pod(pod)) = Kind::Pod.decode(&pod) else { panic!("{pod}") };
+            assert_eq!(pod.workload(), format!("shop/{wanted}"));
         }
     }
 }

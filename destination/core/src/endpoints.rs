@@ -3,7 +3,10 @@
 //! The agent's balancer chooses among these. Following kube-proxy means that enrolment does not change
 //! where a call may go.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use smol_str::SmolStr;
 
@@ -25,6 +28,18 @@ pub struct Backend {
 type Candidate<'a> = (&'a SliceEndpoint, u16);
 
 impl Snapshot {
+    /// The first Service of a namespace, by name, that has this endpoint. One with a ClusterIP comes before a headless one.
+    pub fn service_with(&self, namespace: &str, endpoint: SocketAddr) -> Option<&Arc<Service>> {
+        let has_it = |service: &&Arc<Service>| {
+            self.slices_of(&service.name).any(|slice| {
+                slice.ports.iter().any(|port| port.number == endpoint.port())
+                    && slice.endpoints.iter().any(|other| other.address == endpoint.ip())
+            })
+        };
+        let candidates = self.services_of(namespace).filter(has_it);
+        candidates.min_by_key(|service| service.cluster_ips.is_empty())
+    }
+
     /// Whether a pod is one of the cluster DNS's own, whose answers go to every pod, enrolled or not.
     pub fn serves_cluster_dns(&self, pod: &Pod) -> bool {
         let is_labelled = pod.name.namespace() == "kube-system"

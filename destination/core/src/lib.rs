@@ -25,6 +25,7 @@ pub mod masquerade;
 mod name;
 mod object;
 mod overrides;
+mod owner;
 mod pod_policy;
 mod routing;
 mod settings;
@@ -56,6 +57,7 @@ pub use object::{
     Namespace, Node, Object, OutboundPolicy, Pod, PodDetails, Protocol, Service, ServiceCidr,
     ServicePort, SliceEndpoint, SlicePort, Topology,
 };
+pub use owner::{Owner, short_kind};
 pub use pod_policy::{PodPolicy, PolicySet};
 pub use routing::{
     Action, BackendError, PortRoutes, RouteCondition, RouteKey, RouteSet, RouteTable, TableRule,

@@ -303,6 +303,16 @@ impl Object {
     }
 }
 
+impl Pod {
+    /// Its workload's full name, such as `shop/deploy/api`. A pod with no controller is its own: `shop/pod/test`.
+    pub fn workload(&self) -> String {
+        match self.annotations.owner() {
+            Some(owner) => format!("{}/{owner}", self.name.namespace()),
+            None => format!("{}/pod/{}", self.name.namespace(), self.name.local()),
+        }
+    }
+}
+
 impl Deref for Pod {
     type Target = PodDetails;
 

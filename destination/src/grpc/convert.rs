@@ -3,13 +3,13 @@
 //! The server encodes with it and the client decodes with it, so a new field needs a line in each
 //! direction.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, hash::Hash, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use prost::Message;
 use rhumb_destination_core::{
     AliasPrefixes, Annotations, AppProtocol, AuthorizationPolicy, EndpointSlice, HandledBy, Hints,
-    Key, Kind, Name, Namespace, Node, Object, OutboundPolicy, Overrides, Pod, PodDetails, Protocol,
+    Key, Kind, Name, Namespace, Node, Object, OutboundPolicy, Overrides, Owner, Pod, PodDetails, Protocol,
     Routing, Service, ServiceCidr, ServicePort, Settings, SliceEndpoint, SlicePort, Topology,
     Trust, Uid, masquerade::Masquerade,
 };
@@ -73,6 +73,7 @@ pub(crate) fn encode(object: &Object, node: &str) -> Bytes {
             pod.annotations = encode_annotations(&o.annotations);
             pod.service_account = o.identity.as_ref().map_or("", Identity::service_account).into();
             pod.accepts_mtls = o.accepts_mtls;
+            pod.owner = o.annotations.owner().map_or("", Owner::as_str).into();
             if o.node == node {
                 pod.node = node.into();
                 pod.labels = encode_labels(&o.labels);
@@ -123,7 +124,7 @@ pub(crate) fn nodes_of(object: &Object) -> Vec<&SmolStr> {
 /// None for a kind that a later release added. The error is an object that this one cannot read.
 pub(crate) fn decode(
     wire::Object { name, kind }: wire::Object,
-    topologies: &mut Topologies,
+    interned: &mut Interned,
 ) -> Option<Result<Object, (Key, String)>> {
     let body = kind?;
     let kind = match body {
@@ -137,10 +138,10 @@ pub(crate) fn decode(
         Body::AuthorizationPolicy(_) => Kind::AuthorizationPolicy,
     };
     let name = Name::from(name.as_str());
-    Some(decode_body(name.clone(), body, topologies).map_err(|cause| (Key { kind, name }, cause)))
+    Some(decode_body(name.clone(), body, interned).map_err(|cause| (Key { kind, name }, cause)))
 }
 
-fn decode_body(name: Name, body: Body, topologies: &mut Topologies) -> Result<Object, String> {
+fn decode_body(name: Name, body: Body, interned: &mut Interned) -> Result<Object, String> {
     if !name.as_str().splitn(2, '/').all(Name::is_valid_part) {
         return Err("that is not a name".into());
     }
@@ -182,12 +183,12 @@ fn decode_body(name: Name, body: Body, topologies: &mut Topologies) -> Result<Ob
                     ready: e.ready,
                     draining: e.draining,
                     place: shared(
-                        topologies,
-                        Topology {
+                        &mut interned.topologies,
+                        Arc::new(Topology {
                             node: e.node.as_str().into(),
                             zone: e.zone.as_str().into(),
                             hints,
-                        },
+                        }),
                     ),
                 })
             })?,
@@ -199,7 +200,8 @@ fn decode_body(name: Name, body: Body, topologies: &mut Topologies) -> Result<Ob
             uid: Uid(o.uid),
             addresses: parsed(&o.addresses)?.into(),
             terminating: o.terminating,
-            annotations: decode_annotations(o.annotations),
+            annotations: decode_annotations(o.annotations)
+                .with_owner(o.owner.parse().ok().map(|owner| shared(&mut interned.owners, owner))),
             details: (!o.node.is_empty()).then(|| {
                 Box::new(PodDetails {
                     node: o.node.into(),
@@ -246,14 +248,18 @@ fn decode_body(name: Name, body: Body, topologies: &mut Topologies) -> Result<Ob
     })
 }
 
-/// The places that decoded endpoints share: a large cluster has few.
-pub(crate) type Topologies = HashSet<Arc<Topology>>;
+/// What decoded objects share. A large cluster has far fewer of each than it has endpoints and pods.
+#[derive(Default)]
+pub(crate) struct Interned {
+    topologies: HashSet<Arc<Topology>>,
+    owners: HashSet<Owner>,
+}
 
-fn shared(topologies: &mut Topologies, place: Topology) -> Arc<Topology> {
-    topologies.get(&place).cloned().unwrap_or_else(|| {
-        let place = Arc::new(place);
-        topologies.insert(place.clone());
-        place
+/// An earlier copy of the value, if there is one.
+fn shared<T: Clone + Eq + Hash>(known: &mut HashSet<T>, value: T) -> T {
+    known.get(&value).cloned().unwrap_or_else(|| {
+        known.insert(value.clone());
+        value
     })
 }
 

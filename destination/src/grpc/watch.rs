@@ -58,7 +58,7 @@ struct PartialBatch {
     changes: Vec<Change>,
     /// Its objects that the reader has already.
     unchanged: BTreeSet<ByKey>,
-    topologies: convert::Topologies,
+    interned: convert::Interned,
 }
 
 impl WatchState {
@@ -154,7 +154,7 @@ impl WatchState {
         for object in response.put {
             let object = wire::Object::decode(object)
                 .map_err(|error| ClientError::Service(error.to_string()))?;
-            let decoded = convert::decode(object, &mut batch.topologies);
+            let decoded = convert::decode(object, &mut batch.interned);
             let Some(object) = decoded.and_then(|d| d.map_or_else(|e| self.last(e), Some)) else {
                 continue;
             };

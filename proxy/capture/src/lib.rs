@@ -14,6 +14,7 @@ mod compat;
 mod data_plane;
 mod error;
 mod features;
+mod flow_counter;
 mod leader;
 mod legacy_iptables;
 mod marks;
@@ -32,6 +33,7 @@ pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence, Unsupported, kube_proxy_uses
 pub use data_plane::{DataPlane, KubeProxyMode};
 pub use error::Error;
 pub use features::MissingFeature;
+pub use flow_counter::{CountedFlow, FlowCounter, FlowCounts};
 pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
@@ -39,7 +41,7 @@ pub use netlink::{
     nflog::{FlowLog, LoggedFlow},
     route::route_to_loopback,
     routing::RouteEvents,
-    sock_diag::{close_accepted, close_masqueraded},
+    sock_diag::{OpenConnection, close_accepted, close_masqueraded, listening_ports, unproxied_connections},
     socket_options::{SocketInspector, SocketOptions},
 };
 pub use netns::Netns;

@@ -13,7 +13,10 @@ use rhumb_policy::route::{
     Rule, WeightedBackend,
 };
 
-use crate::object::{Service, ServicePort};
+use crate::{
+    name::Name,
+    object::{Service, ServicePort},
+};
 
 /// The tables of one Service port.
 #[derive(Debug)]
@@ -42,6 +45,8 @@ pub struct TableRule {
     pub rule: Arc<Rule>,
     /// Its timeouts and retries.
     pub policy: CallPolicy,
+    /// How metrics name it: `NAMESPACE/ROUTE:RULE`, by the rule's name or else its position. None if it has no route.
+    pub label: Option<Arc<str>>,
 }
 
 /// What is done with a request, after its filters.
@@ -103,6 +108,7 @@ impl RouteTable {
             route.rules.iter().map(|rule| TableRule {
                 route: Some(route.clone()),
                 rule: rule.clone(),
+                label: Some(label(route, rule).into()),
                 policy: CallPolicy::merge(&route.annotations.policy, &rule.policy, inherited),
             })
         });
@@ -112,7 +118,7 @@ impl RouteTable {
     fn of_annotations(annotated: &CallPolicy) -> Option<Self> {
         let none = CallPolicy::default();
         let policy = Some(CallPolicy::merge(&none, &none, annotated)).filter(|all| *all != none)?;
-        Some(Self::new(vec![TableRule { route: None, rule: Arc::default(), policy }]))
+        Some(Self::new(vec![TableRule { route: None, rule: Arc::default(), policy, label: None }]))
     }
 
     fn new(rules: Vec<TableRule>) -> Self {
@@ -149,6 +155,17 @@ impl TableRule {
     /// The namespace in which its backends are, unless they name another.
     pub fn namespace(&self) -> &str {
         self.route.as_ref().map_or("", |route| &route.namespace)
+    }
+}
+
+/// A manifest can give any text as a name, so only what Kubernetes would accept is kept.
+fn label(route: &Route, rule: &Rule) -> String {
+    let safe = |name: &&str| Name::is_valid_part(name);
+    let [namespace, name] = [&route.namespace, &route.name]
+        .map(|name| Some(name.as_str()).filter(safe).unwrap_or("invalid"));
+    match rule.name.as_deref().filter(safe) {
+        Some(rule) => format!("{namespace}/{name}:{rule}"),
+        None => format!("{namespace}/{name}:{}", rule.position),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Receives the packets that a pod's log rules copy out, and reads each as the start of a flow.
+//! Receives the packets that a pod's log rules copy out, and reads each as the start of a flow or as a DNS response.
 //!
 //! netlink-bindings has no nfnetlink_log, so the numbers here are from `linux/netfilter/nfnetlink_log.h`.
 
@@ -19,12 +19,18 @@ const NFULNL_MSG_CONFIG: u16 = 4 << 8 | 1;
 const NFULA_CFG_CMD: u16 = 1;
 const NFULNL_CFG_CMD_BIND: u8 = 1;
 const NFULA_CFG_MODE: u16 = 2;
+const NFULA_CFG_QTHRESH: u16 = 5;
 const NFULNL_COPY_PACKET: u8 = 2;
 const NFULA_PACKET_HDR: u16 = 1;
 const NFULA_PAYLOAD: u16 = 9;
 
 /// Enough for an IP header and two ports.
-const COPIED_BYTES: u32 = 64;
+const FLOW_BYTES: u32 = 64;
+/// Enough for any response that fits one Ethernet frame.
+const ANSWER_BYTES: u32 = 1500;
+/// The kernel passes responses on when it has this many, or a second after the first.
+const ANSWERS_PER_BATCH: u32 = 100;
+const UDP_HEADER_BYTES: usize = 8;
 
 /// Receives what [`crate::LogRules`] log.
 #[derive(Debug)]
@@ -43,19 +49,53 @@ pub struct LoggedFlow {
 impl FlowLog {
     /// Listens to the log `id` of the calling thread's namespace.
     pub fn open(id: u16) -> io::Result<Self> {
-        let (socket, mut request) = (Socket::netfilter()?, Request::default());
-        let [high, low] = id.to_be_bytes();
-        let mode = [&COPIED_BYTES.to_be_bytes()[..], &[NFULNL_COPY_PACKET, 0]].concat();
-        request.message(NFULNL_MSG_CONFIG, 0, &[0, 0, high, low], |m| {
-            m.bytes(NFULA_CFG_CMD, &[NFULNL_CFG_CMD_BIND]).bytes(NFULA_CFG_MODE, &mode)
-        });
-        socket.call(&request).map(|_| Self(socket))
+        bind(id, FLOW_BYTES, 1).map(Self)
     }
 
     /// What has been logged since the last call. What overflowed the socket is lost.
     pub fn read(&self) -> io::Result<Vec<LoggedFlow>> {
         Ok(self.0.receive()?.iter().filter_map(|message| flow(message.get(4..)?)).collect())
     }
+}
+
+/// Receives the DNS responses that a pod gets over UDP.
+#[derive(Debug)]
+pub(crate) struct AnswerLog(Socket);
+
+impl AnswerLog {
+    pub(crate) fn open(id: u16) -> io::Result<Self> {
+        bind(id, ANSWER_BYTES, ANSWERS_PER_BATCH).map(Self)
+    }
+
+    /// The messages since the last call. What overflowed the socket is lost.
+    pub(crate) fn read(&self) -> io::Result<Vec<Vec<u8>>> {
+        let message = |logged: &Vec<u8>| {
+            let (.., transport) = split(find_attr(logged.get(4..)?, NFULA_PAYLOAD)?)?;
+            Some(transport.get(UDP_HEADER_BYTES..)?.into())
+        };
+        Ok(self.0.receive()?.iter().filter_map(message).collect())
+    }
+}
+
+fn bind(id: u16, copied_bytes: u32, packets_per_batch: u32) -> io::Result<Socket> {
+    let (socket, mut request) = (Socket::netfilter()?, Request::default());
+    let [high, low] = id.to_be_bytes();
+    let mode = [&copied_bytes.to_be_bytes()[..], &[NFULNL_COPY_PACKET, 0]].concat();
+    request.message(NFULNL_MSG_CONFIG, 0, &[0, 0, high, low], |m| {
+        m.bytes(NFULA_CFG_CMD, &[NFULNL_CFG_CMD_BIND])
+            .bytes(NFULA_CFG_MODE, &mode)
+            .bytes(NFULA_CFG_QTHRESH, &packets_per_batch.to_be_bytes())
+    });
+    socket.call(&request).map(|_| socket)
+}
+
+/// An IP packet's protocol, its two addresses, and what follows its header.
+fn split(packet: &[u8]) -> Option<(u8, &[u8], &[u8])> {
+    let (protocol, addresses, header_bytes) = match packet.first()? >> 4 {
+        4 => (*packet.get(9)?, packet.get(12..20)?, usize::from(packet[0] & 15) * 4),
+        _ => (*packet.get(6)?, packet.get(8..40)?, 40),
+    };
+    Some((protocol, addresses, packet.get(header_bytes..)?))
 }
 
 impl AsRawFd for FlowLog {
@@ -66,13 +106,9 @@ impl AsRawFd for FlowLog {
 
 fn flow(attributes: &[u8]) -> Option<LoggedFlow> {
     let hook = *find_attr(attributes, NFULA_PACKET_HDR)?.get(2)?;
-    let packet = find_attr(attributes, NFULA_PAYLOAD)?;
-    let (protocol, addresses, transport) = match packet.first()? >> 4 {
-        4 => (*packet.get(9)?, packet.get(12..20)?, usize::from(packet[0] & 15) * 4),
-        _ => (*packet.get(6)?, packet.get(8..40)?, 40),
-    };
+    let (protocol, addresses, transport) = split(find_attr(attributes, NFULA_PAYLOAD)?)?;
     let (source, destination) = addresses.split_at(addresses.len() / 2);
-    let port = |at: usize| Some(u16::from_be_bytes(*packet.get(transport + at..)?.first_chunk()?));
+    let port = |at: usize| Some(u16::from_be_bytes(*transport.get(at..)?.first_chunk()?));
     Some(LoggedFlow {
         is_inbound: i32::from(hook) != libc::NF_INET_LOCAL_OUT,
         protocol,

@@ -1,6 +1,7 @@
-//! Closes the plaintext connections that a pod has accepted, when a new rule forbids them.
+//! A pod's open TCP connections that no agent carries: lists them, and closes those that a new rule forbids.
 //!
-//! nftables filters only new connections, so the agent calls this when a pod's inbound rules tighten.
+//! nftables filters and counts only new connections. So this is how the agent learns of those from before
+//! enrolment, and what it calls when a pod's inbound rules tighten.
 
 use std::{
     cell::LazyCell,
@@ -32,6 +33,19 @@ const SOCK_DESTROY: u16 = 21;
 /// NFS and other RPC clients call from these.
 const RESERVED_CLIENT_PORTS: RangeInclusive<u16> = 512..=1023;
 
+const ALL_BUT_TIME_WAIT: u32 = !(1 << TcpState::TimeWait as u32);
+
+/// An open TCP connection between a pod and another host.
+#[derive(Clone, Copy, Debug)]
+pub struct OpenConnection {
+    /// The pod's end.
+    pub local: SocketAddr,
+    /// The other end, as the application knows it.
+    pub remote: SocketAddr,
+    /// Whether the pod accepted it.
+    pub is_inbound: bool,
+}
+
 /// One TCP socket of the namespace.
 struct TcpSocket {
     family: u8,
@@ -39,6 +53,7 @@ struct TcpSocket {
     local: SocketAddr,
     remote: SocketAddr,
     is_listening: bool,
+    is_established: bool,
     /// Whether it has one of the marks that the agent gives its own sockets.
     is_agents: bool,
 }
@@ -76,7 +91,7 @@ fn close(
 ) -> io::Result<usize> {
     let socket = Socket::diagnostics()?;
     // A list is not taken at one instant, and may have only the later end of a new connection.
-    let (all, again) = (list(&socket)?, list(&socket)?);
+    let (all, again) = (list(&socket, ALL_BUT_TIME_WAIT)?, list(&socket, ALL_BUT_TIME_WAIT)?);
     let listening = all.iter().filter(|found| found.is_listening);
     let listening: BTreeSet<_> = listening.map(|found| found.local.port()).collect();
     // A connection with both ends here is a delivery, or the pod's to itself.
@@ -90,12 +105,9 @@ fn close(
     // A listener may have closed since, so conntrack is asked who opened the connection. For one from
     // before enrolment it does not know, and the ports have to tell.
     let was_accepted = |&TcpSocket { local, remote, .. }: &TcpSocket| {
-        let looks_accepted = ephemeral.contains(&remote.port())
-            && !ephemeral.contains(&local.port())
-            && !RESERVED_CLIENT_PORTS.contains(&local.port());
         opened.contains_key(&Ends { client: remote, server: local })
             || (!dialled_here.contains(&Ends { client: local, server: remote })
-                && (listening.contains(&local.port()) || looks_accepted))
+                && (listening.contains(&local.port()) || looks_accepted(local, remote, &ephemeral)))
     };
     let is_forbidden = |&TcpSocket { local, remote, .. }: &TcpSocket| {
         let accepted = Ends { client: remote, server: local };
@@ -105,15 +117,7 @@ fn close(
     };
     let mut count = 0;
     for found in all.iter().filter(|found| {
-        !found.is_listening
-            && !found.is_agents
-            && was_accepted(found)
-            // The pod's own calls are redirected to a loopback address.
-            && !found.local.ip().is_loopback()
-            && !found.remote.ip().is_loopback()
-            && found.remote.ip() != found.local.ip()
-            && !ends.contains(&(found.remote, found.local))
-            && is_forbidden(found)
+found.is_with_another_host(&ends) && was_accepted(found) && is_forbidden(found)
     }) {
         match socket.call(&destruction(found.family, found.id.clone())) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -121,6 +125,57 @@ fn close(
         }
     }
     Ok(count)
+}
+
+/// The TCP connections of the calling thread's namespace that lead to another host, and that no agent carries.
+pub fn unproxied_connections() -> io::Result<Vec<OpenConnection>> {
+    let socket = Socket::diagnostics()?;
+    let all = list(&socket, ALL_BUT_TIME_WAIT)?;
+    let listening = all.iter().filter(|found| found.is_listening);
+    let listening: BTreeSet<_> = listening.map(|found| found.local.port()).collect();
+    let ends: BTreeSet<_> = all.iter().map(|found| (found.local, found.remote)).collect();
+    // The application's end of a redirected call names the Service, and the agent's end names the application's.
+    let redirected = all.iter().filter(|found| found.local.ip().is_loopback());
+    let redirected: BTreeSet<_> = redirected.map(|found| found.remote).collect();
+    let ephemeral = ephemeral_ports()?;
+    let unproxied = all.iter().filter(|found| {
+        found.is_established
+            && found.is_with_another_host(&ends)
+            && !redirected.contains(&found.local)
+    });
+    let connections = unproxied.map(|&TcpSocket { local, remote, .. }| OpenConnection {
+        local,
+        remote,
+        is_inbound: listening.contains(&local.port()) || looks_accepted(local, remote, &ephemeral),
+    });
+    Ok(connections.collect())
+}
+
+/// The TCP ports that are listened on in the calling thread's namespace. Unlike a list of connections, this does not
+/// read through the whole machine's.
+pub fn listening_ports() -> io::Result<BTreeSet<u16>> {
+    let listeners = list(&Socket::diagnostics()?, 1 << TcpState::Listen as u32)?;
+    Ok(listeners.iter().map(|listener| listener.local.port()).collect())
+}
+
+impl TcpSocket {
+    /// Whether it is the application's, and its other end is not among this namespace's `ends`.
+    fn is_with_another_host(&self, ends: &BTreeSet<(SocketAddr, SocketAddr)>) -> bool {
+        !self.is_listening
+            && !self.is_agents
+            // The pod's own calls are redirected to a loopback address.
+            && !self.local.ip().is_loopback()
+            && !self.remote.ip().is_loopback()
+            && self.remote.ip() != self.local.ip()
+            && !ends.contains(&(self.remote, self.local))
+    }
+}
+
+/// Whether its ports say that a connection was accepted, by a listener that may have closed since.
+fn looks_accepted(local: SocketAddr, remote: SocketAddr, ephemeral: &RangeInclusive<u16>) -> bool {
+    ephemeral.contains(&remote.port())
+        && !ephemeral.contains(&local.port())
+        && !RESERVED_CLIENT_PORTS.contains(&local.port())
 }
 
 /// Fails if the kernel cannot list TCP sockets.
@@ -149,18 +204,18 @@ fn ephemeral_ports() -> io::Result<RangeInclusive<u16>> {
     Ok(ends.next().unwrap_or_default()..=ends.next().unwrap_or_default())
 }
 
-fn list(socket: &Socket) -> io::Result<Vec<TcpSocket>> {
+fn list(socket: &Socket, states: u32) -> io::Result<Vec<TcpSocket>> {
     let mut all = Vec::new();
     for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
-        let dump = inet_diag::Request::new().op_tcp_diag_dump(&header(family, Sockid::new()));
+        let wanted = ReqV2 { states, ..header(family, Sockid::new()) };
+        let dump = inet_diag::Request::new().op_tcp_diag_dump(&wanted);
         all.extend(socket.execute(&dump)?.iter().filter_map(|reply| parse(reply)));
     }
     Ok(all)
 }
 
-/// Selects TCP sockets in every state but TIME_WAIT.
 fn header(family: u8, sockid: Sockid) -> ReqV2 {
-    let states = !(1 << TcpState::TimeWait as u32);
+    let states = ALL_BUT_TIME_WAIT;
     ReqV2 { family, protocol: libc::IPPROTO_TCP as u8, states, sockid, ..ReqV2::new() }
 }
 
@@ -176,6 +231,7 @@ fn parse(reply: &[u8]) -> Option<TcpSocket> {
         local: end(id.src, id.sport())?,
         remote: end(id.dst, id.dport())?,
         is_listening: message.state == TcpState::Listen as u8,
+        is_established: message.state == TcpState::Established as u8,
         is_agents: matches!(attributes.get_mark(), Ok(UPSTREAM_MARK | DELIVERY_MARK)),
         id,
     })

@@ -23,9 +23,14 @@ pub(crate) const REGISTER: u32 = Registers::Reg3200 as u32;
 /// The first register beyond an IPv6 address.
 const PORT_REGISTER: u32 = Registers::Reg3204 as u32;
 
-// netlink-bindings has no `redir`, `exthdr`, `match` or `limit`, and its numbers for `lookup`'s registers and
-// for `FibResult` are not the kernel's. These are from `linux/netfilter/nf_tables.h`.
+// netlink-bindings has no `redir`, `exthdr`, `match`, `limit` or `dynset`, and its numbers for `lookup`'s registers
+// and for `FibResult` are not the kernel's. These are from `linux/netfilter/nf_tables.h`.
+const NFTA_EXPR_NAME: u16 = 1;
 const NFTA_EXPR_DATA: u16 = 2;
+const NFTA_DYNSET_SET_NAME: u16 = 1;
+const NFTA_DYNSET_OP: u16 = 3;
+const NFTA_DYNSET_SREG_KEY: u16 = 4;
+const NFTA_DYNSET_EXPR: u16 = 7;
 const NFTA_LOOKUP_SET: u16 = 1;
 const NFTA_LOOKUP_SREG: u16 = 2;
 const NFTA_LOOKUP_FLAGS: u16 = 5;
@@ -66,12 +71,16 @@ const IPV4_SOURCE: Field = Field::network(12, 4);
 const IPV6_SOURCE: Field = Field::network(8, 16);
 const IPV4_DESTINATION: Field = Field::network(16, 4);
 const IPV6_DESTINATION: Field = Field::network(24, 16);
+const IPV4_TTL: Field = Field::network(8, 1);
+const IPV6_HOP_LIMIT: Field = Field::network(7, 1);
 const IPV4_CHECKSUM: Field = Field::network(10, 2);
 pub(crate) const SOURCE_PORT: Field = Field::transport(0, 2);
 pub(crate) const DESTINATION_PORT: Field = Field::transport(2, 2);
 pub(crate) const TCP_FLAGS: Field = Field::transport(13, 1);
 pub(crate) const TCP_WINDOW: Field = Field::transport(14, 2);
 const TCP_CHECKSUM: Field = Field::transport(16, 2);
+/// `ANCOUNT`, in a DNS message that follows a UDP header.
+pub(crate) const DNS_ANSWER_COUNT: Field = Field::transport(14, 2);
 
 impl Field {
     const fn network(offset: u32, length: u32) -> Self {
@@ -120,6 +129,10 @@ impl<'a> Assembler<'a> {
 
     pub(crate) fn load_source(&mut self) -> &mut Self {
         self.load(self.family.pick(IPV4_SOURCE, IPV6_SOURCE), REGISTER)
+    }
+
+    pub(crate) fn load_hop_limit(&mut self, register: u32) -> &mut Self {
+        self.load(self.family.pick(IPV4_TTL, IPV6_HOP_LIMIT), register)
     }
 
     pub(crate) fn load_meta(&mut self, key: MetaKeys, register: u32) -> &mut Self {
@@ -223,6 +236,17 @@ impl<'a> Assembler<'a> {
         self.lookup_with_flags(set, libc::NFT_LOOKUP_F_INV as u32)
     }
 
+    /// Adds the loaded key to the set or renews it there, and counts the packet against it.
+    pub(crate) fn count_in(&mut self, set: &str) -> &mut Self {
+        let mut data = Request::default();
+        data.text(NFTA_DYNSET_SET_NAME, &self.family.set(set));
+        data.bytes(NFTA_DYNSET_OP, &libc::NFT_DYNSET_OP_UPDATE.to_be_bytes());
+        data.bytes(NFTA_DYNSET_SREG_KEY, &REGISTER.to_be_bytes());
+        data.nested(NFTA_DYNSET_EXPR, |each| each.text(NFTA_EXPR_NAME, "counter"));
+        self.untyped(c"dynset", data.as_bytes());
+        self
+    }
+
     /// The rule goes on only if this BPF program does not return 0. The rule keeps the program loaded.
     pub(crate) fn run_program(&mut self, program: RawFd) -> &mut Self {
         let mut info = [0; XT_BPF_INFO_V1_BYTES];
@@ -291,8 +315,7 @@ impl<'a> Assembler<'a> {
     }
 
     pub(crate) fn log(&mut self, group: u16) -> &mut Self {
-        // With a queue threshold of one, each packet is sent at once.
-        self.expression().nested_data_log().push_group(group).push_qthreshold(1);
+        self.expression().nested_data_log().push_group(group);
         self
     }
 

@@ -10,10 +10,10 @@ use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictC
 
 use super::{
     assembler::{
-        Assembler, DESTINATION_PORT, REGISTER, SOURCE_PORT, TCP_FLAGS, TCP_WINDOW, TRAFFIC_CLASS,
+        Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, REGISTER, SOURCE_PORT, TCP_FLAGS, TCP_WINDOW, TRAFFIC_CLASS,
     },
-    ruleset::{Extension, LOCAL_SET, Programs, Ruleset},
-    table::{Action, Family, Hook, Lookup, Match, Rule, TCP},
+    ruleset::{CountedBy, Extension, LOCAL_SET, Programs, Ruleset},
+    table::{Action, Family, Hook, Lookup, Match, Rule, TCP, UDP},
 };
 use crate::{marks::LOOPBACK_MARK, netlink::request::octets};
 
@@ -82,7 +82,7 @@ impl Rule {
                         | Match::ToHost(_)
                         | Match::Dscp(_)
                 )
-            }) || extensions.iter().any(|extension| matches!(extension, Extension::NotFromSet(_)))
+            }) || extensions.iter().any(|extension| matches!(extension, Extension::NotFromSet(_) | Extension::Count(..)))
                 || (local_test == LocalTest::InSet && self.tests_local());
         let families = match fixed {
             None if needs_family => Family::BOTH.map(Some).to_vec(),
@@ -300,6 +300,23 @@ impl Compiler<'_> {
                 .load_original_ct(CtKeys::ProtoDst)
                 .compare(CmpOps::Gte, &ports.start().to_be_bytes())
                 .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
+            Extension::Count(set, by) => {
+                let after_address = REGISTER + self.family.pick(1, 4);
+                match by {
+                    CountedBy::Destination => {
+                        code.load_destination().load_meta(MetaKeys::L4Proto, after_address)
+                    }
+                    CountedBy::Source => code.load_source().load_hop_limit(after_address),
+                };
+                code.load(DESTINATION_PORT, after_address + 1).count_in(set)
+            }
+            Extension::DnsAnswer => code
+                .load_meta(MetaKeys::L4Proto, REGISTER)
+                .equals(&[UDP])
+                .load(SOURCE_PORT, REGISTER)
+                .equals(&53u16.to_be_bytes())
+                .load(DNS_ANSWER_COUNT, REGISTER)
+                .differs(&[0; 2]),
             Extension::SetFlowMark(mark) => code.set_ct_mark(*mark),
             Extension::SetMark(mark) => code.set_mark(*mark),
             Extension::DisguiseSource(net) => move_into(code.load_source(), *net).store_source(),

@@ -19,6 +19,18 @@ use crate::netlink::request::{Request, octets};
 /// Keeps one message's elements under an attribute's 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 1000;
 
+/// The most keys in a set of counters. The kernel makes the hash table for that many at once, and this fills 8 KiB.
+pub(crate) const MAX_COUNTERS: usize = 768;
+const COUNTER_TIMEOUT_MILLISECONDS: u64 = 60_000;
+/// How often the kernel frees the expired keys of a set. Until then they take up its room.
+const COUNTER_SWEEP_MILLISECONDS: u32 = 10_000;
+
+// From `linux/netfilter/nf_tables.h`.
+const NFTA_SET_DESC: u16 = 9;
+const NFTA_SET_TIMEOUT: u16 = 11;
+const NFTA_SET_GC_INTERVAL: u16 = 12;
+const NFTA_SET_DESC_SIZE: u16 = 1;
+
 // The numbers by which the `nft` program knows a set's type. The kernel only stores them.
 const TYPE_IPV4_ADDRESS: u32 = 7;
 const TYPE_IPV6_ADDRESS: u32 = 8;
@@ -121,6 +133,9 @@ impl<'a> Edits<'a> {
             Hook::NatPostrouting => (c"nat", libc::NF_INET_POST_ROUTING),
             Hook::FilterPrerouting => (c"filter", libc::NF_INET_PRE_ROUTING),
             Hook::RouteOutput => (c"route", libc::NF_INET_LOCAL_OUT),
+            Hook::FilterInput if ruleset.nat_input.contains(&chain.name) => {
+ (c"nat", libc::NF_INET_LOCAL_IN)
+}
             Hook::FilterInput => (c"filter", libc::NF_INET_LOCAL_IN),
             Hook::FilterOutput => (c"filter", libc::NF_INET_LOCAL_OUT),
             Hook::FilterPostrouting => (c"filter", libc::NF_INET_POST_ROUTING),
@@ -177,10 +192,21 @@ impl<'a> Edits<'a> {
 
     /// Adds an empty set whose keys are an address, a protocol and a port.
     pub(crate) fn add_port_set(&mut self, name: &str) {
+        self.add_port_set_with(name, 0);
+    }
+
+    /// Adds a set that the rules fill, and from which a key goes when it has not been counted for a while.
+    ///
+    /// `nft` has no type for a hop limit in a key, so it prints one as the protocol with that number.
+    pub(crate) fn add_counter_set(&mut self, name: &str) {
+        self.add_port_set_with(name, (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT) as u32);
+    }
+
+    fn add_port_set_with(&mut self, name: &str, flags: u32) {
         for family in Family::BOTH {
             let address = family.pick(TYPE_IPV4_ADDRESS, TYPE_IPV6_ADDRESS);
             let key_type = (address << TYPE_BITS | TYPE_PROTOCOL) << TYPE_BITS | TYPE_PORT;
-            self.add_set(&family.set(name), 0, key_type, family.pick(12, 24));
+            self.add_set(&family.set(name), flags, key_type, family.pick(12, 24));
         }
     }
 
@@ -208,13 +234,24 @@ impl<'a> Edits<'a> {
         // The kernel wants an id that no other new set of the transaction has.
         let id = self.messages.len() as u32;
         let mut op = nftables::Request::new().set_create().op_newset_do(&inet());
-        op.encode()
+        let set = op
+            .encode()
             .push_table_bytes(self.table)
             .push_name_bytes(name.as_bytes())
             .push_flags(flags)
             .push_key_type(key_type)
             .push_key_len(key_bytes)
-            .push_id(id);
+            .push_id(id)
+            .end_nested();
+        if flags & libc::NFT_SET_EVAL as u32 != 0 {
+            let mut limits = Request::default();
+            limits.bytes(NFTA_SET_TIMEOUT, &COUNTER_TIMEOUT_MILLISECONDS.to_be_bytes());
+            limits.bytes(NFTA_SET_GC_INTERVAL, &COUNTER_SWEEP_MILLISECONDS.to_be_bytes());
+            limits.nested(NFTA_SET_DESC, |description| {
+                description.bytes(NFTA_SET_DESC_SIZE, &(MAX_COUNTERS as u32).to_be_bytes())
+            });
+            set.extend(limits.as_bytes());
+        }
         self.push(&op);
     }
 

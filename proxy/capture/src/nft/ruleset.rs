@@ -21,6 +21,19 @@ pub struct Ruleset {
     pub(crate) programs: Programs,
     /// A condition for each rule that hands a packet to the agent.
     pub(crate) while_alive: Option<Program>,
+    /// The sets that [`Extension::Count`] fills.
+    pub(crate) counters: Vec<String>,
+    /// The [`super::Hook::FilterInput`] chains that are made NAT chains, and so see only a flow's first packet.
+    pub(crate) nat_input: Vec<String>,
+}
+
+/// The key by which packets are counted. Each is an address, one byte and the destination port.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum CountedBy {
+    /// The destination and the protocol.
+    Destination,
+    /// The source and the hop limit.
+    Source,
 }
 
 /// The BPF programs that answer lookups in sets which the table does not hold itself, by the set's name.
@@ -74,6 +87,10 @@ pub(crate) enum Extension {
     ClearSourcePort,
     /// Its TCP source port is 0, and is set to the one that its flow began with.
     RestoreSourcePort,
+    /// Always holds while the set has room, and counts the packet there.
+    Count(String, CountedBy),
+    /// It is a DNS response over UDP that has an answer.
+    DnsAnswer,
 }
 
 impl Ruleset {
@@ -92,7 +109,8 @@ impl Ruleset {
 
 impl From<Table> for Ruleset {
     fn from(table: Table) -> Self {
-        Self { table, leading: Vec::new(), programs: Programs::new(), while_alive: None }
+        let (leading, programs, while_alive, counters, nat_input) = Default::default();
+        Self { table, leading, programs, while_alive, counters, nat_input }
     }
 }
 

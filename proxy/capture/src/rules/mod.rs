@@ -8,6 +8,7 @@ pub(crate) mod common;
 pub(crate) mod dns;
 mod dns_relay;
 pub(crate) mod early_demux;
+pub(crate) mod flow_counts;
 pub(crate) mod inbound;
 mod ipvs;
 pub(crate) mod log;

@@ -1,0 +1,64 @@
+//! Has the kernel count the flows of a pod that never meet the agent, and copy out its DNS answers.
+//!
+//! The counting is in NAT chains, which see only a flow's first packet. These rules change no flow.
+
+use super::{
+    common::{DNS_PORT, LIVE_TABLES, accept_non_syn},
+    inbound::NOT_PLAINTEXT,
+};
+use crate::{
+    marks::{AGENT_PRIORITY, UPSTREAM_MARK},
+    nft::{
+        ruleset::{CountedBy, Extension, Ruleset},
+        table::{Action, Chain, Hook, Match, Rule, TCP, Table, UDP},
+    },
+};
+
+/// Each names a chain, and the set that it fills.
+pub(crate) const OUTBOUND: &str = "outbound";
+pub(crate) const INBOUND: &str = "inbound";
+
+/// The first priority that a NAT chain may have, so that no translation of the pod's own ends the flow's way first.
+const FIRST_NAT: i32 = -199;
+/// After the pod's own firewall, so that a response which it drops names nothing.
+const AFTER_FILTERS: i32 = 200;
+
+pub(crate) fn table_name(id: u16) -> String {
+    format!("{LIVE_TABLES}counts_{id}")
+}
+
+/// The table, which the kernel removes when the agent dies. With no `answer_log`, no DNS answer is copied.
+pub(crate) fn ruleset(id: u16, answer_log: Option<u16>) -> Ruleset {
+    let comment = "goes when the agent does".into();
+    let mut ruleset =
+        Ruleset::from(Table { name: table_name(id), comment, owned: true, ..Table::default() });
+    ruleset.counters = vec![OUTBOUND.into(), INBOUND.into()];
+
+    // By postrouting, a flow that the agent takes is on loopback, and an excluded address has become its alias.
+    ruleset.table.chains.push(Chain::new(OUTBOUND, Hook::NatPostrouting, FIRST_NAT, Vec::new()));
+    let Rule(mid_stream, _) = accept_non_syn();
+    let lookup = vec![Match::Port(DNS_PORT)];
+    for passed in [vec![Match::Local], vec![Match::Mark(UPSTREAM_MARK)], mid_stream, lookup] {
+        ruleset.lead(OUTBOUND, &passed, &[], Action::Accept);
+    }
+    ruleset.lead(OUTBOUND, &[], &[Extension::Priority(AGENT_PRIORITY)], Action::Accept);
+    let count = [Extension::Count(OUTBOUND.into(), CountedBy::Destination)];
+    for protocol in [TCP, UDP] {
+        ruleset.lead(OUTBOUND, &[Match::Protocol(protocol)], &count, Action::Accept);
+    }
+
+    // NAT at input comes after the plaintext filters, so a caller that they refuse is not counted.
+    ruleset.table.chains.push(Chain::new(INBOUND, Hook::FilterInput, FIRST_NAT, Vec::new()));
+    ruleset.nat_input.push(INBOUND.into());
+    for passed in NOT_PLAINTEXT {
+        ruleset.lead(INBOUND, &[passed], &[], Action::Accept);
+    }
+    let count = [Extension::Count(INBOUND.into(), CountedBy::Source)];
+    ruleset.lead(INBOUND, &[Match::Opening], &count, Action::Accept);
+
+    if let Some(group) = answer_log {
+        ruleset.table.chains.push(Chain::new("answers", Hook::FilterInput, AFTER_FILTERS, Vec::new()));
+        ruleset.lead("answers", &[], &[Extension::DnsAnswer], Action::Log(group));
+    }
+    ruleset
+}
