@@ -9,7 +9,7 @@ use std::{
 
 use rhumb_capture::{Netns, cni::Installation};
 use rhumb_destination::{Name, kube, manifests};
-use rhumb_proxy::{ExtraOptions, Supervised};
+use rhumb_proxy::{ExtraOptions, OtlpEndpoint, Supervised};
 
 use crate::{
     error::bad_input,
@@ -46,7 +46,7 @@ pub struct Args {
     /// The DaemonSet that runs the agent. If it is gone at SIGTERM, the node is cleaned up
     #[arg(long, value_name = "NS/NAME")]
     daemon_set: Option<Name>,
-    /// Where to serve /ready, /live and /metrics, and to loopback peers status, tap, top and explain
+    /// Where to serve /ready, /live and /metrics, and to loopback peers the pages that the commands read
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9440")]
     admin: SocketAddr,
     /// Serve those on this Unix socket too, so that probes can tell two agents of a node apart
@@ -75,6 +75,9 @@ pub struct Args {
     /// How long an alias keeps working after it was given to a pod that has since left the mesh
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     alias_grace_seconds: u32,
+    /// Send a span for each request with a sampled traceparent to this collector, by OTLP over gRPC
+    #[arg(long, value_name = "http://HOST:PORT")]
+    otlp_endpoint: Option<OtlpEndpoint>,
     #[command(flatten)]
     source: SourceFlags,
     #[command(flatten)]
@@ -105,6 +108,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
     let mut extra = ExtraOptions::default();
+    extra.otlp_endpoint = args.otlp_endpoint;
     extra.is_supervised = supervised.is_some();
     extra.is_stopping = supervised.as_ref().is_some_and(|supervised| supervised.is_stopping);
     let (files, settings) = (args.source.files.manifests.as_ref(), args.policy.settings()?);

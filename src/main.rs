@@ -6,10 +6,13 @@ mod admin_client;
 mod agent;
 mod check;
 mod cleanup;
+mod columns;
 mod completions;
 mod convert;
+mod dashboard;
 mod demo;
 mod destination;
+mod edges;
 mod error;
 mod explain;
 mod flags;
@@ -19,6 +22,7 @@ mod logging;
 mod probe;
 mod reserve;
 mod runtime;
+mod stat;
 mod status;
 mod tap;
 mod terminal;
@@ -56,6 +60,9 @@ enum Command {
     Explain(explain::Args),
     Check(check::Args),
     Status(status::Args),
+    Stat(stat::Args),
+    Edges(edges::Args),
+    Dashboard(dashboard::Args),
     Tap(tap::Args),
     Top(top::Args),
     Reserve(reserve::Args),
@@ -94,12 +101,15 @@ fn main() -> ExitCode {
         Command::Crd => {
             write!(io::stdout(), "{}", rhumb_destination::kube::crd()).map_err(Into::into)
         }
-        Command::Explain(args) => explain::run(&args),
+        Command::Explain(args) => explain::run(args),
         Command::Check(args) => match check::run(&args) {
             Ok(verdict) => return verdict,
             Err(error) => Err(error),
         },
         Command::Status(args) => status::run(&args),
+        Command::Stat(args) => stat::run(&args),
+        Command::Edges(args) => edges::run(&args),
+        Command::Dashboard(args) => dashboard::run(args),
         Command::Tap(args) => tap::run(&args),
         Command::Top(args) => top::run(&args),
         Command::Reserve(args) => reserve::run(&args),

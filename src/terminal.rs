@@ -20,6 +20,10 @@ impl Progress {
         Self { is_shown: stderr().is_terminal() && !is_dumb }
     }
 
+    pub fn hidden() -> Self {
+        Self { is_shown: false }
+    }
+
     pub fn say(&self, text: &str) {
         if self.is_shown {
             let text: String = escaped(text).chars().take(WIDTH - 1).collect();

@@ -40,7 +40,7 @@ pub use rhumb_destination_core::{
     Protocol, QueryAction, ROUTED_NOTE, Reason, ResolvConf, Resolver, Rewritten, RouteExplanation,
     RouteQuestion, Rule, Service, ServiceCidr, ServicePort, Settings, SliceEndpoint, SlicePort,
     Snapshot, Source, Target, Topology, Trust, Uid, UnknownPod, Verdict, classify, explain,
-    failure,
+    failure, short_kind,
 };
 pub use shared::SharedSnapshot;
 pub use signer::{Chain, SignError, Signer};

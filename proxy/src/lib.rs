@@ -12,6 +12,7 @@
 //! | `cni`, `discovery` | which pods to enrol, and where they are |
 //! | `reconcile` | one pass over the node's and the pods' rules |
 //! | `pod` | one pod's lifecycle, listeners and tables |
+//! | `traffic`, `spans` | who calls whom, and the export of traces |
 //! | `cache`, `policies`, `plan` | the snapshot, and the rules that it calls for |
 //! | `watchdog`, `memory` | whether each thread is still running, and giving freed memory back |
 //!
@@ -32,23 +33,26 @@ mod policies;
 mod progress;
 mod reconcile;
 mod shutdown;
+mod spans;
 mod startup;
 mod status;
 mod supervisor;
+mod traffic;
 mod watchdog;
 
 pub use admin::{check::check_agents, server::serve_admin};
 pub use options::{Error, ExtraOptions, Options};
 pub use rhumb_dataplane::CONNECTION_LOG;
+pub use spans::OtlpEndpoint;
 pub use startup::{raise_descriptor_limit, run, run_in_cluster, run_with};
 pub use supervisor::{Supervised, supervise};
 
 /// What an agent tells `rhumb status`, `tap`, `top` and `explain`, one line of JSON at a time.
 pub mod report {
-    pub use rhumb_dataplane::{Decision, Event, Finding, Lookup};
+    pub use rhumb_dataplane::{Decision, Event, Finding, Hung, Lookup};
 
     pub use crate::admin::types::{
-        Carrier, Connections, EndpointTraffic, Explained, PodStatus, Resolution, Source, Status,
-        Traffic,
+        Carrier, Connections, EndpointReading, EndpointTraffic, Explained, PodStatus, Reading,
+        Resolution, Source, Status, Traffic,
     };
 }

@@ -10,6 +10,8 @@ use rhumb_capture::cni::Installation;
 use rhumb_destination::{Name, grpc::DnsRelays, kube::Access};
 use tokio::sync::watch;
 
+use crate::spans::OtlpEndpoint;
+
 /// How to run the agent.
 #[derive(Debug)]
 pub struct Options {
@@ -54,6 +56,8 @@ pub struct ExtraOptions {
     /// Is told whether the agent is ready, so that the node's start-up taint can be lifted. With this, the agent
     /// also keeps the CNI plugin in force through a reboot.
     pub lifts_taint: Option<watch::Sender<bool>>,
+    /// Where to send a span for each request that is part of a sampled trace.
+    pub otlp_endpoint: Option<OtlpEndpoint>,
 }
 
 /// Why the agent cannot run.

@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Instant};
 
 use rhumb_capture::{LeaderLock, Netns, picks_sockets_too_early};
 use rhumb_dataplane::{
-    DnsReporting, FindingLog, Handover, NodeQuota, PodRecords, ServiceTable, Taps, WorkerContext,
-    Workers,
+    DnsReporting, FindingLog, Handover, NodeQuota, PodRecords, RequestWatchers, ServiceTable, Taps,
+    Tracer, WorkerContext, Workers,
 };
 use rhumb_destination::{Feed, grpc::DnsRelays, kube::Access};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -23,6 +23,8 @@ use crate::{
     pod::{context::NodeContext, delivery, shared_sets::SharedSets},
     progress::Progress,
     reconcile::{node::NodeFirewall, reconciler::Reconciler},
+    spans,
+    traffic::{collector::Collector, metrics::TrafficMetrics},
     watchdog::Watchdog,
 };
 
@@ -55,13 +57,22 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         ClusterCache::new(&options.node, options.pods.keys().cloned().collect(), services.clone());
     // The CNI plugin then holds only the pods that a policy must protect, wherever they are about to start.
     cache.follows_every_policy = !node.platform.can_enrol();
-    let taps = Arc::<Taps>::default();
+    let taps = Arc::new(Taps::new(cache.subscribe()));
+    let traffic = Collector::start(cache.subscribe(), cache.peers.clone())?;
     let (findings, finding_sender) = FindingLog::new();
     let metrics = Metrics::default();
 
     let mut registry =
         metrics.registry(services.clone(), records.clone(), &finding_sender, &handover);
     feed.signer.register(&mut registry);
+    registry.register_collector(Box::new(TrafficMetrics(traffic.clone())));
+    let (tracer, spans) = extra.otlp_endpoint.as_ref().map(|_| Tracer::new()).unzip();
+    let dropped_spans = tracer.as_ref().map(|tracer| tracer.dropped.clone()).unwrap_or_default();
+    registry.register(
+        "spans_dropped",
+        "Spans that never reached the collector",
+        dropped_spans.clone(),
+    );
     let (readiness, ready) = watch::channel(Err("not synced".into()));
     let (admin_tx, admin_rx) = mpsc::channel(16);
     let handlers = AdminHandlers {
@@ -69,6 +80,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         cluster: cache.subscribe(),
         services: services.clone(),
         taps: taps.clone(),
+        traffic: traffic.clone(),
         host_netns: host_netns.clone(),
     };
     let watchdog = Arc::<Watchdog>::default();
@@ -81,6 +93,17 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         server.listen_at(path).map_err(|error| Error::AdminSocket(path.clone(), error))?;
     }
 
+    if let Some((endpoint, spans)) = extra.otlp_endpoint.clone().zip(spans) {
+        server.spawn(spans::export(endpoint, options.node.clone(), spans, dropped_spans));
+    }
+    let (history_tx, mut history_rx) = mpsc::channel::<String>(1);
+    let adopter = traffic.clone();
+    server.spawn(async move {
+        while let Some(history) = history_rx.recv().await {
+            adopter.adopt(&history);
+        }
+    });
+
     let (collision_tx, collision_rx) = mpsc::channel(64);
     let worker_context = WorkerContext {
         host_netns: host_netns.clone(),
@@ -89,6 +112,8 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         dns: DnsReporting { collisions: collision_tx, metrics: metrics.dns.clone() },
         table_writer: delivery::start_writer(host_netns.clone())?,
         handover: handover.clone(),
+        watchers: RequestWatchers { taps: taps.clone(), tracer },
+        histories: history_tx,
     };
     let workers = Workers::start(options.workers.get(), worker_context)?;
     workers.spawn_on_each(|thread| watchdog.watch(thread).keep_beating())?;
@@ -100,6 +125,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         records,
         peers: cache.peers.clone(),
         taps,
+        traffic,
         findings: finding_sender,
         signer: feed.signer.clone(),
         trust: watch::Sender::default(),

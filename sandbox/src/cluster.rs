@@ -7,7 +7,7 @@
 //! Every address has an IPv6 [`twin`].
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
@@ -24,6 +24,8 @@ use crate::{Host, Result};
 /// The cluster's Service ranges.
 const SERVICE_RANGES: [&str; 2] = ["10.0.0.0/16", "fd00::/96"];
 
+const TEMPLATE_HASH: &str = "5568c4b894";
+
 /// Which of kube-proxy's modes the stand-in copies. Both translate alike, and differ in what they refuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KubeProxy {
@@ -33,10 +35,10 @@ pub enum KubeProxy {
     Nftables,
 }
 
-/// A dual-stack Service in the namespace `default`, with one port for both TCP and UDP.
+/// A dual-stack Service, with one port for both TCP and UDP.
 #[derive(Clone, Debug)]
 pub struct Service {
-    /// Its name.
+    /// `NAMESPACE/NAME`, or just a name in the namespace `default`.
     pub name: String,
     /// Its IPv4 ClusterIP.
     pub cluster_ip: Ipv4Addr,
@@ -64,6 +66,8 @@ pub struct Cluster {
     _router: Host,
     /// Each one's name, node and addresses.
     pods: Vec<(String, String, [IpAddr; 2])>,
+    /// For the pods that have a workload: its name, and the reference to their controller.
+    owners: BTreeMap<String, (String, Value)>,
     mode: KubeProxy,
 }
 
@@ -98,6 +102,7 @@ impl Service {
             {"name": self.port_name, "port": self.port, "protocol": "TCP"},
             {"name": "udp", "port": self.port, "protocol": "UDP"},
         ]);
+        let (namespace, name) = self.name.split_once('/').unwrap_or(("default", &self.name));
         let mut spec = self.spec.clone();
         spec["clusterIPs"] = json!(twin(self.cluster_ip));
         spec["ports"] = ports.clone();
@@ -105,11 +110,11 @@ impl Service {
             let endpoints = self.endpoints.iter().map(|pod| json!({"addresses": [pod[i]], "nodeName": "node1"}));
             json!({
                 "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
-                "metadata": {"name": format!("{}-{i}", self.name), "labels": {"kubernetes.io/service-name": self.name}},
+                "metadata": {"namespace": namespace, "name": format!("{name}-{i}"), "labels": {"kubernetes.io/service-name": name}},
                 "addressType": family, "ports": ports, "endpoints": endpoints.collect::<Vec<_>>(),
             })
         });
-        let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": self.name}, "spec": spec});
+        let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": namespace, "name": name}, "spec": spec});
         slices.chain([service]).collect()
     }
 }
@@ -147,6 +152,7 @@ impl Cluster {
             scratch,
             _router: router,
             pods: Vec::new(),
+            owners: BTreeMap::new(),
             mode,
         })
     }
@@ -158,6 +164,26 @@ impl Cluster {
         plug(&pod, &self.node, &format!("pod{number}"))?;
         self.pods.push((name.into(), self.node.name.clone(), pod.addresses));
         Ok(pod)
+    }
+
+    /// Adds a pod of a Deployment, StatefulSet or CronJob, named as its controller would name it. Its label `app` and
+    /// its ServiceAccount have the workload's name.
+    pub fn workload_pod(
+        &mut self,
+        namespace: &str,
+        kind: &str,
+        workload: &str,
+        suffix: &str,
+    ) -> Result<Host> {
+        let (kind, controller) = match kind {
+            "Deployment" => ("ReplicaSet", format!("{workload}-{TEMPLATE_HASH}")),
+            "CronJob" => ("Job", format!("{workload}-29384756")),
+            other => (other, workload.into()),
+        };
+        let name = format!("{namespace}/{controller}-{suffix}");
+        let reference = json!({"kind": kind, "name": controller, "controller": true});
+        self.owners.insert(name.clone(), (workload.into(), reference));
+        self.pod(&name)
     }
 
     /// Makes a place for a second agent, and gives it this pod. The pod's link stays where it was,
@@ -184,13 +210,20 @@ impl Cluster {
     /// Only writes the manifests.
     pub fn write_manifests(&self) -> Result<()> {
         let pods = self.pods.iter().map(|(name, node, addresses)| {
+            let owner = self.owners.get(name);
             let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
-            json!({
+            let mut pod = json!({
                 "apiVersion": "v1", "kind": "Pod",
                 "metadata": {"namespace": namespace, "name": name, "uid": format!("{name}-1"), "labels": {"app": name}},
                 "spec": {"nodeName": node},
                 "status": {"phase": "Running", "podIPs": addresses.map(|ip| json!({"ip": ip}))},
-            })
+            });
+            if let Some((workload, reference)) = owner {
+                pod["metadata"]["ownerReferences"] = json!([reference]);
+                pod["metadata"]["labels"] = json!({"app": workload, "pod-template-hash": TEMPLATE_HASH});
+                pod["spec"]["serviceAccountName"] = json!(workload);
+            }
+            pod
         });
         let ranges = json!({
             "apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR",

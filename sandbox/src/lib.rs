@@ -14,6 +14,7 @@ mod link;
 mod overlap;
 mod seal;
 mod server;
+mod shop;
 mod timeout;
 
 pub use agent::Agent;
@@ -23,6 +24,7 @@ pub use host::{Host, Process, raise_descriptor_limit};
 pub use overlap::{CELLS, Cell, EXCLUDED, Overlap, WEB};
 pub use seal::seal;
 pub use server::Server;
+pub use shop::Shop;
 pub use timeout::scaled_timeout;
 
 /// The sandbox's failures are only ever shown, so they need no types of their own.

@@ -36,6 +36,15 @@ impl AgentFlags {
         Self { rhumb_namespace: Some(namespace.into()), ..Self::default() }
     }
 
+    pub fn at(address: Address) -> Self {
+        Self { agent: Some(address), ..Self::default() }
+    }
+
+    /// Whether the cluster's other agents are left out.
+    pub fn is_one_node(&self) -> bool {
+        self.node.is_some()
+    }
+
     pub fn is_given(&self) -> bool {
         self.node.is_some() || self.rhumb_namespace.is_some() || self.agent.is_some()
     }

@@ -3,26 +3,45 @@
 //! `rhumb explain` does this unless it is given a source of its own, since only the agent can look a
 //! name up as the pod would.
 
-use std::{fmt::Write, net::SocketAddr, time::Duration};
+use std::{
+    fmt::Write,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
-use rhumb_destination::{ExplainTarget, ROUTED_NOTE, RouteExplanation, Target};
+use rhumb_destination::{ExplainTarget, Name, ROUTED_NOTE, RouteExplanation, Target};
 use rhumb_policy::Domain;
 use rhumb_proxy::report::Explained;
 
 use super::{args::Args, route};
-use crate::terminal::Progress;
+use crate::{
+    admin_client::{conn::Agent, flags::AgentFlags},
+    terminal::Progress,
+};
 
-pub async fn ask(args: &Args) -> anyhow::Result<(Explained, Option<RouteExplanation>)> {
-    let progress = Progress::new();
+/// What is asked about a connection.
+pub struct Question<'a> {
+    pub from: Option<&'a Name>,
+    pub target: &'a ExplainTarget,
+    pub address: Option<IpAddr>,
+    pub nameservers: &'a [IpAddr],
+}
+
+/// Also returns the agent that has answered.
+pub async fn ask_about_connection(
+    flags: &AgentFlags,
+    question: Question<'_>,
+    progress: &Progress,
+) -> anyhow::Result<(Explained, Agent)> {
     progress.say("looking for the agent");
-    let (agents, placement) = args.agents.find(args.from.as_ref()).await?;
-    let (mut query, mut target, mut note) = (String::new(), args.target.connection.clone(), None);
+    let (mut agents, placement) = flags.find(question.from).await?;
+    let (mut query, mut target, mut note) = (String::new(), question.target.clone(), None);
     let mut add = |key: &str, value: &dyn ToString| write!(query, "&{key}={}", value.to_string());
-    args.from.iter().try_for_each(|pod| add("from", pod))?;
-    args.address.iter().try_for_each(|address| add("address", address))?;
-    args.nameserver.iter().try_for_each(|address| add("nameserver", address))?;
+    question.from.iter().try_for_each(|pod| add("from", pod))?;
+    question.address.iter().try_for_each(|address| add("address", address))?;
+    question.nameservers.iter().try_for_each(|address| add("nameserver", address))?;
     if let Some(pod) = &placement {
-        if args.nameserver.is_empty() {
+        if question.nameservers.is_empty() {
             add("dnsPolicy", &pod.dns_policy)?;
             pod.nameservers.iter().try_for_each(|address| add("nameserver", address))?;
         }
@@ -32,7 +51,7 @@ pub async fn ask(args: &Args) -> anyhow::Result<(Explained, Option<RouteExplanat
             .try_for_each(|d| add("search", &d))?;
         pod.ndots.iter().try_for_each(|ndots| add("ndots", ndots))?;
         if let (ExplainTarget::Name(name, port, protocol), None) =
-            (&args.target.connection, args.address)
+            (question.target, question.address)
             && let Some((_, address)) = pod.hosts.iter().find(|(host, _)| host == name.as_str())
         {
             let address = SocketAddr::new(*address, *port);
@@ -46,6 +65,13 @@ pub async fn ask(args: &Args) -> anyhow::Result<(Explained, Option<RouteExplanat
     let page = format!("/explain?target={target}{query}");
     let mut answer: Explained = agents[0].ask(&page, Duration::ZERO).await?;
     answer.explanation.notes.extend(note);
+    Ok((answer, agents.swap_remove(0)))
+}
+
+pub async fn ask(args: &Args) -> anyhow::Result<(Explained, Option<RouteExplanation>)> {
+    let (from, target) = (args.from.as_ref(), &args.target.connection);
+    let question = Question { from, target, address: args.address, nameservers: &args.nameserver };
+    let (answer, agent) = ask_about_connection(&args.agents, question, &Progress::new()).await?;
     let Some(question) = route::question(args, &answer.explanation) else {
         return Ok((answer, None));
     };
@@ -55,5 +81,5 @@ pub async fn ask(args: &Args) -> anyhow::Result<(Explained, Option<RouteExplanat
     }
     let mut page = form_urlencoded::Serializer::for_suffix("/route?".to_owned(), "/route?".len());
     let page = page.append_pair("question", &serde_json::to_string(&question)?).finish();
-    Ok((answer, Some(agents[0].ask(&page, Duration::ZERO).await?)))
+    Ok((answer, Some(agent.ask(&page, Duration::ZERO).await?)))
 }

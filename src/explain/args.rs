@@ -6,10 +6,11 @@ use std::net::IpAddr;
 
 use hyper::Method;
 use rhumb_destination::Name;
+use rhumb_traffic::Resource;
 
 use super::subject::{Subject, header};
 use crate::{
-    admin_client::flags::AgentFlags,
+    admin_client::flags::{AgentFlags, object_name},
     flags::{Output, PolicyFlags, SourceFlags},
 };
 
@@ -22,7 +23,7 @@ works the answer out itself, and the chart's own values have to be given again.
 
 Examples:
   rhumb explain bar.onprem:443 --from shop/test
-  rhumb explain http://cart.shop/items -X POST -H 'beta: 1' --from shop/test
+  rhumb explain http://cart.shop/items -X POST -H 'beta: 1' --from deploy/web
   rhumb explain 10.0.121.215:53/udp -o json
   rhumb explain --manifests dump.yaml bar.onprem:443 --from shop/test"
 )]
@@ -41,8 +42,14 @@ pub struct Args {
     /// Have the agent ask this nameserver, in place of the pod's own
     #[arg(long, value_name = "IP", conflicts_with = "address")]
     pub nameserver: Vec<IpAddr>,
-    /// The calling pod. Without it, only policies with no selector apply
-    #[arg(long, value_name = "NS/POD")]
+    /// The caller: NS/POD, or a workload such as deploy/NAME. Without it, only policies with no selector apply
+    #[arg(long = "from", value_name = "RESOURCE")]
+    pub caller: Option<Resource>,
+    /// The namespace of that workload
+    #[arg(short, long, value_name = "NS", value_parser = object_name, requires = "caller")]
+    pub namespace: Option<String>,
+    /// The pod that stands for the caller.
+    #[arg(skip)]
     pub from: Option<Name>,
     /// How to print the answer
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]

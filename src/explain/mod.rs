@@ -4,33 +4,41 @@
 
 mod agent;
 mod args;
+mod caller;
 mod route;
 mod rows;
 mod subject;
 mod text;
 
-use std::{io::Write, net::ToSocketAddrs};
+use std::{io::Write, net::ToSocketAddrs, time::Duration};
 
 use anyhow::{anyhow, bail};
 pub use args::Args;
 use rhumb_destination::{
-    Config, ExplainError, ExplainTarget, Explanation, ROUTED_NOTE, RouteExplanation, Settings,
-    Snapshot, Update, grpc::ClientError, kube, manifests, masquerade::Masquerade,
+    Config, ExplainError, ExplainTarget, Explanation, Feed, Name, ROUTED_NOTE, RouteExplanation,
+    Settings, Snapshot, Update, grpc::ClientError, kube, manifests, masquerade::Masquerade,
 };
 use rhumb_proxy::report::Explained;
+use rhumb_traffic::Resource;
 use serde_json::json;
 use subject::Scheme;
 use text::text;
+use tokio::time::timeout;
 
 use crate::{
-    admin_client::flags::NoAgent,
+    admin_client::flags::{AgentFlags, NoAgent},
     error::{BadInput, bad_input},
     flags::Output,
     runtime::block_on,
-    terminal::warn,
+    terminal::{Progress, warn},
 };
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+/// A large cluster takes a minute or more to list.
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub fn run(mut args: Args) -> anyhow::Result<()> {
+    args.from = args.caller.as_ref().map(|caller| find_pod(&args, caller)).transpose()?;
+    let args = &args;
     if args.target.url.is_none() && (args.method.is_some() || !args.header.is_empty()) {
         return Err(bad_input(
             "--method and --header are about a request, so give a URL, such as http://cart.shop/items",
@@ -74,11 +82,58 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// What an agent says of a pod's connection, as text.
+pub async fn describe(
+    agents: &AgentFlags,
+    pod: &Name,
+    target: &ExplainTarget,
+) -> anyhow::Result<String> {
+    let question = agent::Question { from: Some(pod), target, address: None, nameservers: &[] };
+    let (answer, _) = agent::ask_about_connection(agents, question, &Progress::hidden()).await?;
+    Ok(text(&answer.explanation, None, Some(&answer.source), answer.resolution.as_ref())?)
+}
+
+fn has_own_source(args: &Args) -> anyhow::Result<bool> {
+    Ok(args.source.is_given()
+        || args.policy.masquerade_config.is_some()
+        || args.policy.settings()? != Settings::default())
+}
+
+/// The pod that stands for the caller, from whichever source is to give the answer.
+fn find_pod(args: &Args, caller: &Resource) -> anyhow::Result<Name> {
+    let caller = caller.within(args.namespace.as_deref());
+    if let Some(pod) = caller.only_pod() {
+        return Ok(pod);
+    }
+    let as_pod = caller.to_string().parse::<Name>();
+    if !caller.to_string().contains('/') {
+        return Err(bad_input(format!(
+            "--from: give {caller} as NAMESPACE/POD, or as a workload such as deploy/{caller}"
+        )));
+    }
+    let by_agent =
+        (!has_own_source(args)?).then(|| block_on(caller::ask_agent(&args.agents, &caller)));
+    let pods =
+        match by_agent.filter(|pods| !pods.as_ref().is_err_and(|error| error.is::<NoAgent>())) {
+            // An agent of an earlier release knows no workloads, but may know a pod of that name.
+            Some(Err(error)) => return as_pod.map_err(|_| error),
+            Some(Ok(pods)) => pods,
+            None => {
+                let settings = args.policy.settings()?;
+                let (snapshot, _) = match (args.source.link()?, &args.source.files.manifests) {
+                    (Some(link), _) => block_on(first_snapshot(link.follow("")?))?,
+                    (None, Some(path)) => manifests::load(path, &settings).map_err(bad_input)?,
+                    (None, None) => block_on(read_cluster(settings))?,
+                };
+                caller.pods(&snapshot).iter().map(|pod| pod.name.clone()).collect()
+            }
+        };
+    caller::choose(&caller, &pods)
+}
+
 /// None if the answer is to be worked out here.
 fn ask_agent(args: &Args) -> anyhow::Result<Option<(Explained, Option<RouteExplanation>)>> {
-    let is_own = args.source.is_given()
-        || args.policy.masquerade_config.is_some()
-        || args.policy.settings()? != Settings::default();
+    let is_own = has_own_source(args)?;
     let needs_agent = args.agents.is_given() || !args.nameserver.is_empty();
     if is_own && needs_agent {
         return Err(bad_input(
@@ -163,11 +218,20 @@ fn ask(args: &Args) -> anyhow::Result<(Explanation, Option<RouteExplanation>)> {
 
 async fn read_cluster(settings: Settings) -> anyhow::Result<(Snapshot, Config)> {
     let options = kube::Options { impatient: true, ..kube::Options::new(settings) };
-    match kube::follow(crate::kubeconfig::access().await.map_err(bad_input)?, options)?
-        .updates
-        .recv()
+    first_snapshot(kube::follow(crate::kubeconfig::access().await.map_err(bad_input)?, options)?)
         .await
-    {
+}
+
+async fn first_snapshot(mut feed: Feed) -> anyhow::Result<(Snapshot, Config)> {
+    let first = timeout(SNAPSHOT_TIMEOUT, async {
+        loop {
+            match feed.updates.recv().await {
+                Some(Update::Age(_)) => {}
+                other => return other,
+            }
+        }
+    });
+    match first.await.ok().flatten() {
         Some(Update::Changes { settings, changes }) => {
             let mut snapshot = Snapshot::default();
             for change in changes {

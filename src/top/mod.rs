@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::bail;
 use rhumb_destination::check::pluralize;
-use rhumb_proxy::report::Traffic;
+use rhumb_proxy::report::Reading;
 use serde_json::json;
 use table::Table;
 use tokio::time::{Instant, timeout_at};
@@ -23,6 +23,7 @@ use crate::{
         fan_out::{answered, ask_all, follow},
         flags::{AgentFlags, object_name},
     },
+    columns::terminal_size,
     flags::Output,
     runtime::block_on,
     terminal::Progress,
@@ -37,6 +38,7 @@ const GATHER: Duration = Duration::from_millis(250);
     after_help = "A call is an HTTP request, a TCP connection or a failed connect. LATENCY is the
 mean time to a reply's first bytes. COST is the balancer's peak EWMA of that,
 raised by calls in flight and by failures; the cheaper endpoint is preferred.
+Pods that are called by their own addresses are listed by workload.
 
 On a terminal the table is live until Ctrl-C. Otherwise it is printed once.
 
@@ -72,13 +74,13 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         if args.output == Output::Text && stdout().is_terminal() && !args.once && !is_dumb {
             return live(agents, page).await;
         }
-        let readings = ask_all::<Traffic>(&agents, page, &Progress::new()).await;
+        let readings = ask_all::<Reading>(&agents, page, &Progress::new()).await;
         let (nodes, readings): (Vec<_>, Vec<_>) = answered(readings)?.into_iter().unzip();
         let (table, mut out) = (Table::new(&readings), anstream::stdout().lock());
         match args.output {
             Output::Text => writeln!(out, "{}", table.lines(80, usize::MAX).join("\n"))?,
             Output::Json => {
-                let json = json!({"seconds": args.seconds, "nodes": nodes, "services": table.0});
+                let json = json!({"seconds": args.seconds, "nodes": nodes, "services": table.services, "direct": table.direct});
                 writeln!(out, "{json:#}")?;
             }
         }
@@ -89,9 +91,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 /// Draws over the last table. No mode of the terminal is changed, so there is none to restore.
 async fn live(agents: Vec<Agent>, page: (&str, Duration)) -> anyhow::Result<()> {
     let count = agents.len();
-    let (mut readings, mut latest) = (follow::<Traffic>(agents, page).await?, BTreeMap::new());
+    let (mut readings, mut latest) = (follow::<Reading>(agents, page).await?, BTreeMap::new());
     // Scrolls what was on the screen away, so that it is kept.
-    write!(stdout(), "{}\x1b[Hmeasuring", "\n".repeat(size().1))?;
+    write!(stdout(), "{}\x1b[Hmeasuring", "\n".repeat(terminal_size().1))?;
     stdout().flush()?;
     while let Some(first) = readings.recv().await {
         let (mut next, deadline) = (Some(first), Instant::now() + GATHER);
@@ -99,7 +101,7 @@ async fn live(agents: Vec<Agent>, page: (&str, Duration)) -> anyhow::Result<()> 
             latest.insert(node, reading);
             next = timeout_at(deadline, readings.recv()).await.ok().flatten();
         }
-        let (width, height) = size();
+        let (width, height) = terminal_size();
         let (heard, seconds) = (latest.values().flatten(), page.1.as_secs());
         let nodes = format!("{} of {}", heard.clone().count(), pluralize(count, "node"));
         let mut lines = vec![format!("{nodes}, the last {seconds} s. Ctrl-C quits.")];
@@ -113,11 +115,4 @@ async fn live(agents: Vec<Agent>, page: (&str, Duration)) -> anyhow::Result<()> 
         stdout().flush()?;
     }
     bail!("no agent is left to ask")
-}
-
-/// The columns to use, and the rows that there are.
-fn size() -> (usize, usize) {
-    let size = terminal_size::terminal_size().map(|(width, height)| (width.0, height.0));
-    let (width, height) = size.unwrap_or((80, 24));
-    (usize::from(width).min(120), height.into())
 }

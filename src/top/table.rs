@@ -3,21 +3,29 @@
 //! It is pure, so it is tested without agents. The parent module gathers the readings and draws the
 //! result.
 
-use std::collections::BTreeMap;
+use std::{cmp::Ordering, collections::BTreeMap};
 
 use anstyle::{AnsiColor, Style};
-use rhumb_proxy::report::{EndpointTraffic, Traffic};
+use rhumb_destination::check::pluralize;
+use rhumb_proxy::report::{EndpointReading, Hung, Reading};
 use serde::Serialize;
 
-use crate::terminal::escaped;
+use crate::{
+    columns::{fit, percent, rate, time},
+    terminal::escaped,
+};
 
 /// The columns that the figures take.
 const FIGURES: usize = 40;
 /// When not every row fits, the most endpoints under one Service.
 const FEW_ENDPOINTS: usize = 5;
 
-/// Services, the busiest first.
-pub struct Table(pub Vec<Row>);
+/// Those with a hung endpoint come first, and then the busiest.
+pub struct Table {
+    pub services: Vec<Row>,
+    /// The workloads whose pods are called by their own addresses.
+    pub direct: Vec<Row>,
+}
 
 /// A Service port, or one of its endpoints.
 #[derive(Default, Serialize)]
@@ -36,36 +44,37 @@ pub struct Row {
     cost_seconds: Option<f64>,
     /// Whether any node has left it out, or for a Service any of its endpoints.
     ejected: bool,
+    /// For an endpoint that has stopped answering.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hung: Option<Hung>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     endpoints: Vec<Row>,
 }
 
 /// One node's reading of an endpoint, and the seconds that it covers.
-type Part<'a> = (&'a EndpointTraffic, f64);
+type Part<'a> = (&'a EndpointReading, f64);
 
 impl Table {
-    pub fn new<'a>(readings: impl IntoIterator<Item = &'a Traffic>) -> Self {
-        let mut services: BTreeMap<&str, BTreeMap<&str, Vec<Part<'_>>>> = BTreeMap::new();
-        for reading in readings.into_iter().filter(|reading| reading.seconds > 0.0) {
-            for endpoint in &reading.endpoints {
-                let service = services.entry(&endpoint.service).or_default();
-                service.entry(&endpoint.address).or_default().push((endpoint, reading.seconds));
-            }
+    pub fn new<'a>(readings: impl IntoIterator<Item = &'a Reading>) -> Self {
+        let readings = Vec::from_iter(readings.into_iter().filter(|reading| reading.seconds > 0.0));
+        let rows =
+            |of: fn(&Reading) -> &[EndpointReading]| {
+                group(readings.iter().flat_map(|reading| {
+                    of(reading).iter().map(|endpoint| (endpoint, reading.seconds))
+                }))
+            };
+        Self {
+            services: rows(|reading| &reading.endpoints),
+            direct: rows(|reading| &reading.direct),
         }
-        let rows = services.into_iter().map(|(name, endpoints)| Row {
-            pod: None,
-            cost_seconds: None,
-            endpoints: endpoints.iter().map(|(address, parts)| Row::sum(address, parts)).collect(),
-            ..Row::sum(name, &endpoints.values().flatten().copied().collect::<Vec<_>>())
-        });
-        let mut rows: Vec<_> = rows.collect();
-        rows.sort_by(|a, b| b.calls_per_second.total_cmp(&a.calls_per_second));
-        Self(rows)
     }
 
     /// At most `height` lines of `width` columns, with colours.
     pub fn lines(&self, width: usize, height: usize) -> Vec<String> {
-        if self.0.is_empty() {
+        let direct = self.direct.iter().map(|row| (row, " by address"));
+        let mut all = Vec::from_iter(self.services.iter().map(|row| (row, "")).chain(direct));
+        all.sort_by(|(a, _), (b, _)| a.order(b));
+        if all.is_empty() {
             return vec!["No enrolled pod has called a Service yet.".into()];
         }
         let room = width.saturating_sub(FIGURES).max(12);
@@ -73,14 +82,19 @@ impl Table {
             (Style::new().bold(), ["CALLS/S", "ERRORS", "LATENCY", "BUSY", "COST"]);
         let mut lines =
             vec![format!("{bold}{}{bold:#}", columns("SERVICE AND ENDPOINTS", room, titles))];
-        let fits = self.0.iter().map(|service| 1 + service.endpoints.len()).sum::<usize>() < height;
-        for service in &self.0 {
-            lines.push(service.line(&service.name, room));
+        let fits =
+            all.iter().map(|(service, _)| 1 + service.endpoints.len()).sum::<usize>() < height;
+        for (service, suffix) in all {
+            lines.push(service.line(&format!("{}{suffix}", service.name), room));
             let mut endpoints: Vec<_> = service.endpoints.iter().collect();
             let left_out = if fits { 0 } else { endpoints.len().saturating_sub(FEW_ENDPOINTS) };
             if left_out > 0 {
                 let cost = |row: &Row| {
-                    if row.ejected { f64::MAX } else { row.cost_seconds.unwrap_or(0.0) }
+                    if row.ejected || row.hung.is_some() {
+                        f64::MAX
+                    } else {
+                        row.cost_seconds.unwrap_or(0.0)
+                    }
                 };
                 endpoints.sort_by(|a, b| cost(b).total_cmp(&cost(a)));
                 endpoints.truncate(FEW_ENDPOINTS);
@@ -89,6 +103,7 @@ impl Table {
                 let pod = endpoint.pod.as_ref().and_then(|pod| pod.rsplit('/').next());
                 let name = fit(&escaped(pod.unwrap_or(&endpoint.name)), room - 2);
                 lines.push(endpoint.line(&format!("  {name}"), room));
+                lines.extend(endpoint.hung.map(describe));
             }
             lines.extend((left_out > 0).then(|| format!("  and {left_out} that cost less")));
         }
@@ -100,25 +115,81 @@ impl Table {
     }
 }
 
+/// A row for each Service port, with one under it for each of its endpoints.
+fn group<'a>(parts: impl Iterator<Item = Part<'a>>) -> Vec<Row> {
+    let mut services: BTreeMap<&str, BTreeMap<&str, Vec<Part<'_>>>> = BTreeMap::new();
+    for part @ (EndpointReading { traffic, .. }, _) in parts {
+        services
+            .entry(&traffic.service)
+            .or_default()
+            .entry(&traffic.address)
+            .or_default()
+            .push(part);
+    }
+    let rows = services.into_iter().map(|(name, endpoints)| Row {
+        pod: None,
+        cost_seconds: None,
+        hung: None,
+        endpoints: endpoints.iter().map(|(address, parts)| Row::sum(address, parts)).collect(),
+        ..Row::sum(name, &endpoints.values().flatten().copied().collect::<Vec<_>>())
+    });
+    let mut rows: Vec<_> = rows.collect();
+    rows.sort_by(Row::order);
+    rows
+}
+
+fn describe(Hung { seconds, waiting, abandoned }: Hung) -> String {
+    let calls = |count: u32, what| {
+        (count > 0).then(|| format!("{} {what}", pluralize(count as usize, "call")))
+    };
+    let parts = [
+        Some(format!("no answer for {seconds:.0} s")),
+        calls(waiting, "still waiting"),
+        calls(abandoned, "gave up"),
+    ];
+    let red = AnsiColor::Red.on_default();
+    format!("    {red}HUNG: {}{red:#}", Vec::from_iter(parts.into_iter().flatten()).join(", "))
+}
+
 impl Row {
+    fn order(&self, other: &Self) -> Ordering {
+        let has_hung = |row: &Self| row.endpoints.iter().any(|endpoint| endpoint.hung.is_some());
+        has_hung(other)
+            .cmp(&has_hung(self))
+            .then(other.calls_per_second.total_cmp(&self.calls_per_second))
+    }
+
     fn sum(name: &str, parts: &[Part<'_>]) -> Self {
         let total = |of: fn(&Part<'_>) -> f64| parts.iter().map(of).sum::<f64>();
         let ratio = |part: f64, whole: f64| (whole > 0.0).then(|| part / whole);
         Self {
             name: name.into(),
-            pod: parts.iter().find_map(|(e, _)| e.pod.clone()),
-            calls_per_second: total(|(e, seconds)| e.calls as f64 / seconds),
-            error_ratio: ratio(total(|(e, _)| e.failures as f64), total(|(e, _)| e.calls as f64)),
+            pod: parts.iter().find_map(|(e, _)| e.traffic.pod.clone()),
+            calls_per_second: total(|(e, seconds)| e.traffic.calls as f64 / seconds),
+            error_ratio: ratio(
+                total(|(e, _)| e.traffic.failures as f64),
+                total(|(e, _)| e.traffic.calls as f64),
+            ),
             latency_seconds: ratio(
-                total(|(e, _)| e.seconds_waited),
-                total(|(e, _)| e.timed as f64),
+                total(|(e, _)| e.traffic.seconds_waited),
+                total(|(e, _)| e.traffic.timed as f64),
             ),
-            in_flight: total(|(e, _)| e.in_flight.into()) as u32,
+            in_flight: total(|(e, _)| e.traffic.in_flight.into()) as u32,
             cost_seconds: ratio(
-                total(|(e, _)| e.cost.unwrap_or(0.0)),
-                total(|(e, _)| u8::from(e.cost.is_some()).into()),
+                total(|(e, _)| e.traffic.cost.unwrap_or(0.0)),
+                total(|(e, _)| u8::from(e.traffic.cost.is_some()).into()),
             ),
-            ejected: parts.iter().any(|(e, _)| e.ejected),
+            ejected: parts.iter().any(|(e, _)| e.traffic.ejected),
+            // One node's silence may be that node's own fault, if the endpoint answers another.
+            hung: (parts
+                .iter()
+                .filter_map(|(e, _)| e.hung)
+                .filter(|_| total(|(e, _)| e.traffic.timed as f64) == 0.0))
+            .reduce(|a, b| Hung {
+                seconds: a.seconds.max(b.seconds),
+                waiting: a.waiting.saturating_add(b.waiting),
+                abandoned: a.abandoned.saturating_add(b.abandoned),
+            }),
             endpoints: Vec::new(),
         }
     }
@@ -126,11 +197,8 @@ impl Row {
     fn line(&self, name: &str, room: usize) -> String {
         let is_service = !self.endpoints.is_empty();
         let figures = [
-            match self.calls_per_second {
-                rate @ ..1000.0 => format!("{rate:.1}"),
-                rate => format!("{rate:.0}"),
-            },
-            self.error_ratio.map_or("-".into(), |ratio| format!("{:.1}%", ratio * 100.0)),
+            rate(self.calls_per_second),
+            percent(self.error_ratio),
             time(self.latency_seconds),
             self.in_flight.to_string(),
             match (is_service, self.ejected) {
@@ -139,7 +207,9 @@ impl Row {
                 (false, false) => time(self.cost_seconds),
             },
         ];
-        let is_failing = self.ejected || self.error_ratio.is_some_and(|ratio| ratio > 0.0);
+        let is_failing = self.ejected
+            || self.hung.is_some()
+            || self.error_ratio.is_some_and(|ratio| ratio > 0.0);
         let style = if is_failing { AnsiColor::Red.on_default() } else { Style::new() };
         let line = columns(&escaped(name), room, figures.each_ref().map(String::as_str));
         format!("{style}{}{style:#}", line.trim_end())
@@ -150,31 +220,14 @@ fn columns(name: &str, room: usize, [rate, errors, latency, busy, cost]: [&str; 
     format!("{:<room$}{rate:>8}{errors:>8}{latency:>9}{busy:>6}{cost:>8}", fit(name, room))
 }
 
-/// Cuts the middle out, since a pod's name differs from its siblings' at the end.
-fn fit(name: &str, room: usize) -> String {
-    let all: Vec<_> = name.chars().collect();
-    if all.len() <= room {
-        return name.into();
-    }
-    let (head, tail) = (room / 2, room - room / 2 - 1);
-    all[..head].iter().chain(&['~']).chain(&all[all.len() - tail..]).collect()
-}
-
-fn time(seconds: Option<f64>) -> String {
-    match seconds {
-        None => "-".into(),
-        Some(s @ ..0.0995) => format!("{:.1} ms", s * 1e3),
-        Some(s @ ..0.9995) => format!("{:.0} ms", s * 1e3),
-        Some(s @ ..99.5) => format!("{s:.1} s"),
-        Some(s) => format!("{:.0} s", s.min(99_999.0)),
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use rhumb_proxy::report::{EndpointTraffic, Traffic};
+
     use super::*;
 
-    fn reading(seconds: f64, count: usize, calls: u64, failures: u64) -> Traffic {
+    fn reading(seconds: f64, count: usize, calls: u64, failures: u64) -> Reading {
+        // As an agent of the last release sends it.
         let endpoint = |n| EndpointTraffic {
             service: format!("{}/web:80", "long".repeat(20)),
             address: format!("10.224.81.{n}:80"),
@@ -186,12 +239,13 @@ mod tests {
             cost: Some(seconds * n as f64),
             ..EndpointTraffic::default()
         };
-        Traffic { seconds, endpoints: (1..=count).map(endpoint).collect() }
+        let released = Traffic { seconds, endpoints: (1..=count).map(endpoint).collect() };
+        serde_json::from_value(serde_json::to_value(released).unwrap()).unwrap()
     }
 
     #[test]
     fn nodes_add_up_by_their_own_periods() {
-        let Table(rows) = Table::new(&[reading(2.0, 2, 10, 0), reading(4.0, 1, 30, 10)]);
+        let rows = Table::new(&[reading(2.0, 2, 10, 0), reading(4.0, 1, 30, 10)]).services;
         let (service, first) = (&rows[0], &rows[0].endpoints[0]);
         assert_eq!((service.calls_per_second, service.error_ratio), (17.5, Some(0.2)));
         assert_eq!((first.calls_per_second, first.latency_seconds), (12.5, Some(0.05)));

@@ -369,11 +369,13 @@ fn pod(Wire { mut metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<
     let accounts = [&spec.service_account_name, &spec.service_account];
     let account = accounts.into_iter().find(|name| !name.is_empty()).map_or("default", |name| name);
     let controller = metadata.owner_references.iter().find(|owner| owner.controller);
-    let owner = controller.and_then(|by| Owner::of_controller(&by.kind, &by.name, &metadata.labels));
+    let owner =
+        controller.and_then(|by| Owner::of_controller(&by.kind, &by.name, &metadata.labels));
     Ok(Pod {
         identity: Identity::new(name.namespace(), account).ok(),
         accepts_mtls: metadata.annotations.contains_key(IDENTITY_ANNOTATION),
-        annotations: Annotations::from(Overrides::read(&metadata.annotations, named)).with_owner(owner),
+        annotations: Annotations::from(Overrides::read(&metadata.annotations, named))
+            .with_owner(owner),
         name,
         // A static pod runs under another UID than its mirror in the API has.
         uid: metadata.annotation("kubernetes.io/config.mirror").unwrap_or(&metadata.uid).into(),

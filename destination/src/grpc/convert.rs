@@ -9,9 +9,9 @@ use bytes::Bytes;
 use prost::Message;
 use rhumb_destination_core::{
     AliasPrefixes, Annotations, AppProtocol, AuthorizationPolicy, EndpointSlice, HandledBy, Hints,
-    Key, Kind, Name, Namespace, Node, Object, OutboundPolicy, Overrides, Owner, Pod, PodDetails, Protocol,
-    Routing, Service, ServiceCidr, ServicePort, Settings, SliceEndpoint, SlicePort, Topology,
-    Trust, Uid, masquerade::Masquerade,
+    Key, Kind, Name, Namespace, Node, Object, OutboundPolicy, Overrides, Owner, Pod, PodDetails,
+    Protocol, Routing, Service, ServiceCidr, ServicePort, Settings, SliceEndpoint, SlicePort,
+    Topology, Trust, Uid, masquerade::Masquerade,
 };
 use rhumb_policy::{
     Exclusion, Identity, Labels, MtlsMode, OutboundSpec, PortSet,

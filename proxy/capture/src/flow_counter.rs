@@ -4,7 +4,9 @@
 
 use std::{collections::HashMap, io, net::IpAddr};
 
-use netlink_bindings::{nftables, nftables::OpGetsetelemDump, traits::NetlinkRequest, utils::find_attr};
+use netlink_bindings::{
+    nftables, nftables::OpGetsetelemDump, traits::NetlinkRequest, utils::find_attr,
+};
 
 use crate::{
     error::Error,
@@ -83,7 +85,9 @@ impl FlowCounter {
         let socket = Socket::netfilter().map_err(Error::Read)?;
         let log = log_groups.iter().find_map(|&group| Some((group, AnswerLog::open(group).ok()?)));
         let answers = match log {
-            Some((group, log)) if nftables.apply_ruleset(ruleset(id, Some(group))).is_ok() => Some(log),
+            Some((group, log)) if nftables.apply_ruleset(ruleset(id, Some(group))).is_ok() => {
+                Some(log)
+            }
             _ => nftables.apply_ruleset(ruleset(id, None)).map(|()| None)?,
         };
         Ok(Self { socket, table: table_name(id), answers, last: HashMap::new() })
@@ -97,7 +101,9 @@ impl FlowCounter {
     /// Asks the kernel.
     pub fn read(&mut self) -> io::Result<FlowCounts> {
         let (mut counts, mut readings) = (FlowCounts::default(), HashMap::new());
-        for (set, family) in [OUTBOUND, INBOUND].into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f))) {
+        for (set, family) in
+            [OUTBOUND, INBOUND].into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)))
+        {
             let elements = self.elements(&family.set(set))?;
             counts.may_lack_callers |= set == INBOUND && elements.len() >= NEARLY_FULL;
             readings.extend(elements.into_iter().map(|(key, reading)| ((set, key), reading)));
@@ -116,7 +122,9 @@ impl FlowCounter {
         dump.encode().push_table_bytes(self.table.as_bytes()).push_set_bytes(set.as_bytes());
         let mut elements = Vec::new();
         for reply in self.socket.execute(&dump)? {
-            let Ok(list) = OpGetsetelemDump::decode_reply(&reply).1.get_elements() else { continue };
+            let Ok(list) = OpGetsetelemDump::decode_reply(&reply).1.get_elements() else {
+                continue;
+            };
             elements.extend(list.get_elem().filter_map(|listed| element(listed.get_buf())));
         }
         Ok(elements)

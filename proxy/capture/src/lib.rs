@@ -41,7 +41,9 @@ pub use netlink::{
     nflog::{FlowLog, LoggedFlow},
     route::route_to_loopback,
     routing::RouteEvents,
-    sock_diag::{OpenConnection, close_accepted, close_masqueraded, listening_ports, unproxied_connections},
+    sock_diag::{
+        OpenConnection, close_accepted, close_masqueraded, listening_ports, unproxied_connections,
+    },
     socket_options::{SocketInspector, SocketOptions},
 };
 pub use netns::Netns;

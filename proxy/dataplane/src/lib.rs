@@ -11,9 +11,9 @@
 //! | `worker` | the threads, and what each runs for a pod |
 //! | `outbound`, `inbound`, `dns` | a pod's own calls, the mTLS calls that it accepts, and its lookups |
 //! | `handover` | passing open connections to the next agent, and taking them from the last |
-//! | `telemetry` | metrics, taps and observe mode |
+//! | `telemetry` | metrics, taps, spans and observe mode |
 //! | `http1`, `http2`, `detect` | the protocols on the wire |
-//! | `balance`, `identity`, `workload`, `pod_records` | what is known of endpoints, certificates and pods |
+//! | `balance`, `identity`, `workload`, `pod_records`, `pod_calls` | what is known of endpoints, certificates, pods and their calls |
 //! | `net` | sockets, TLS and copying |
 //! | `scheduler`, `quota` | each pod's share of the agent's time, descriptors and memory |
 //!
@@ -34,6 +34,7 @@ mod local_notify;
 mod long_lived;
 mod net;
 mod outbound;
+mod pod_calls;
 mod pod_records;
 mod quota;
 mod scheduler;
@@ -43,7 +44,8 @@ mod worker;
 mod workload;
 
 pub use balance::{
-    endpoint::{Counters, EndpointId},
+    activity::{Counters, Hung},
+    endpoint::{EndpointId, EndpointSnapshot},
     service::PortOptions,
     table::ServiceTable,
 };
@@ -64,11 +66,13 @@ pub use inbound::{
 };
 pub use long_lived::LongLivedKind;
 pub use outbound::connection::CONNECTION_LOG;
+pub use pod_calls::PodCalls;
 pub use pod_records::PodRecords;
 pub use quota::NodeQuota;
 pub use sync::{Publisher, Subscriber};
 pub use telemetry::{
     metrics::{pods::PodCollector, services::ServiceCollector},
+    requests::RequestWatchers,
     tap::{
         events::{Decision, Event, Finding, Lookup, json_line},
         findings::{FindingLog, FindingSender},
@@ -76,6 +80,7 @@ pub use telemetry::{
         observer::FlowObserver,
         taps::{TapFilter, Taps},
     },
+    trace::{Span, Tracer},
 };
 pub use worker::{InboundHandle, OutboundHandle, WorkerContext, Workers};
 pub use workload::Workload;

@@ -47,9 +47,12 @@ use crate::{
     quota::{PodQuota, Resource},
     scheduler,
     sync::{Publisher, Subscriber},
-    telemetry::tap::{
-        flow_log::{FlowLogHandle, FlowLogTask},
-        observer::FlowObserver,
+    telemetry::{
+        requests::RequestWatchers,
+        tap::{
+            flow_log::{FlowLogHandle, FlowLogTask},
+            observer::FlowObserver,
+        },
     },
     workload::Workload,
 };
@@ -68,6 +71,10 @@ pub struct WorkerContext {
     pub table_writer: mpsc::UnboundedSender<DeliveryTableRequest>,
     /// How connections come from the previous agent, and go to the next.
     pub handover: Arc<Handover>,
+    /// Who hears of single requests.
+    pub watchers: RequestWatchers,
+    /// Is given what an earlier agent remembered of who calls whom.
+    pub histories: mpsc::Sender<String>,
 }
 
 /// The pool of workers.
@@ -109,9 +116,10 @@ impl Workers {
             .map(|index| start_worker(index, context.host_netns.clone()))
             .collect::<io::Result<_>>()?;
         let workers = Self { queues, context, dns_servers: TaskTracker::new() };
-        let WorkerContext { handover, host_netns, services, .. } = &workers.context;
+        let WorkerContext { handover, host_netns, services, histories, .. } = &workers.context;
         let proofs = handover.key.proofs(host_netns.id(), Direction::Traffic);
-        let receive = traffic::receive(proofs.listen()?, proofs, services.clone());
+        let receive =
+            traffic::receive(proofs.listen()?, proofs, services.clone(), histories.clone());
         spawn(workers.any_queue(), &TaskTracker::new(), || receive.map(drop))?;
         Ok(workers)
     }
@@ -132,7 +140,8 @@ impl Workers {
             let (workload, picker, budgets) = (workload.clone(), picker.clone(), budgets.clone());
             let (services, cluster) = (self.context.services.clone(), self.context.cluster.clone());
             let (phase, moved) = (handle.phase.subscribe(), moved.clone());
-            let handover = self.context.handover.clone();
+            let (handover, watchers) =
+                (self.context.handover.clone(), self.context.watchers.clone());
             owner.spawn(queue, &handle.accept_loops, async move || {
                 let name = workload.name.clone();
                 let pod = WorkerPod {
@@ -145,6 +154,8 @@ impl Workers {
                     services,
                     cluster,
                     drain: Drain::default(),
+                    paths: Default::default(),
+                    watchers,
                 };
                 let run = async {
                     let handover_listener =
@@ -238,15 +249,15 @@ impl Workers {
         Ok(FlowLogHandle { _stop })
     }
 
-    /// Has this agent's traffic counted by its successor too, from now on.
-    pub fn report_traffic_to(&self, successor: HandoverKey) -> io::Result<()> {
+    /// Has this agent's traffic counted by its successor too, from now on. `history` is a JSON object on one line.
+    pub fn report_traffic_to(&self, successor: HandoverKey, history: String) -> io::Result<()> {
         let (host_netns, services) =
             (self.context.host_netns.clone(), self.context.services.clone());
         spawn(self.any_queue(), &TaskTracker::new(), async move || {
             // It fails only if the successor has gone.
             if host_netns.enter_sticky().is_ok() {
                 let proofs = successor.proofs(host_netns.id(), Direction::Traffic);
-                let _ = traffic::send(proofs, services).await;
+                let _ = traffic::send(proofs, services, history).await;
             }
         })
     }

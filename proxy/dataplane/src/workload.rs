@@ -22,12 +22,14 @@ use crate::{
     identity::{peers::Peers, store::TlsState},
     long_lived::LongLived,
     net::app_socket::AppSockets,
+    pod_calls::PodCalls,
     pod_records::{PodRecord, PodRecords},
     quota::{Limit, Need, Permit, PodQuota, Resource},
 };
 
-/// A pod's network namespace, and the netlink sockets for its rules, its socket options and its flow log.
-const STANDING_DESCRIPTORS: u32 = 5;
+/// A pod's network namespace, and the netlink sockets for its rules, its socket options, its flow log, its flow
+/// counts and its DNS answers.
+const STANDING_DESCRIPTORS: u32 = 7;
 
 /// A pod, shared by the control loop and every worker.
 pub struct Workload {
@@ -45,6 +47,8 @@ pub struct Workload {
     pub last_alias_at: ArcSwapOption<Instant>,
     /// The connections that it has made and that would outlast a drain.
     pub long_lived: LongLived,
+    /// What the workers have carried for it.
+    pub calls: Arc<PodCalls>,
     pub(crate) quota: Arc<PodQuota>,
     _standing: Permit,
     _record: Arc<PodRecord>,
@@ -74,6 +78,7 @@ impl Workload {
             has_delivery_table: AtomicBool::new(false),
             last_alias_at: ArcSwapOption::empty(),
             long_lived: LongLived::default(),
+            calls: Arc::default(),
             quota: record.quota.clone(),
             _standing: record.quota.count(Resource::StandingDescriptors, STANDING_DESCRIPTORS),
             _record: record,
@@ -87,9 +92,14 @@ impl Workload {
         self.mtls_enabled.store(is_enabled, Relaxed);
     }
 
+    /// Whether they do.
+    pub fn has_mtls(&self) -> bool {
+        self.mtls_enabled.load(Relaxed)
+    }
+
     /// Who must answer when this pod calls `address`. None if the call is plaintext.
     pub(crate) fn expected_peer(&self, address: IpAddr) -> Option<Identity> {
-        if !self.mtls_enabled.load(Relaxed) {
+        if !self.has_mtls() {
             return None;
         }
         // What a pod sends to itself never leaves it, and never meets its inbound rules.

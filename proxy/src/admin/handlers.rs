@@ -1,4 +1,4 @@
-//! The pages that reveal traffic: `/status`, `/connections`, `/explain`, `/tap` and `/top`.
+//! The pages that reveal traffic: those of `status`, `explain`, `tap`, `top`, `stat` and `edges`.
 //!
 //! [`super::router`] lets only local peers reach them. What only the control loop knows, they ask for
 //! with an [`AdminRequest`].
@@ -9,6 +9,7 @@ use hyper::StatusCode;
 use rhumb_capture::{Netns, nft::Nftables};
 use rhumb_dataplane::{ClusterState, ServiceTable, Subscriber, TapFilter, Taps, json_line};
 use rhumb_destination::RouteQuestion;
+use rhumb_traffic::Resource;
 use tokio::{
     sync::{mpsc, oneshot},
     task::spawn_blocking,
@@ -21,12 +22,16 @@ use super::{
     http::{Body, HttpError, Query},
     request::AdminRequest,
     top::TrafficMeter,
+    traffic::{call_filter, request_filter},
 };
+use crate::traffic::collector::Collector;
 
 /// The shortest period that `/top` can be asked for.
 const MIN_TOP_MILLISECONDS: u64 = 100;
 /// The longest period that `/top` can be asked for.
 const MAX_TOP_MILLISECONDS: u64 = 60_000;
+
+const DEFAULT_CALLS_SECONDS: u32 = 60;
 
 /// Answers the operator's commands.
 pub(crate) struct AdminHandlers {
@@ -34,12 +39,23 @@ pub(crate) struct AdminHandlers {
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) taps: Arc<Taps>,
+    pub(crate) traffic: Arc<Collector>,
     pub(crate) host_netns: Arc<Netns>,
 }
 
 impl AdminHandlers {
-    pub(crate) const PAGES: [&str; 6] =
-        ["/status", "/connections", "/explain", "/route", "/tap", "/top"];
+    pub(crate) const PAGES: [&str; 10] = [
+        "/status",
+        "/connections",
+        "/explain",
+        "/route",
+        "/tap",
+        "/top",
+        "/requests",
+        "/calls",
+        "/edges",
+        "/pods",
+    ];
 
     pub(crate) async fn answer(&self, page: &str, query: Query<'_>) -> Result<Body, HttpError> {
         match page {
@@ -80,16 +96,46 @@ impl AdminHandlers {
             }
             "/tap" => {
                 let filter =
-                    TapFilter { namespace: query.one("namespace")?, pod: query.one("from")? };
-                let lines = self
-                    .taps
-                    .add(filter)
-                    .map_err(|error| HttpError(StatusCode::TOO_MANY_REQUESTS, error.to_string()))?;
-                self.control_loop.send(AdminRequest::TapAdded).await.map_err(|_| stopping())?;
-                Ok(Body::Lines(lines))
+                    TapFilter { namespace: query.one("namespace")?, from: query.one("from")? };
+                self.stream_tap(self.taps.flows.add(filter)).await
+            }
+            "/requests" => self.stream_tap(self.taps.requests.add(request_filter(query)?)).await,
+            "/calls" | "/edges" => {
+                let (traffic, filter) = (self.traffic.clone(), call_filter(query)?);
+                let seconds: u32 = query.one("seconds")?.unwrap_or(DEFAULT_CALLS_SECONDS);
+                let (is_fresh, is_calls) = (query.one("fresh")?.unwrap_or(true), page == "/calls");
+                let read = move || match is_calls {
+                    true => json_line(&traffic.calls(seconds.into(), &filter, is_fresh)),
+                    false => json_line(&traffic.edges(&filter, is_fresh)),
+                };
+                Ok(Body::whole(spawn_blocking(read).await.map_err(unavailable)?))
+            }
+            "/pods" => {
+                let wanted: Resource =
+                    query.one("of")?.ok_or_else(|| HttpError::bad("of is missing"))?;
+                let lookup = self.ask(|reply| AdminRequest::LookUpPod(None, reply)).await?;
+                let node =
+                    lookup.ok_or_else(|| unavailable("the agent has not synced yet"))?.source.node;
+                let mut pods = wanted.pods(&self.cluster.load().snapshot);
+                pods.sort_by_key(|pod| {
+                    pod.addresses.is_empty() || pod.terminating || pod.node != node
+                });
+                Ok(Body::whole(json_line(&Vec::from_iter(
+                    pods.iter().map(|pod| pod.name.as_str()),
+                ))))
             }
             _ => self.top(query),
         }
+    }
+
+    async fn stream_tap(
+        &self,
+        added: Result<mpsc::Receiver<String>, impl ToString>,
+    ) -> Result<Body, HttpError> {
+        let lines =
+            added.map_err(|error| HttpError(StatusCode::TOO_MANY_REQUESTS, error.to_string()))?;
+        self.control_loop.send(AdminRequest::TapAdded).await.map_err(|_| stopping())?;
+        Ok(Body::Lines(lines))
     }
 
     fn top(&self, query: Query<'_>) -> Result<Body, HttpError> {

@@ -78,6 +78,11 @@ impl AdminServer {
         self.runtime.spawn(self.router.watchdog.clone().run(is_supervised));
     }
 
+    /// Runs a task that does little work, on this thread.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(task);
+    }
+
     /// Listens until aborted. With `wait_if_in_use`, an address that is in use is taken once it is free.
     pub(crate) fn listen(
         &self,

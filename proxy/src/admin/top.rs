@@ -2,13 +2,16 @@
 //!
 //! The `/top` page holds one [`TrafficMeter`] for each reader, and sends a line for each period.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Instant};
+use std::{cmp::Reverse, collections::HashMap, net::SocketAddr, sync::Arc, time::Instant};
 
-use rhumb_dataplane::{ClusterState, Counters, EndpointId, ServiceTable, Subscriber};
+use rhumb_dataplane::{
+    ClusterState, Counters, EndpointId, EndpointSnapshot, ServiceTable, Subscriber,
+};
+use rhumb_destination::Snapshot;
 
-use super::types::{EndpointTraffic, Traffic};
+use super::types::{EndpointReading, EndpointTraffic, Reading};
 
-/// The most endpoints in one reading. The busiest are kept.
+/// The most endpoints in one reading. The hung and the busiest are kept.
 const MAX_ENDPOINTS: usize = 2000;
 
 pub(crate) struct TrafficMeter {
@@ -34,21 +37,27 @@ impl TrafficMeter {
     }
 
     /// The traffic since the last reading.
-    pub(crate) fn read(&mut self) -> Traffic {
+    pub(crate) fn read(&mut self) -> Reading {
         let period = self.read_at.elapsed();
         self.read_at = Instant::now();
-        let (last, mut rows) = (std::mem::take(&mut self.last), Vec::new());
-        for balancer in self.services.used() {
-            if self.namespace.as_ref().is_some_and(|only| only != balancer.service.namespace()) {
-                continue;
-            }
-            for endpoint in balancer.endpoint_set().endpoints() {
-                let (reading, address) = (endpoint.snapshot(), endpoint.backend.address);
-                let (now, then) =
-                    (reading.counters, last.get(&endpoint.id).copied().unwrap_or_default());
-                self.last.insert(endpoint.id, now);
-                let row = EndpointTraffic {
-                    service: format!("{}:{}", balancer.service, balancer.address.port()),
+        let (last, snapshot) =
+            (std::mem::take(&mut self.last), self.cluster.load().snapshot.clone());
+        let mut rows = Vec::new();
+        let mut add =
+            |service: String,
+             is_direct,
+             (id, address, reading): (EndpointId, SocketAddr, EndpointSnapshot)| {
+                if self
+                    .namespace
+                    .as_deref()
+                    .is_some_and(|only| service.split('/').next() != Some(only))
+                {
+                    return;
+                }
+                let (now, then) = (reading.counters, last.get(&id).copied().unwrap_or_default());
+                self.last.insert(id, now);
+                let traffic = EndpointTraffic {
+                    service,
                     address: address.to_string(),
                     pod: None,
                     calls: now.calls - then.calls,
@@ -59,15 +68,36 @@ impl TrafficMeter {
                     cost: reading.cost.map(f64::from),
                     ejected: reading.is_ejected,
                 };
-                rows.push((address.ip(), row));
+                rows.push((
+                    address.ip(),
+                    is_direct,
+                    EndpointReading { traffic, hung: reading.hung },
+                ));
+            };
+        for balancer in self.services.used() {
+            for endpoint in balancer.endpoint_set().endpoints() {
+                let service = format!("{}:{}", balancer.service, balancer.address.port());
+                add(service, false, (endpoint.id, endpoint.backend.address, endpoint.snapshot()));
             }
         }
-        rows.sort_by_key(|(_, row)| Reverse((row.calls, row.ejected, row.in_flight)));
-        let snapshot = &self.cluster.load().snapshot;
-        let named = rows.into_iter().take(MAX_ENDPOINTS).map(|(address, row)| EndpointTraffic {
-            pod: snapshot.pod_at(address).map(|pod| pod.name.to_string()),
-            ..row
+        for direct in self.services.direct.snapshots() {
+            if let Some(workload) = workload_at(&snapshot, direct.1) {
+                add(workload, true, direct);
+            }
+        }
+        rows.sort_by_key(|(.., EndpointReading { traffic, hung })| {
+            Reverse((hung.is_some(), traffic.calls, traffic.ejected, traffic.in_flight))
         });
-        Traffic { seconds: period.as_secs_f64(), endpoints: named.collect() }
+        let mut reading = Reading { seconds: period.as_secs_f64(), ..Reading::default() };
+        for (address, is_direct, mut row) in rows.into_iter().take(MAX_ENDPOINTS) {
+            row.traffic.pod = snapshot.pod_at(address).map(|pod| pod.name.to_string());
+            if is_direct { reading.direct.push(row) } else { reading.endpoints.push(row) }
+        }
+        reading
     }
+}
+
+/// Such as `shop/deploy/web:8080`.
+fn workload_at(snapshot: &Snapshot, address: SocketAddr) -> Option<String> {
+    Some(format!("{}:{}", snapshot.pod_at(address.ip())?.workload(), address.port()))
 }

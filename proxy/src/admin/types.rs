@@ -7,7 +7,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use rhumb_dataplane::Finding;
+use rhumb_dataplane::{Finding, Hung};
 use rhumb_destination::{EnrolmentStatus, Explanation};
 use serde::{Deserialize, Serialize};
 
@@ -78,6 +78,27 @@ pub struct EndpointTraffic {
     /// The balancer's estimate, in seconds. None until it has one.
     pub cost: Option<f64>,
     pub ejected: bool,
+}
+
+/// One line of `/top`. It is a [`Traffic`] with more fields, which that released type cannot have.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Reading {
+    pub seconds: f64,
+    pub endpoints: Vec<EndpointReading>,
+    /// The pods that were called by their own addresses. Their `service` is their workload and port.
+    pub direct: Vec<EndpointReading>,
+}
+
+/// One endpoint's part of that.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct EndpointReading {
+    #[serde(flatten)]
+    pub traffic: EndpointTraffic,
+    pub hung: Option<Hung>,
 }
 
 /// An agent's answer to `explain`.

@@ -168,6 +168,7 @@ impl Agent {
             self.reconciler.context.heartbeat.expect_long_task();
         }
         let already_waiting = self.reconciler.pods.waiting();
+        self.reconciler.context.traffic.note_changes(&self.cache.state.snapshot, &changes);
         // The workers have the new endpoints as soon as this returns, before any rule is written.
         let tables_may_differ = self.cache.apply(&settings, changes);
         let are_sets_shared =

@@ -141,7 +141,8 @@ impl Agent {
         {
             tracing::info!("handing connections over");
             // This fails only if a worker has stopped, which the watchdog reports.
-            let _ = self.reconciler.context.workers.report_traffic_to(new);
+            let context = &self.reconciler.context;
+            let _ = context.workers.report_traffic_to(new, context.traffic.history());
         }
         self.reconciler.goal = goal;
         if self.progress.has_snapshot() {

@@ -10,7 +10,7 @@ use rhumb_destination::{Signer, grpc::DnsRelays};
 use tokio::sync::{Notify, watch};
 
 use super::shared_sets::SharedSets;
-use crate::watchdog::Heartbeat;
+use crate::{traffic::collector::Collector, watchdog::Heartbeat};
 
 pub(crate) struct NodeContext {
     pub(crate) host_netns: Arc<Netns>,
@@ -22,6 +22,7 @@ pub(crate) struct NodeContext {
     pub(crate) records: Arc<PodRecords>,
     pub(crate) peers: Arc<Peers>,
     pub(crate) taps: Arc<Taps>,
+    pub(crate) traffic: Arc<Collector>,
     pub(crate) findings: FindingSender,
     pub(crate) signer: Signer,
     /// None while mTLS is off for the whole mesh.

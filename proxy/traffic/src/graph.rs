@@ -49,13 +49,15 @@ pub struct Edge {
 
 /// The edges, in order of their callers.
 pub fn edges(pages: &[EdgesPage]) -> Vec<Edge> {
-    let all = || pages.iter().flat_map(|page| page.edges.iter().map(|edge| (edge, page.recent_seconds)));
+    let all =
+        || pages.iter().flat_map(|page| page.edges.iter().map(|edge| (edge, page.recent_seconds)));
     let sides = ClientSides::among(all().map(|(edge, _)| &edge.link));
     let mut joined = BTreeMap::<_, (Edge, Sum, [u64; 2])>::new();
     for (seen @ pages::Edge { link, total, .. }, seconds) in all() {
         let from = sides.caller(link);
         let key = (from, &link.to, link.port, link.transport, link.mtls, link.is_own_node);
-        let (edge, recent, open) = joined.entry(key).or_insert_with(|| (Edge::of(from, seen), Sum::default(), [0; 2]));
+        let (edge, recent, open) =
+            joined.entry(key).or_insert_with(|| (Edge::of(from, seen), Sum::default(), [0; 2]));
         edge.learn(seen);
         if sides.counts(link) {
             edge.requests += total.requests;
@@ -67,8 +69,13 @@ pub fn edges(pages: &[EdgesPage]) -> Vec<Edge> {
     }
     let finish = |(edge, recent, open): (Edge, Sum, [u64; 2])| {
         // To the server's agent, a pooled HTTP connection is a connection like any other.
-        let at_server = if edge.requests > 0 && edge.mtls { 0 } else { open[Side::Server as usize] };
-        Edge { recent: recent.figures(), open_connections: at_server.max(open[Side::Client as usize]), ..edge }
+        let at_server =
+            if edge.requests > 0 && edge.mtls { 0 } else { open[Side::Server as usize] };
+        Edge {
+            recent: recent.figures(),
+            open_connections: at_server.max(open[Side::Client as usize]),
+            ..edge
+        }
     };
     joined.into_values().map(finish).collect()
 }

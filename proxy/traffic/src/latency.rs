@@ -50,7 +50,8 @@ impl Histogram {
 
     /// How many took no longer than this. It is exact for 1, 2.5 and 5 times a power of ten.
     pub fn within(&self, seconds: f64) -> u64 {
-        let fast = self.buckets.iter().filter(|(bound, _)| *bound as f64 <= (seconds * 1e6).round());
+        let fast =
+            self.buckets.iter().filter(|(bound, _)| *bound as f64 <= (seconds * 1e6).round());
         fast.fold(0, |sum, (_, count)| sum.saturating_add(*count))
     }
 

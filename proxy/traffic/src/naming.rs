@@ -76,7 +76,9 @@ impl HostNames {
 
     /// Keeps the name of an address that is in use from being forgotten.
     pub fn renew(&mut self, address: IpAddr) {
-        if let Some(name) = self.older.remove(&address).filter(|_| !self.recent.contains_key(&address)) {
+        if let Some(name) =
+            self.older.remove(&address).filter(|_| !self.recent.contains_key(&address))
+        {
             self.keep(address, name);
         }
     }
@@ -160,7 +162,8 @@ impl<'a> Namer<'a> {
         if self.classify(own, called, Transport::Tcp).reason == Reason::Excluded {
             let (name, namespace, domain) =
                 (service.local(), service.namespace(), &self.config.settings.cluster_domain);
-            named.details.dialled = format_smolstr!("{name}.{namespace}.svc.{domain}:{}", called.port());
+            named.details.dialled =
+                format_smolstr!("{name}.{namespace}.svc.{domain}:{}", called.port());
             named.details.contested_with = service.as_str().into();
         }
     }
@@ -187,8 +190,14 @@ impl<'a> Namer<'a> {
             // kube-proxy has chosen the endpoint. If all are of one workload, that is known anyway.
             let port = service.port(dialled.port(), protocol(transport));
             let backends = port.map(|port| self.snapshot.backends(service, real.ip(), port, None));
+            if let Some([only]) = backends.as_deref() {
+                return self.name_endpoint(named, own, only.address, false);
+            }
             let mut each = backends.iter().flatten().map(|backend| {
-                Some((self.snapshot.pod_at(backend.address.ip())?.workload(), backend.address.port()))
+                Some((
+                    self.snapshot.pod_at(backend.address.ip())?.workload(),
+                    backend.address.port(),
+                ))
             });
             if let Some(Some(first)) = each.next()
                 && each.all(|other| other.as_ref() == Some(&first))
@@ -204,7 +213,13 @@ impl<'a> Namer<'a> {
     }
 
     /// `is_direct` says that no Service was called.
-    fn name_endpoint(&mut self, named: &mut Named, own: &WatchedPod<'_>, endpoint: SocketAddr, is_direct: bool) {
+    fn name_endpoint(
+        &mut self,
+        named: &mut Named,
+        own: &WatchedPod<'_>,
+        endpoint: SocketAddr,
+        is_direct: bool,
+    ) {
         if let Some(pod) = self.pod_at(endpoint.ip()) {
             named.set_server(&pod, endpoint.port());
             if is_direct {
@@ -212,7 +227,8 @@ impl<'a> Namer<'a> {
                     let found = self.snapshot.service_with(pod.name.namespace(), endpoint);
                     found.map_or("", |service| service.name.as_str()).into()
                 };
-                named.call.link.service = self.services.entry(endpoint).or_insert_with(search).clone();
+                named.call.link.service =
+                    self.services.entry(endpoint).or_insert_with(search).clone();
             }
         } else if let Some(node) = self.node_at(endpoint.ip()) {
             (named.call.link.to, named.call.link.port) = (node, endpoint.port());
@@ -236,7 +252,13 @@ impl<'a> Namer<'a> {
         }
     }
 
-    fn name_plaintext_caller(&self, named: &mut Named, own: &WatchedPod<'_>, address: IpAddr, was_routed: bool) {
+    fn name_plaintext_caller(
+        &self,
+        named: &mut Named,
+        own: &WatchedPod<'_>,
+        address: IpAddr,
+        was_routed: bool,
+    ) {
         named.details.source = Some(address);
         if own.node_addresses.contains(&address) {
             named.call.link.from = format_smolstr!("node/{}", own.pod.node);
@@ -255,7 +277,12 @@ impl<'a> Namer<'a> {
 
     fn classify(&self, own: &WatchedPod<'_>, address: SocketAddr, transport: Transport) -> Verdict {
         let source = Source { pod: Some(&own.pod.name), node: None };
-        classify(self.snapshot, self.config, source, Target { address, protocol: protocol(transport) })
+        classify(
+            self.snapshot,
+            self.config,
+            source,
+            Target { address, protocol: protocol(transport) },
+        )
     }
 
     fn pod_at(&self, address: IpAddr) -> Option<Arc<Pod>> {

@@ -79,6 +79,8 @@ pub struct Workload {
     /// Its latest pod, and that pod's labels.
     pub pod: SmolStr,
     pub labels: BTreeMap<SmolStr, SmolStr>,
+    /// Whether it has a pod on the node now.
+    pub has_pod: bool,
     pub has_mtls: bool,
     /// The ports that strict mode leaves open, as its annotation has them.
     pub plaintext_ports: String,

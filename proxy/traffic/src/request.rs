@@ -24,7 +24,10 @@ const MAX_METHOD_BYTES: usize = 16;
 pub enum RequestLine {
     Request(RequestEvent),
     /// The tap is in place in this many pods, and has lost this many requests since it last said so.
-    Pulse { pods: usize, lost: u64 },
+    Pulse {
+        pods: usize,
+        lost: u64,
+    },
     /// What a later release has added.
     #[serde(other)]
     Unknown,
@@ -64,6 +67,8 @@ pub struct RequestFilter {
     pub calls: CallFilter,
     pub method: Option<String>,
     pub path_prefix: Option<String>,
+    /// `NAME`, `NAMESPACE/NAME`, or either with `:RULE`.
+    pub route: Option<String>,
     /// Any of them. With none, all.
     pub statuses: Vec<StatusFilter>,
     pub only_errors: bool,
@@ -103,12 +108,21 @@ impl RequestFilter {
         let is_selected = self.selects_result(event.response, event.seconds)
             && self.method.as_ref().is_none_or(|method| method.eq_ignore_ascii_case(&event.method))
             && self.path_prefix.as_ref().is_none_or(|prefix| event.path.starts_with(prefix))
+            && self.route.as_ref().is_none_or(|wanted| {
+                event.route.as_ref().is_some_and(|label| is_route(label, wanted))
+            })
             && self.calls.selects(&link, &event.from, event.pod.as_deref().unwrap_or_default());
         let mut shown = is_selected.then(|| event.clone())?;
         shown.query.take_if(|_| !self.shows_query);
         shown.headers.retain(|name, _| self.shown_headers.contains(name));
         Some(shown)
     }
+}
+
+/// Whether a rule's label is of the route or the rule that is `wanted`, with its namespace or without.
+fn is_route(label: &str, wanted: &str) -> bool {
+    let forms = [label, label.split_once('/').map_or(label, |(_, local)| local)];
+    forms.iter().any(|form| *form == wanted || form.split(':').next() == Some(wanted))
 }
 
 impl FromStr for StatusFilter {
@@ -120,7 +134,10 @@ impl FromStr for StatusFilter {
             None => (text.into(), 1),
         };
         let first = digits.parse().ok().filter(|first| (100..1000).contains(first));
-        Ok(Self { first: first.ok_or("expected a status such as 503, or a class such as 5xx")?, count })
+        Ok(Self {
+            first: first.ok_or("expected a status such as 503, or a class such as 5xx")?,
+            count,
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! How a user names a workload, a pod, a Service or a host on the command line, and which calls that selects.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use rhumb_destination_core::{Kind, Name, Object, Pod, Snapshot, short_kind};
 
@@ -39,8 +39,12 @@ impl Resource {
     /// The one pod that it names, if no other reading is likely.
     pub fn only_pod(&self) -> Option<Name> {
         match self.parts()[..] {
-            [namespace, name] if short_kind(namespace).is_none() => Some(Name::new(namespace, name)),
-            [namespace, kind, name] if short_kind(kind) == Some("pod") => Some(Name::new(namespace, name)),
+            [namespace, name] if short_kind(namespace).is_none() => {
+                Some(Name::new(namespace, name))
+            }
+            [namespace, kind, name] if short_kind(kind) == Some("pod") => {
+                Some(Name::new(namespace, name))
+            }
             _ => None,
         }
     }
@@ -48,6 +52,13 @@ impl Resource {
     /// Whether it is this pod, its workload or its namespace.
     pub fn has_pod(&self, pod: &Pod) -> bool {
         self.selects(&pod.workload(), pod.name.as_str(), "")
+    }
+
+    /// Its pods. Those that are running come first.
+    pub fn pods(&self, snapshot: &Snapshot) -> Vec<Arc<Pod>> {
+        let mut own = Vec::from_iter(pods(snapshot).filter(|pod| self.has_pod(pod)));
+        own.sort_by_key(|pod| pod.addresses.is_empty() || pod.terminating);
+        own
     }
 
     /// Whether it is this party, this pod of it, or this Service of it.
@@ -61,7 +72,9 @@ impl Resource {
                 ("node", party) => party == Party::Node(wanted),
                 ("pod", _) if pod.split_once('/').is_some_and(is) => true,
                 ("svc", _) if service.split_once('/').is_some_and(is) => true,
-                (wanted, Party::Workload { namespace, kind, name }) => kind == wanted && is((namespace, name)),
+                (wanted, Party::Workload { namespace, kind, name }) => {
+                    kind == wanted && is((namespace, name))
+                }
                 _ => false,
             }
         };
@@ -101,11 +114,7 @@ impl CallFilter {
     /// The same, with each pod's workload in place of the pod.
     pub(crate) fn for_workloads(&self, snapshot: &Snapshot) -> Self {
         let widen = |resource: &Resource| {
-            let is_it = |object| match object {
-                Object::Pod(pod) if resource.selects("", pod.name.as_str(), "") => Some(pod),
-                _ => None,
-            };
-            let pod = snapshot.objects_of(Kind::Pod).find_map(is_it);
+            let pod = pods(snapshot).find(|pod| resource.selects("", pod.name.as_str(), ""));
             pod.map_or_else(|| resource.clone(), |pod| Resource(pod.workload()))
         };
         let [from, to] = [&self.from, &self.to].map(|resource| resource.as_ref().map(widen));
@@ -115,12 +124,21 @@ impl CallFilter {
     /// Whether it selects the calls of a link between these two pods.
     pub fn selects(&self, link: &Link, from_pod: &str, to_pod: &str) -> bool {
         let is_in = |namespace: &String| {
-            [&link.from, &link.to].iter().any(|party| Party::of(party).namespace() == Some(namespace))
+            [&link.from, &link.to]
+                .iter()
+                .any(|party| Party::of(party).namespace() == Some(namespace))
         };
         self.namespace.as_ref().is_none_or(is_in)
             && self.from.as_ref().is_none_or(|from| from.selects(&link.from, from_pod, ""))
             && self.to.as_ref().is_none_or(|to| to.selects(&link.to, to_pod, &link.service))
     }
+}
+
+fn pods(snapshot: &Snapshot) -> impl Iterator<Item = Arc<Pod>> {
+    snapshot.objects_of(Kind::Pod).filter_map(|object| match object {
+        Object::Pod(pod) => Some(pod),
+        _ => None,
+    })
 }
 
 #[cfg(test)]
@@ -134,8 +152,14 @@ mod tests {
             resource.selects("shop/deploy/api", "shop/api-1", "shop/front")
         };
         for text in [
-            "deploy/api", "Deployment/api", "deployments.apps/api", "shop/deploy/api", "shop/api-1", "pod/api-1",
-            "svc/front", "ns/shop",
+            "deploy/api",
+            "Deployment/api",
+            "deployments.apps/api",
+            "shop/deploy/api",
+            "shop/api-1",
+            "pod/api-1",
+            "svc/front",
+            "ns/shop",
         ] {
             assert!(selects(text, None) && selects(text, Some("shop")), "{text}");
         }
@@ -149,6 +173,10 @@ mod tests {
     fn a_pod_in_a_namespace_called_deploy_keeps_its_name() {
         let resource: Resource = "deploy/runner-1".parse().unwrap();
         assert!(resource.selects("deploy/sts/runner", "deploy/runner-1", ""));
-        assert!(["", "a//b", "a/b/c/d", "a b", "a/b&c=d"].iter().all(|text| text.parse::<Resource>().is_err()));
+        assert!(
+            ["", "a//b", "a/b/c/d", "a b", "a/b&c=d"]
+                .iter()
+                .all(|text| text.parse::<Resource>().is_err())
+        );
     }
 }

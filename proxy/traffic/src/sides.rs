@@ -39,6 +39,7 @@ impl<'a> ClientSides<'a> {
 
     /// Whether a link's counts stand.
     pub(crate) fn counts(&self, link: &'a Link) -> bool {
-        link.side == Side::Client || !self.links.contains(&(self.caller(link), &link.to, link.port, link.mtls))
+        link.side == Side::Client
+            || !self.links.contains(&(self.caller(link), &link.to, link.port, link.mtls))
     }
 }

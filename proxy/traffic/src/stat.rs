@@ -88,14 +88,20 @@ pub fn rows(pages: &[CallsPage], by: GroupBy) -> Vec<Row> {
     for (call, counts, seconds) in each_once(pages) {
         let Some(group) = by.group(call) else { continue };
         let sums = groups.entry(group).or_default();
-        sums[usize::from(call.response.is_none())].get_or_insert_default().add(counts, seconds, call.link.mtls);
+        sums[usize::from(call.response.is_none())].get_or_insert_default().add(
+            counts,
+            seconds,
+            call.link.mtls,
+        );
     }
     let rows = groups.into_iter().map(|((parent, name), sums)| {
         let [http, tcp] = sums.map(|sum| sum.as_ref().map(Sum::figures));
         Row { name: name.into(), parent: parent.map(String::from), http, tcp }
     });
     let mut rows = Vec::from_iter(rows);
-    rows.sort_by_key(|row| Reverse([&row.http, &row.tcp].map(|figures| figures.as_ref().map(|f| f.calls))));
+    rows.sort_by_key(|row| {
+        Reverse([&row.http, &row.tcp].map(|figures| figures.as_ref().map(|f| f.calls)))
+    });
     rows
 }
 
@@ -119,7 +125,8 @@ pub fn failures(pages: &[CallsPage]) -> Vec<Failure> {
         group.calls += counts.calls();
         group.failures += counts.failures;
         if counts.failures > 0 {
-            let result = call.response.map_or("no connection".into(), |response| response.to_string());
+            let result =
+                call.response.map_or("no connection".into(), |response| response.to_string());
             *group.results.entry(result).or_default() += counts.failures;
         }
     }
@@ -130,7 +137,11 @@ pub fn failures(pages: &[CallsPage]) -> Vec<Failure> {
 
 /// Each call from only one of its ends, with the seconds that it covers.
 fn each_once(pages: &[CallsPage]) -> impl Iterator<Item = (&Call, &Counts, f64)> {
-    let all = || pages.iter().flat_map(|page| page.calls.iter().map(|(call, counts)| (call, counts, page.seconds)));
+    let all = || {
+        pages
+            .iter()
+            .flat_map(|page| page.calls.iter().map(|(call, counts)| (call, counts, page.seconds)))
+    };
     let sides = ClientSides::among(all().map(|(call, ..)| &call.link));
     all().filter(move |(call, ..)| sides.counts(&call.link))
 }
@@ -169,7 +180,8 @@ impl Sum {
 
     pub(crate) fn figures(&self) -> Figures {
         let Self { counts, with_mtls, per_second: [calls, sent, received] } = self;
-        let ratio = |part: u64, whole: u64| (whole > 0).then(|| (part as f64 / whole as f64).min(1.0));
+        let ratio =
+            |part: u64, whole: u64| (whole > 0).then(|| (part as f64 / whole as f64).min(1.0));
         Figures {
             calls: counts.calls(),
             failures: counts.failures,

@@ -54,7 +54,7 @@ impl FlowLog {
 
     /// What has been logged since the last call. What overflowed the socket is lost.
     pub fn read(&self) -> io::Result<Vec<LoggedFlow>> {
-        Ok(self.0.receive()?.iter().filter_map(|message| flow(message.get(4..)?)).collect())
+        Ok(self.0.receive_logged()?.iter().filter_map(|message| flow(message.get(4..)?)).collect())
     }
 }
 
@@ -73,7 +73,7 @@ impl AnswerLog {
             let (.., transport) = split(find_attr(logged.get(4..)?, NFULA_PAYLOAD)?)?;
             Some(transport.get(UDP_HEADER_BYTES..)?.into())
         };
-        Ok(self.0.receive()?.iter().filter_map(message).collect())
+        Ok(self.0.receive_logged()?.iter().filter_map(message).collect())
     }
 }
 

@@ -18,7 +18,7 @@ use netlink_bindings::{
 };
 
 use super::{
-    conntrack::{Ends, connections},
+    conntrack::{Ends, connections, dialled},
     request::{Request, address},
     socket::Socket,
 };
@@ -36,7 +36,7 @@ const RESERVED_CLIENT_PORTS: RangeInclusive<u16> = 512..=1023;
 const ALL_BUT_TIME_WAIT: u32 = !(1 << TcpState::TimeWait as u32);
 
 /// An open TCP connection between a pod and another host.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OpenConnection {
     /// The pod's end.
     pub local: SocketAddr,
@@ -117,7 +117,7 @@ fn close(
     };
     let mut count = 0;
     for found in all.iter().filter(|found| {
-found.is_with_another_host(&ends) && was_accepted(found) && is_forbidden(found)
+        found.is_with_another_host(&ends) && was_accepted(found) && is_forbidden(found)
     }) {
         match socket.call(&destruction(found.family, found.id.clone())) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -129,21 +129,47 @@ found.is_with_another_host(&ends) && was_accepted(found) && is_forbidden(found)
 
 /// The TCP connections of the calling thread's namespace that lead to another host, and that no agent carries.
 pub fn unproxied_connections() -> io::Result<Vec<OpenConnection>> {
-    let socket = Socket::diagnostics()?;
-    let all = list(&socket, ALL_BUT_TIME_WAIT)?;
+    let (socket, conntrack) = (Socket::diagnostics()?, Socket::netfilter()?);
+    let mut found = unproxied_among(&list(&socket, ALL_BUT_TIME_WAIT)?, &conntrack)?;
+    // A list is not taken at one instant, and may have only the application's end of a connection that an agent carries.
+    if !found.is_empty() {
+        let again = unproxied_among(&list(&socket, ALL_BUT_TIME_WAIT)?, &conntrack)?;
+        found.retain(|connection| again.contains(connection));
+    }
+    Ok(found.into_iter().collect())
+}
+
+fn unproxied_among(all: &[TcpSocket], conntrack: &Socket) -> io::Result<BTreeSet<OpenConnection>> {
     let listening = all.iter().filter(|found| found.is_listening);
     let listening: BTreeSet<_> = listening.map(|found| found.local.port()).collect();
     let ends: BTreeSet<_> = all.iter().map(|found| (found.local, found.remote)).collect();
-    // The application's end of a redirected call names the Service, and the agent's end names the application's.
-    let redirected = all.iter().filter(|found| found.local.ip().is_loopback());
-    let redirected: BTreeSet<_> = redirected.map(|found| found.remote).collect();
+    let own = all.iter().filter(|found| found.is_established && found.is_with_another_host(&ends));
+    let mut remotes = BTreeMap::<_, BTreeSet<_>>::new();
+    for TcpSocket { local, remote, .. } in own {
+        remotes.entry(*local).or_default().insert(*remote);
+    }
+    // The agent's end of a redirected call names the application's. Only where that port has several calls does NAT
+    // change it, or leave a doubt which is meant.
+    let redirected = all
+        .iter()
+        .filter(|found| found.local.ip().is_loopback() && !found.remote.ip().is_loopback());
+    let redirected =
+        Vec::from_iter(redirected.filter(|found| !found.is_listening).filter_map(|agents| {
+            match remotes.get(&agents.remote).filter(|remotes| remotes.len() == 1) {
+                Some(only) => Some(Ends { client: agents.remote, server: *only.first()? }),
+                None => {
+                    dialled(conntrack, Ends { client: agents.remote, server: agents.local }).ok()
+                }
+            }
+        }));
+    for Ends { client, server } in redirected {
+        remotes.entry(client).or_default().remove(&server);
+    }
     let ephemeral = ephemeral_ports()?;
-    let unproxied = all.iter().filter(|found| {
-        found.is_established
-            && found.is_with_another_host(&ends)
-            && !redirected.contains(&found.local)
-    });
-    let connections = unproxied.map(|&TcpSocket { local, remote, .. }| OpenConnection {
+    let pairs = remotes
+        .into_iter()
+        .flat_map(|(local, remotes)| remotes.into_iter().map(move |remote| (local, remote)));
+    let connections = pairs.map(|(local, remote)| OpenConnection {
         local,
         remote,
         is_inbound: listening.contains(&local.port()) || looks_accepted(local, remote, &ephemeral),

@@ -96,7 +96,17 @@ impl Socket {
         self.receive_up_to(usize::MAX)
     }
 
+    /// The payload of each message of a log. What ends a batch of those holds no error code, though it may look like one.
+    pub(crate) fn receive_logged(&self) -> io::Result<Vec<Vec<u8>>> {
+        Ok(self.read_waiting(usize::MAX)?.0)
+    }
+
     fn receive_up_to(&self, limit: usize) -> io::Result<Vec<Vec<u8>>> {
+        let (replies, failure) = self.read_waiting(limit)?;
+        failure.map_or(Ok(replies), Err)
+    }
+
+    fn read_waiting(&self, limit: usize) -> io::Result<(Vec<Vec<u8>>, Option<io::Error>)> {
         let (mut replies, mut failure) = (Vec::new(), None);
         let mut buffer = Vec::with_capacity(DATAGRAM);
         // Each read of a dump queues the next part, so an empty queue is the end of any reply.
@@ -105,7 +115,7 @@ impl Socket {
             let spare = rustix::buffer::spare_capacity(&mut buffer);
             match net::recv(&self.0, spare, RecvFlags::DONTWAIT) {
                 Ok(_) => {}
-                Err(Errno::AGAIN) => return failure.map_or(Ok(replies), Err),
+                Err(Errno::AGAIN) => return Ok((replies, failure)),
                 // So many errors that they overflowed the queue; the first are still in it.
                 Err(Errno::NOBUFS) => continue,
                 Err(error) => return Err(error.into()),
@@ -116,7 +126,7 @@ impl Socket {
                         failure.get_or_insert(io::Error::from_raw_os_error(-code));
                     }
                     (libc::NLMSG_ERROR | libc::NLMSG_DONE, _) => {}
-                    _ if replies.len() == limit => return Ok(replies),
+                    _ if replies.len() == limit => return Ok((replies, None)),
                     _ => replies.push(payload.to_vec()),
                 }
             }

@@ -10,7 +10,8 @@ use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictC
 
 use super::{
     assembler::{
-        Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, REGISTER, SOURCE_PORT, TCP_FLAGS, TCP_WINDOW, TRAFFIC_CLASS,
+        Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, REGISTER, SOURCE_PORT, TCP_FLAGS,
+        TCP_WINDOW, TRAFFIC_CLASS,
     },
     ruleset::{CountedBy, Extension, LOCAL_SET, Programs, Ruleset},
     table::{Action, Family, Hook, Lookup, Match, Rule, TCP, UDP},
@@ -72,18 +73,19 @@ impl Rule {
             Action::MoveTo(net) | Action::Disguise(net) => Some(net.addr()),
             _ => None,
         });
-        let needs_family =
-            conditions.iter().any(|condition| {
-                matches!(
-                    condition,
-                    Match::FromSet(_)
-                        | Match::ToSet(_)
-                        | Match::ToPort(_)
-                        | Match::ToHost(_)
-                        | Match::Dscp(_)
-                )
-            }) || extensions.iter().any(|extension| matches!(extension, Extension::NotFromSet(_) | Extension::Count(..)))
-                || (local_test == LocalTest::InSet && self.tests_local());
+        let needs_family = conditions.iter().any(|condition| {
+            matches!(
+                condition,
+                Match::FromSet(_)
+                    | Match::ToSet(_)
+                    | Match::ToPort(_)
+                    | Match::ToHost(_)
+                    | Match::Dscp(_)
+            )
+        }) || extensions
+            .iter()
+            .any(|extension| matches!(extension, Extension::NotFromSet(_) | Extension::Count(..)))
+            || (local_test == LocalTest::InSet && self.tests_local());
         let families = match fixed {
             None if needs_family => Family::BOTH.map(Some).to_vec(),
             fixed => vec![fixed.map(Family::of)],

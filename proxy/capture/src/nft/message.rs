@@ -134,8 +134,8 @@ impl<'a> Edits<'a> {
             Hook::FilterPrerouting => (c"filter", libc::NF_INET_PRE_ROUTING),
             Hook::RouteOutput => (c"route", libc::NF_INET_LOCAL_OUT),
             Hook::FilterInput if ruleset.nat_input.contains(&chain.name) => {
- (c"nat", libc::NF_INET_LOCAL_IN)
-}
+                (c"nat", libc::NF_INET_LOCAL_IN)
+            }
             Hook::FilterInput => (c"filter", libc::NF_INET_LOCAL_IN),
             Hook::FilterOutput => (c"filter", libc::NF_INET_LOCAL_OUT),
             Hook::FilterPostrouting => (c"filter", libc::NF_INET_POST_ROUTING),

@@ -57,7 +57,12 @@ pub(crate) fn ruleset(id: u16, answer_log: Option<u16>) -> Ruleset {
     ruleset.lead(INBOUND, &[Match::Opening], &count, Action::Accept);
 
     if let Some(group) = answer_log {
-        ruleset.table.chains.push(Chain::new("answers", Hook::FilterInput, AFTER_FILTERS, Vec::new()));
+        ruleset.table.chains.push(Chain::new(
+            "answers",
+            Hook::FilterInput,
+            AFTER_FILTERS,
+            Vec::new(),
+        ));
         ruleset.lead("answers", &[], &[Extension::DnsAnswer], Action::Log(group));
     }
     ruleset

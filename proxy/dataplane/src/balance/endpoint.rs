@@ -10,9 +10,15 @@ use std::sync::{
 
 use rhumb_destination_core::Backend;
 
-use super::{ewma, ewma::PeakEwma, keep_alive::KeepAlive, outcome::Outcome};
+use super::{
+    activity::{Activity, Counters, Hung},
+    ewma,
+    ewma::PeakEwma,
+    keep_alive::KeepAlive,
+    outcome::Outcome,
+};
 use crate::{
-    clock::{Seconds, Time, now},
+    clock::{Time, now},
     sync::lock,
 };
 
@@ -28,26 +34,14 @@ pub struct Endpoint {
     retired: AtomicBool,
     state: Mutex<EndpointState>,
     keep_alive: Mutex<KeepAlive>,
+    /// For a pod that is called by its own address, every connection to it shares this.
+    activity: Arc<Mutex<Activity>>,
 }
 
 struct EndpointState {
     estimate: PeakEwma,
-    counters: Counters,
     /// The calls that a draining agent has open to it.
     in_flight_elsewhere: u32,
-}
-
-/// An endpoint's running totals.
-#[derive(Clone, Copy, Default)]
-pub struct Counters {
-    /// Requests, TCP connections and failed connects.
-    pub calls: u64,
-    /// How many of the calls failed.
-    pub failures: u64,
-    /// How many of the calls were timed.
-    pub timed: u64,
-    /// The sum of those times.
-    pub seconds_waited: f64,
 }
 
 /// An endpoint at one moment.
@@ -60,21 +54,27 @@ pub struct EndpointSnapshot {
     pub cost: Option<f32>,
     /// Whether it is left out for failing.
     pub is_ejected: bool,
+    /// None unless it has stopped answering.
+    pub hung: Option<Hung>,
 }
 
 impl Endpoint {
     pub(crate) fn new(backend: Backend, estimate: PeakEwma) -> Arc<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let id = NEXT.fetch_add(1, Relaxed);
-        let state =
-            EndpointState { estimate, counters: Counters::default(), in_flight_elsewhere: 0 }
-                .into();
+        Self::counted_in(Arc::default(), backend, estimate)
+    }
+
+    pub(crate) fn counted_in(
+        activity: Arc<Mutex<Activity>>,
+        backend: Backend,
+        estimate: PeakEwma,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            id,
+            id: next_id(),
             backend,
             retired: AtomicBool::new(false),
-            state,
+            state: EndpointState { estimate, in_flight_elsewhere: 0 }.into(),
             keep_alive: Mutex::default(),
+            activity,
         })
     }
 
@@ -89,11 +89,12 @@ impl Endpoint {
 
     /// Its counters and its estimate, as they are now.
     pub fn snapshot(&self) -> EndpointSnapshot {
-        let (EndpointState { estimate, counters, in_flight_elsewhere }, now) =
-            (&*lock(&self.state), now());
+        let (EndpointState { estimate, in_flight_elsewhere }, now) = (&*lock(&self.state), now());
+        let activity = self.activity();
         let (cost, is_ejected) = (estimate.cost(now), estimate.is_ejected(now));
         EndpointSnapshot {
-            counters: *counters,
+            counters: activity.counters,
+            hung: activity.hung(now),
             in_flight: estimate.pending + estimate.idle + in_flight_elsewhere,
             cost,
             is_ejected,
@@ -114,7 +115,8 @@ impl Endpoint {
 
     /// Adds a draining agent's calls to one of the [named](Self::named) counts.
     pub(crate) fn add(&self, name: &str, by: i64) {
-        let EndpointState { counters, in_flight_elsewhere, .. } = &mut *lock(&self.state);
+        let EndpointState { in_flight_elsewhere, .. } = &mut *lock(&self.state);
+        let counters = &mut self.activity().counters;
         match name {
             "calls" => counters.calls += by.unsigned_abs(),
             "failures" => counters.failures += by.unsigned_abs(),
@@ -129,7 +131,7 @@ impl Endpoint {
 
     /// Counts a call that has ended.
     pub(crate) fn count(&self, outcome: Outcome) {
-        let counters = &mut lock(&self.state).counters;
+        let counters = &mut self.activity().counters;
         counters.calls += 1;
         counters.failures += u64::from(outcome.is_failure());
     }
@@ -144,11 +146,8 @@ impl Endpoint {
         change(&mut lock(&self.state).estimate)
     }
 
-    /// Counts how long a call waited for the first of its response.
-    pub(crate) fn count_latency(&self, latency: Seconds) {
-        let counters = &mut lock(&self.state).counters;
-        counters.timed += 1;
-        counters.seconds_waited += latency;
+    pub(crate) fn activity(&self) -> MutexGuard<'_, Activity> {
+        lock(&self.activity)
     }
 
     pub(crate) fn set_retired(&self, is_retired: bool) {
@@ -159,6 +158,11 @@ impl Endpoint {
     pub(crate) fn is_retired(&self) -> bool {
         self.retired.load(Relaxed)
     }
+}
+
+pub(super) fn next_id() -> EndpointId {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 /// Picks one of `endpoints` by their estimates.

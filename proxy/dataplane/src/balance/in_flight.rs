@@ -26,6 +26,10 @@ pub(crate) struct InFlight {
     kind: CallKind,
     timer: Timer,
     is_idle: bool,
+    /// Whether its client was waiting, and has given up.
+    is_abandoned: bool,
+    /// Whether the endpoint's activity counts it as waiting.
+    is_waited_for: bool,
     outcome: Recorded,
 }
 
@@ -69,6 +73,8 @@ impl InFlight {
             kind: CallKind::Connection,
             timer: Timer::Off,
             is_idle: false,
+            is_abandoned: false,
+            is_waited_for: false,
             outcome: Recorded::Nothing,
         }
     }
@@ -85,7 +91,7 @@ impl InFlight {
     pub(crate) fn client_sent(&mut self) {
         let now = now();
         match &mut self.timer {
-            Timer::Off => self.timer = Timer::Running { started: now, last_sent: now },
+            Timer::Off => self.set_timer(Timer::Running { started: now, last_sent: now }),
             Timer::Running { last_sent, .. } => *last_sent = now,
             Timer::Stopped { .. } => return,
         }
@@ -102,7 +108,7 @@ impl InFlight {
     /// Notes that the client has left with no greeting, though this Service's servers give one. Its wait ran
     /// from the connect, whatever it sent meanwhile.
     pub(crate) fn abandon_greeting(&mut self, connected_at: Time) {
-        self.timer = Timer::Running { started: connected_at, last_sent: connected_at };
+        self.set_timer(Timer::Running { started: connected_at, last_sent: connected_at });
         self.abandon();
     }
 
@@ -136,9 +142,13 @@ impl InFlight {
             Recorded::Head => Outcome::AbandonedConnection,
             Recorded::All => return,
         };
-        self.outcome = Recorded::All;
+        (self.outcome, self.is_abandoned) = (Recorded::All, true);
         self.balancer.count(&self.endpoint, outcome);
         self.balancer.judge(&self.endpoint, self.class, true);
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.is_abandoned
     }
 
     /// How long the client has been waiting since its latest bytes. None if it is not waiting.
@@ -158,7 +168,7 @@ impl InFlight {
             Timer::Running { started, last_sent } => {
                 let now = now();
                 self.record_latency(now - last_sent);
-                self.timer = Timer::Stopped { latency: now - started, at: now };
+                self.set_timer(Timer::Stopped { latency: now - started, at: now });
                 now - started
             }
         }
@@ -168,7 +178,7 @@ impl InFlight {
     pub(crate) fn record_latency(&self, latency: Seconds) {
         let scaled = self.balancer.baseline().observe_latency(self.class, latency as f32);
         self.endpoint.learn(|estimate| estimate.observe_latency(now(), scaled));
-        self.endpoint.count_latency(latency);
+        self.endpoint.activity().answered(latency, now());
     }
 
     /// Ends the wait for a step that is no call in itself, such as a handshake. It is not counted, and only
@@ -180,7 +190,7 @@ impl InFlight {
 
     /// Ends the wait with nothing learnt.
     pub(crate) fn cancel_timer(&mut self) {
-        self.timer = Timer::Off;
+        self.set_timer(Timer::Off);
     }
 
     /// Says whether it is only an open connection, on which nobody waits for the endpoint.
@@ -214,6 +224,19 @@ impl InFlight {
         }
     }
 
+    fn set_timer(&mut self, timer: Timer) {
+        self.timer = timer;
+        self.set_waited_for(matches!(timer, Timer::Running { .. }));
+    }
+
+    fn set_waited_for(&mut self, is_waited_for: bool) {
+        match (std::mem::replace(&mut self.is_waited_for, is_waited_for), is_waited_for) {
+            (false, true) => self.endpoint.activity().wait_began(now()),
+            (true, false) => self.endpoint.activity().wait_ended(),
+            _ => {}
+        }
+    }
+
     /// Records that the client has stopped waiting, if it was waiting.
     fn abandon(&mut self) {
         let Timer::Running { started, last_sent } = self.timer else { return };
@@ -224,6 +247,12 @@ impl InFlight {
         let now = now();
         let waited = now - last_sent;
         let was_waiting = waited >= MIN_ABANDONED_WAIT;
+        // The client may only have closed its own direction, so the timer runs on. But nobody is known to wait.
+        self.set_waited_for(false);
+        self.is_abandoned = was_waiting;
+        if was_waiting {
+            self.endpoint.activity().abandoned(now);
+        }
         let outcome = match self.kind {
             CallKind::Request => Outcome::AbandonedRequest { latency: now - started },
             CallKind::Connection if was_waiting => Outcome::AbandonedConnection,
@@ -245,6 +274,7 @@ impl InFlight {
 impl Drop for InFlight {
     fn drop(&mut self) {
         self.abandon();
+        self.set_waited_for(false);
         self.body_began();
         self.endpoint.learn(|estimate| {
             estimate.is_tried = true;

@@ -7,7 +7,9 @@
 //!
 //! All of a node's pods and workers share this state, so they all learn from each other's calls.
 
+pub(crate) mod activity;
 pub(crate) mod baseline;
+pub(crate) mod direct;
 pub(crate) mod endpoint;
 pub(crate) mod ewma;
 pub(crate) mod in_flight;

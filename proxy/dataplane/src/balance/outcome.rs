@@ -36,9 +36,3 @@ impl Outcome {
         }
     }
 }
-
-/// Whether an HTTP status says that the endpoint, rather than the request, is at fault.
-pub(crate) fn is_failure_status(status: u16) -> bool {
-    // 501 and 505 say that the request asked for something that no such server has.
-    status == 429 || (status >= 500 && status != 501 && status != 505)
-}

@@ -13,6 +13,7 @@ use rhumb_destination_core::{AppProtocol, Backend, Name, PortRoutes, Uid};
 
 use super::{
     baseline::{Baseline, TrafficClass},
+    direct::DirectCalls,
     endpoint::Endpoint,
     ewma::PeakEwma,
     outcome::Outcome,
@@ -80,13 +81,24 @@ impl ServiceBalancer {
         }
     }
 
-    /// A balancer for one pod's address. It is in no metric: pods come and go too fast to have series.
-    pub(crate) fn direct(address: SocketAddr, app: AppProtocol) -> Self {
+    /// A balancer for one pod's address. It is in no Service's metrics: pods come and go too fast to have series.
+    pub(crate) fn direct(address: SocketAddr, app: AppProtocol, calls: &DirectCalls) -> Self {
         let options = PortOptions { app, affinity: None };
-        let backends = [Backend { address, uid: Uid::default() }].into();
+        let backend = Backend { address, uid: Uid::default() };
+        let endpoint = Endpoint::counted_in(
+            calls.activity(address).unwrap_or_default(),
+            backend,
+            PeakEwma::default(),
+        );
+        let endpoints = OnceLock::from(Box::from([endpoint]));
         let endpoint_set =
-            ArcSwap::from_pointee(EndpointSet { options, backends, endpoints: OnceLock::new() });
+            ArcSwap::from_pointee(EndpointSet { options, backends: [backend].into(), endpoints });
         Self { endpoint_set, ..Self::new(Name::default(), address, None) }
+    }
+
+    /// None for a call to a pod's own address.
+    pub(crate) fn called_service(&self) -> Option<&Name> {
+        Some(&self.service).filter(|service| !service.as_str().is_empty())
     }
 
     /// The endpoints that it has now.

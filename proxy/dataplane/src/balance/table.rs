@@ -9,6 +9,7 @@ use imbl::OrdMap;
 use rhumb_destination_core::{AliasRange, Backend, Name, PortRoutes, Reason, Service, ServicePort};
 
 use super::{
+    direct::DirectCalls,
     service::{PortOptions, ServiceBalancer},
     stats::SeriesLimiter,
 };
@@ -19,6 +20,8 @@ pub struct ServiceTable {
     by_address: ArcSwap<OrdMap<SocketAddr, Arc<ServiceBalancer>>>,
     aliases: ArcSwap<Vec<AliasRange>>,
     pub(crate) series: Arc<SeriesLimiter>,
+    /// The calls that go to no Service.
+    pub direct: DirectCalls,
 }
 
 impl ServiceTable {

@@ -2,6 +2,9 @@
 //!
 //! The successor has the node's admin address by then. So the draining agent sends it what has changed, several
 //! times a second, and the successor adds that to its own counts.
+//!
+//! Each report is a line with a JSON array. One line with an object comes first, and has the edges that the agent
+//! remembers. A successor that knows nothing of those skips it.
 
 use std::{
     collections::BTreeMap,
@@ -15,6 +18,7 @@ use std::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::UnixListener,
+    sync::mpsc,
     time::sleep,
 };
 
@@ -30,11 +34,16 @@ const GAUGES: [&str; 2] = ["open", "in_flight"];
 type Series = (SocketAddr, Option<SocketAddr>, String);
 
 /// Reports to the successor, in the calling thread's network namespace, for as long as that listens.
-pub(crate) async fn send(proofs: Proofs, services: Arc<ServiceTable>) -> io::Result<()> {
+pub(crate) async fn send(
+    proofs: Proofs,
+    services: Arc<ServiceTable>,
+    history: String,
+) -> io::Result<()> {
     // What came before has been in this agent's own metrics.
     let mut last = totals(&services);
     last.retain(|series, _| !is_gauge(series));
     let mut stream = Channel::connect(&proofs).await?.into_stream();
+    stream.write_all((history + "\n").as_bytes()).await?;
     loop {
         let now = totals(&services);
         let changes =
@@ -54,6 +63,7 @@ pub(crate) async fn receive(
     listener: net::UnixListener,
     proofs: Proofs,
     services: Arc<ServiceTable>,
+    histories: mpsc::Sender<String>,
 ) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     loop {
@@ -63,14 +73,22 @@ pub(crate) async fn receive(
         };
         // One at a time, so that strangers can hold only one descriptor.
         if let Ok(channel) = Channel::accept(stream, &proofs).await {
-            tokio::task::spawn_local(add_reports(channel, services.clone()));
+            tokio::task::spawn_local(add_reports(channel, services.clone(), histories.clone()));
         }
     }
 }
 
-async fn add_reports(channel: Channel, services: Arc<ServiceTable>) {
+async fn add_reports(
+    channel: Channel,
+    services: Arc<ServiceTable>,
+    histories: mpsc::Sender<String>,
+) {
     let (mut lines, mut open) = (BufReader::new(channel.into_stream()).lines(), BTreeMap::new());
     while let Ok(Some(line)) = lines.next_line().await {
+        if line.starts_with('{') {
+            let _ = histories.send(line).await;
+            continue;
+        }
         for (series, by) in serde_json::from_str::<Vec<(Series, i64)>>(&line).unwrap_or_default() {
             add(&services, &series, by);
             if is_gauge(&series) {

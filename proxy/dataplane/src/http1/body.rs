@@ -109,6 +109,11 @@ impl Transfer {
         self.framing.is_done() && self.spliced_body.is_none()
     }
 
+    /// Whether the message has turned out to have no end that can be known.
+    pub(crate) fn is_framing_lost(&self) -> bool {
+        self.framing.is_lost()
+    }
+
     /// The message at the front, if all of it has come and has been kept.
     pub(crate) fn whole_message(&self, mut framing: Framing) -> Option<&[u8]> {
         let length = self.is_replayable.then(|| framing.take(&self.bytes))?;

@@ -47,6 +47,8 @@ pub(crate) struct Exchange {
     receiving: Receiving,
     /// Whether some of the final response's body came together with its head.
     head_came_with_body: bool,
+    /// Whether the server ended its stream in the middle of the final response.
+    pub(crate) is_cut_short: bool,
     /// Whether the server has sent a `100 Continue`.
     pub(crate) has_continued: bool,
     /// Whether to keep that from the client. Some send their body again for each one.
@@ -99,6 +101,7 @@ impl Exchange {
             sending: Sending::Request,
             receiving: Receiving::Nothing,
             head_came_with_body: false,
+            is_cut_short: false,
             has_continued: false,
             drops_continue: false,
         }
@@ -200,6 +203,7 @@ impl Exchange {
             (Sending::Unframed, _) => End::Pinned,
             (_, Receiving::Final { closes, is_made_last }) => {
                 let is_complete = ready!(self.poll_message(cx, client))?;
+                self.is_cut_short = !is_complete && !self.response.is_framing_lost();
                 let has_excess = !self.response.bytes.is_empty();
                 let end = if !is_complete || closes || has_excess {
                     End::Pinned

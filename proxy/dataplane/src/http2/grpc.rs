@@ -10,10 +10,11 @@ use http::{
     header::{CONTENT_TYPE, HeaderName, HeaderValue},
 };
 
-pub(crate) const DEADLINE_EXCEEDED: u16 = 4;
-pub(crate) const UNIMPLEMENTED: u16 = 12;
-pub(crate) const INTERNAL: u16 = 13;
-pub(crate) const UNAVAILABLE: u16 = 14;
+pub(crate) const CANCELLED: u8 = 1;
+pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
+pub(crate) const UNIMPLEMENTED: u8 = 12;
+pub(crate) const INTERNAL: u8 = 13;
+pub(crate) const UNAVAILABLE: u8 = 14;
 
 static STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -35,10 +36,9 @@ pub(crate) fn is_grpc(fields: &HeaderMap) -> bool {
     kind.is_some_and(|rest| !rest.starts_with(b"-"))
 }
 
-/// UNKNOWN, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+/// Whether the status blames the server.
 pub(crate) fn has_failed(fields: &HeaderMap) -> bool {
-    let status = fields.get(&STATUS).map(HeaderValue::as_bytes);
-    matches!(status, Some(b"2" | b"4" | b"8" | b"13" | b"14" | b"15"))
+    status(fields).is_some_and(rhumb_traffic::Response::is_grpc_failure)
 }
 
 /// The status in a response's head or trailers.
@@ -70,9 +70,9 @@ pub(crate) fn unavailable() -> HeaderMap {
 }
 
 /// The trailers that fail a call. `why` is printable ASCII.
-pub(crate) fn failure(status: u16, why: &[u8]) -> HeaderMap {
+pub(crate) fn failure(status: u8, why: &[u8]) -> HeaderMap {
     let mut fields = HeaderMap::new();
-    fields.insert(&STATUS, status.into());
+    fields.insert(&STATUS, u16::from(status).into());
     // A message is percent-encoded.
     if let Ok(message) = String::from_utf8_lossy(why).replace('%', "%25").try_into() {
         fields.insert("grpc-message", message);

@@ -207,6 +207,12 @@ impl Pool {
     }
 }
 
+impl StreamSlot {
+    pub(crate) fn has_mtls(&self) -> bool {
+        self.needs.peer.is_some()
+    }
+}
+
 impl Deref for StreamSlot {
     type Target = PooledConn;
 

@@ -29,7 +29,8 @@ impl Peers {
         self.local.store(Arc::new(peers));
     }
 
-    pub(crate) fn at(&self, address: IpAddr) -> Option<Identity> {
+    /// Who the pod at this address is, if it accepts mTLS.
+    pub fn at(&self, address: IpAddr) -> Option<Identity> {
         let local = self.local.load().get(&address).cloned();
         local.or_else(|| self.announced.load().get(&address).cloned())
     }

@@ -14,6 +14,7 @@ use std::{
 };
 
 use rhumb_destination_core::Decision;
+use rhumb_traffic::Peer;
 use tokio::{
     sync::mpsc,
     task,
@@ -44,6 +45,7 @@ use crate::{
         relay::HalfDuplex,
         socket::Socket,
     },
+    pod_calls::ConnectionMeter,
     quota::{Limit, Permit, Resource},
     scheduler::spawn_in_span,
     sync::Subscriber,
@@ -155,7 +157,8 @@ impl InboundProxy {
     async fn serve(self: Rc<Self>, client: Socket, dialled: SocketAddr) -> Option<()> {
         let (client, application, _permit) = Box::pin(self.admit(client, dialled)).await?;
         let (mut up, mut down) = (HalfDuplex::new(Vec::new()), HalfDuplex::new(Vec::new()));
-        self.relay(dialled, (&client, &mut up), (&application, &mut down)).await.ok()
+        let meter = self.meter(&client)?.opened();
+        self.relay(dialled, &meter, (&client, &mut up), (&application, &mut down)).await.ok()
     }
 
     /// Takes a connection over from the previous agent, if this one's rules allow it too.
@@ -176,13 +179,29 @@ impl InboundProxy {
         let (client, (application, mut down)) = (Rc::new(client), server?);
         let admitted = Admitted { socket: Rc::downgrade(&client), source, ports };
         self.connections.borrow_mut().get_mut(&task::id())?.admitted = Some(admitted);
-        self.relay(dialled, (&client, &mut up), (&application, &mut down)).await.ok()
+        let meter = self.meter(&client)?;
+        self.relay(dialled, &meter, (&client, &mut up), (&application, &mut down)).await.ok()
+    }
+
+    /// A meter for this task's connection, once that has been let in.
+    fn meter(&self, client: &Socket) -> Option<ConnectionMeter> {
+        let connections = self.connections.borrow();
+        let Admitted { source, ports: [_, port], .. } =
+            connections.get(&task::id())?.admitted.as_ref()?;
+        let (address, identity) = (source.ip().to_canonical(), client.peer().cloned());
+        Some(self.workload.calls.meter(Peer::Caller {
+            address,
+            port: *port,
+            identity,
+            was_routed: true,
+        }))
     }
 
     /// Carries a connection that has been let in, for as long as its caller stays authenticated.
     async fn relay(
         &self,
         dialled: SocketAddr,
+        meter: &ConnectionMeter,
         (client, up): (&Socket, &mut HalfDuplex),
         (application, down): (&Socket, &mut HalfDuplex),
     ) -> io::Result<()> {
@@ -197,7 +216,7 @@ impl InboundProxy {
             describe,
             (client, up),
             (application, down),
-            |_| {},
+            |event| meter.observe(&event),
             ask_to_leave,
         );
         let look_after = async {

@@ -29,11 +29,14 @@ thread_local! {
 
 /// What a relay sees of the two sides.
 pub(crate) enum RelayEvent<'a> {
-    /// The client's bytes have been passed on.
-    ClientSent,
+    /// This many of the client's bytes have been passed on.
+    ClientSent(u64),
     /// The client's stream has ended. This is repeated until the relay ends.
     ClientEnded,
+    /// These bytes of the server's have been copied. Those that are spliced are never seen.
     ServerSent(&'a [u8]),
+    /// This many of the server's bytes have been passed on, either way.
+    ServerCarried(u64),
     /// The server's stream has ended or failed, and the client's had not.
     ServerEndedFirst,
 }
@@ -50,15 +53,19 @@ pub(crate) async fn relay(
         let remaining = up.remaining;
         let sent = up.poll(cx, client, server, |_| {});
         if up.remaining != remaining {
-            observe(RelayEvent::ClientSent);
+            observe(RelayEvent::ClientSent(remaining - up.remaining));
         }
         // A server that refuses the rest of an upload has often said why first.
         if matches!(sent, Poll::Ready(Err(_))) {
             down.flush_after_reset(server, client);
         }
         let sent = sent?.is_ready();
+        let remaining = down.remaining;
         let received =
             down.poll(cx, server, client, |bytes| observe(RelayEvent::ServerSent(bytes)));
+        if down.remaining != remaining {
+            observe(RelayEvent::ServerCarried(remaining - down.remaining));
+        }
         if sent {
             observe(RelayEvent::ClientEnded);
         } else if received.is_ready() {
@@ -246,7 +253,10 @@ impl HalfDuplex {
         self.bulk = count == scratch.len();
         Poll::Ready(match next {
             Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
-            _ if is_last && rest.is_empty() => Ok(0),
+            _ if is_last && rest.is_empty() => {
+                self.remaining -= count as u64;
+                Ok(0)
+            }
             _ => Ok(count),
         })
     }

@@ -7,6 +7,7 @@ use std::{cell::Cell, io, net::SocketAddr, rc::Rc, sync::Arc};
 
 use futures_util::FutureExt;
 use rhumb_destination_core::{PortRoutes, RouteTable};
+use rhumb_traffic::Peer;
 
 use super::pod::WorkerPod;
 use crate::{
@@ -21,6 +22,7 @@ use crate::{
         relay::{HalfDuplex, RelayEvent},
         socket::Socket,
     },
+    pod_calls::ConnectionMeter,
 };
 
 /// The tracing target of the line logged for each connection, at debug level.
@@ -36,7 +38,7 @@ pub(crate) struct Connection {
     pub(crate) profile: Option<Arc<SocketProfile>>,
     /// What it turned out to carry, for the log.
     pub(crate) protocol: Cell<DetectedProtocol>,
-    /// The endpoint last used, for the log.
+    /// The endpoint last used, for the log and the meter.
     pub(crate) endpoint: Cell<Option<SocketAddr>>,
 }
 
@@ -73,6 +75,18 @@ impl Connection {
         let relay = self.pod.handover_sender.relay(describe, client, server, observe, || {});
         // An `async fn` would hold its arguments twice, in every idle connection's task.
         relay.inspect(move |_| drop(counted))
+    }
+
+    /// A meter for this connection, if it is relayed to `server`, or if that is None and it could not be connected.
+    pub(crate) fn meter(&self, server: Option<&Socket>) -> ConnectionMeter {
+        let (workload, endpoint) = (&self.pod.workload, self.endpoint.get());
+        let expects_mtls = || endpoint.is_some_and(|to| workload.expected_peer(to.ip()).is_some());
+        workload.calls.meter(Peer::Proxied {
+            called: self.balancer.address,
+            service: self.balancer.called_service().cloned(),
+            endpoint,
+            mtls: server.map_or_else(expects_mtls, |server| server.peer().is_some()),
+        })
     }
 
     /// What the next agent is told of it, apart from its sockets.

@@ -18,6 +18,7 @@ use crate::{
     local_notify::LocalNotify,
     quota::{Need, Permit},
     sync::Subscriber,
+    telemetry::{paths::PathTemplates, requests::RequestWatchers},
     workload::Workload,
 };
 
@@ -31,6 +32,8 @@ pub(crate) struct WorkerPod {
     pub(crate) cluster: Subscriber<ClusterState>,
     pub(crate) backends: RefCell<BackendCache>,
     pub(crate) drain: Drain,
+    pub(crate) paths: RefCell<PathTemplates>,
+    pub(crate) watchers: RequestWatchers,
     pub(crate) handover_sender: HandoverSender,
 }
 
@@ -108,6 +111,7 @@ impl WorkerPod {
         self.picker.sweep(now);
         self.budgets.sweep(now);
         self.backends.borrow_mut().sweep();
+        self.paths.borrow_mut().sweep();
     }
 }
 

@@ -19,7 +19,6 @@ use super::{
     http1, http2,
     pod::WorkerPod,
     tcp,
-    tcp::LatencyProbe,
 };
 use crate::{
     balance::{in_flight::InFlight, service::ServiceBalancer},
@@ -54,7 +53,7 @@ pub(crate) async fn resume(pod: Rc<WorkerPod>, offer: impl Future<Output = io::R
     let found = match destination(&pod, dialled) {
         Some(found) => found,
         // A connection to an endpoint outlasts its Service.
-        None if has_server => direct(dialled, AppProtocol::Opaque),
+        None if has_server => direct(&pod, dialled, AppProtocol::Opaque),
         None => return,
     };
     if let Some(endpoint) = offer.connection.sticky_endpoint {
@@ -91,6 +90,10 @@ async fn run(
     let _open = connection.balancer.stats().open();
     let result = carry(&connection, client).await;
     let Connection { pod, balancer, protocol, endpoint, .. } = &*connection;
+    // With HTTP/1, a request was waiting for that connect, and has been counted.
+    if matches!(result, Err(Error::Connect(_))) && protocol.get() != DetectedProtocol::Http1 {
+        connection.meter(None).opened().failed();
+    }
     // A direct balancer is this connection's own, so nobody else can use what it left in the pool.
     if reason == Reason::PodAddress {
         balancer.endpoint_set().endpoints().iter().for_each(|endpoint| pod.forget(endpoint));
@@ -128,8 +131,7 @@ async fn proxy(
             Box::pin(http2::server::serve(connection, client, first, upstream)).await
         }
         DetectedProtocol::Tcp => {
-            Box::pin(tcp::serve(connection, &client, first, upstream, LatencyProbe::FirstBytes))
-                .await
+            Box::pin(tcp::serve(connection, &client, first, upstream, None)).await
         }
     }
 }
@@ -160,7 +162,12 @@ async fn proxy_moved(
             let upstream = Upstream { in_flight, socket: server, connected_at: Time::MIN };
             Box::pin(proxy(connection, client, Some(upstream.into()))).await
         }
-        _ => Ok(connection.relay((&client, &mut up), (&server, &mut down), |_| {}).await?),
+        _ => {
+            let meter = connection.meter(Some(&server));
+            Ok(connection
+                .relay((&client, &mut up), (&server, &mut down), |event| meter.observe(&event))
+                .await?)
+        }
     }
 }
 
@@ -173,10 +180,10 @@ fn destination(pod: &WorkerPod, dialled: SocketAddr) -> Option<Destination> {
             || pod.workload.expected_peer(dialled.ip()).is_some();
         let is_opaque = snapshot.is_opaque_at(dialled);
         let app = if is_opaque { AppProtocol::Opaque } else { AppProtocol::default() };
-        is_pod.then(|| direct(dialled, app))
+        is_pod.then(|| direct(pod, dialled, app))
     })
 }
 
-fn direct(dialled: SocketAddr, app: AppProtocol) -> Destination {
-    (ServiceBalancer::direct(dialled, app).into(), Reason::PodAddress)
+fn direct(pod: &WorkerPod, dialled: SocketAddr, app: AppProtocol) -> Destination {
+    (ServiceBalancer::direct(dialled, app, &pod.services.direct).into(), Reason::PodAddress)
 }

@@ -5,15 +5,15 @@
 use std::{
     convert::Infallible,
     pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
+
+use rhumb_traffic::CallError;
 
 use super::{
     connection::{Connection, Error, Upstream},
     pod::WorkerPod,
+    record::RequestRecord,
     stack,
     stack::request::{Failure, Message, Request, Response, ResponseClass, SendError},
 };
@@ -22,7 +22,7 @@ use crate::{
         baseline::TrafficClass,
         endpoint::Endpoint,
         in_flight::{CallKind, InFlight, MIN_ABANDONED_WAIT},
-        outcome::{Outcome, is_failure_status},
+        outcome::Outcome,
     },
     clock::{Seconds, Time, now},
     handover::sender::HandedOver,
@@ -33,20 +33,12 @@ use crate::{
         relay::{HalfDuplex, RelayEvent},
         socket::Socket,
     },
+    pod_calls::ConnectionMeter,
 };
 
 /// What a server does within this many seconds of a connect, to a silent client, is its greeting. What
 /// it does later, such as closing an idle connection, says nothing about its health.
 const GREETING_WINDOW: Seconds = 1.0;
-
-/// What the balancer is to learn from a relayed connection.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum LatencyProbe {
-    /// How soon the server's first bytes come.
-    FirstBytes,
-    /// How soon the server's first bytes come, and the HTTP/1 status in them.
-    HttpStatus,
-}
 
 /// A TCP connection as the stack sees it: it needs a new connection, and has nothing to send yet.
 struct TcpConnect<'a> {
@@ -109,42 +101,63 @@ pub(crate) async fn dial(
     }
 }
 
-/// Carries the rest of the connection unchanged. `unsent` is what has been read from the client so far.
+/// Carries the rest of the connection unchanged. `unsent` is what has been read from the client so far. If that
+/// starts with an HTTP/1 request, `request` is its record.
 pub(crate) async fn serve(
     connection: &Connection,
     client: &Socket,
     unsent: Vec<u8>,
     upstream: Option<Box<Upstream>>,
-    probe: LatencyProbe,
+    request: Option<Box<RequestRecord<'_>>>,
 ) -> Result<(), Error> {
-    let Upstream { mut in_flight, socket: server, connected_at } = match upstream {
-        Some(upstream) => *upstream,
-        None => {
-            let first_speaker =
-                if unsent.is_empty() { FirstSpeaker::Either } else { FirstSpeaker::Client };
-            Box::pin(dial(connection, first_speaker)).await?
-        }
-    };
-    if probe == LatencyProbe::HttpStatus {
-        in_flight.classify(CallKind::Request, connection.class(TrafficClass::default()));
-    }
-    if !unsent.is_empty() {
-        in_flight.client_sent();
-    }
-    let servers_greet = &connection.balancer.servers_greet;
-    let mut first_exchange =
-        FirstExchange { in_flight, probe: Some(probe), connected_at, servers_greet };
+    let (server, mut observer) =
+        Box::pin(connect(connection, unsent.len(), upstream, request)).await?;
     let (mut up, mut down) = (HalfDuplex::new(unsent), HalfDuplex::new(Vec::new()));
-    let observe = |event: RelayEvent<'_>| first_exchange.observe(event);
+    let observe = |event: RelayEvent<'_>| observer.observe(&server, event);
     let result = {
         // Pinned here, since each function that took it by value would hold a copy, in every idle connection's task.
         let relay = pin!(connection.relay((client, &mut up), (&server, &mut down), observe));
         following_options(connection, client, &server, relay).await
     };
     if result.as_ref().is_err_and(HandedOver::is) {
-        first_exchange.handed_over();
+        observer.handed_over();
     }
     Ok(result?)
+}
+
+/// Connects, unless there is an `upstream` already, and starts to time and count the connection.
+async fn connect<'a>(
+    connection: &'a Connection,
+    unsent_bytes: usize,
+    upstream: Option<Box<Upstream>>,
+    request: Option<Box<RequestRecord<'a>>>,
+) -> Result<(Socket, Observer<'a>), ConnectError> {
+    let first_speaker = if unsent_bytes == 0 { FirstSpeaker::Either } else { FirstSpeaker::Client };
+    let upstream = match upstream {
+        Some(upstream) => Ok(*upstream),
+        None => dial(connection, first_speaker).await,
+    };
+    if let Ok(upstream) = &upstream {
+        connection.endpoint.set(Some(upstream.in_flight.endpoint.backend.address));
+    }
+    if let Some(request) = &request {
+        connection.endpoint.get().inspect(|endpoint| request.attempt(*endpoint));
+        match &upstream {
+            Ok(upstream) => request.connected(upstream.socket.peer().is_some()),
+            Err(_) => request.failed(CallError::Unreachable),
+        }
+    }
+    let Upstream { mut in_flight, socket, connected_at } = upstream?;
+    let meter = request.is_none().then(|| connection.meter(Some(&socket)).opened());
+    if request.is_some() {
+        in_flight.classify(CallKind::Request, connection.class(TrafficClass::default()));
+    }
+    let mut observer =
+        Observer { connection, in_flight, connected_at, has_server_acted: false, request, meter };
+    if unsent_bytes > 0 {
+        observer.observe(&socket, RelayEvent::ClientSent(unsent_bytes as u64));
+    }
+    Ok((socket, observer))
 }
 
 /// Runs a relay, and meanwhile gives `server` the options that the client's socket has got since it connected.
@@ -158,34 +171,47 @@ pub(crate) fn following_options<T>(
     alongside(relay, move || follow_options(&connection.pod.workload.sockets, ends, server))
 }
 
-/// Times a relayed connection until the server first does something.
-struct FirstExchange<'a> {
+/// Counts a relayed connection's bytes, and times it until the server first does something.
+struct Observer<'a> {
+    connection: &'a Connection,
     in_flight: InFlight,
-    /// None once the server has.
-    probe: Option<LatencyProbe>,
     connected_at: Time,
-    servers_greet: &'a AtomicBool,
+    has_server_acted: bool,
+    /// The HTTP/1 request that the connection starts with, until the server has acted.
+    request: Option<Box<RequestRecord<'a>>>,
+    /// None for HTTP/1, unless it has become a tunnel.
+    meter: Option<ConnectionMeter>,
 }
 
-impl FirstExchange<'_> {
-    fn observe(&mut self, event: RelayEvent<'_>) {
-        let Some(probe) = self.probe else { return };
+impl Observer<'_> {
+    fn observe(&mut self, server: &Socket, event: RelayEvent<'_>) {
+        self.meter.iter().for_each(|meter| meter.observe(&event));
+        if self.has_server_acted {
+            return;
+        }
         let in_flight = &mut self.in_flight;
         let is_waiting = in_flight.waited().is_some();
         let age = now() - self.connected_at;
-        match event {
-            RelayEvent::ClientSent => return in_flight.client_sent(),
-            RelayEvent::ClientEnded => return self.client_left(),
+        match (event, &self.request) {
+            (RelayEvent::ClientSent(_), _) => return in_flight.client_sent(),
+            (RelayEvent::ClientEnded, _) => return self.client_left(),
+            (RelayEvent::ServerCarried(_), _) => return,
             _ if !is_waiting && age > GREETING_WINDOW => {}
-            RelayEvent::ServerEndedFirst => {
+            (RelayEvent::ServerEndedFirst, request) => {
                 in_flight.cancel_timer();
                 in_flight.record(Outcome::Refused);
+                request.iter().for_each(|request| request.failed(CallError::Reset));
+                self.meter.iter().for_each(ConnectionMeter::failed);
             }
-            RelayEvent::ServerSent(bytes) if probe == LatencyProbe::HttpStatus => {
-                in_flight.record_request(status(bytes).is_some_and(is_failure_status));
+            (RelayEvent::ServerSent(bytes), Some(request)) => {
+                let status = status(bytes);
+                in_flight
+                    .record_request(status.is_some_and(rhumb_traffic::Response::is_failure_status));
+                request.responded(status, None);
+                self.meter = (status == Some(101)).then(|| self.connection.meter(Some(server)));
             }
-            RelayEvent::ServerSent(_) => {
-                self.servers_greet.store(!is_waiting, Relaxed);
+            (RelayEvent::ServerSent(_), None) => {
+                self.connection.balancer.servers_greet.store(!is_waiting, Relaxed);
                 if is_waiting {
                     in_flight.stop_timer();
                 } else {
@@ -195,26 +221,31 @@ impl FirstExchange<'_> {
             }
         }
         in_flight.set_idle(true);
-        self.probe = None;
+        (self.has_server_acted, self.request) = (true, None);
     }
 
     /// The client has not given up, and the server's answer will go to the next agent.
     fn handed_over(&mut self) {
-        self.probe = None;
+        self.has_server_acted = true;
         self.in_flight.cancel_timer();
+        self.request.iter().for_each(|request| request.responded(None, None));
     }
 
     fn client_left(&mut self) {
-        let is_greeting_due =
-            self.probe == Some(LatencyProbe::FirstBytes) && self.servers_greet.load(Relaxed);
+        let is_greeting_due = !self.has_server_acted
+            && self.request.is_none()
+            && self.connection.balancer.servers_greet.load(Relaxed);
         if is_greeting_due && now() - self.connected_at >= MIN_ABANDONED_WAIT {
             self.in_flight.abandon_greeting(self.connected_at);
         }
         self.in_flight.client_ended();
+        if self.in_flight.is_abandoned() {
+            self.request.iter().for_each(|request| request.finish());
+        }
     }
 }
 
-impl Drop for FirstExchange<'_> {
+impl Drop for Observer<'_> {
     fn drop(&mut self) {
         self.client_left();
     }

@@ -33,6 +33,7 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         let last_alias_at = self.workload.last_alias_at.load_full();
         self.lifecycle.leave(now, last_alias_at.map(|given| *given + node.alias_grace));
+        let stopped = self.traffic.stop(&mut self.nftables);
         let mut restore = || {
             self.nftables.apply(conntrack_only(node).table())?;
             self.bypassed = IpSet::default();
@@ -45,7 +46,7 @@ impl ManagedPod {
         if !self.carries_aliases() {
             self.outbound.drain();
         }
-        restored
+        restored.and(stopped.map_err(Error::from))
     }
 
     /// For a pod that has left: keeps its Service aliases up to date while it may hold one, and accepts

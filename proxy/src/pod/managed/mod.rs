@@ -33,7 +33,10 @@ use super::{
     renewal::Renewal,
     route_watch::RouteWatch,
 };
-use crate::plan::{Planner, PodPlan};
+use crate::{
+    plan::{Planner, PodPlan},
+    traffic::pod::PodTraffic,
+};
 
 /// What the pod's labels ask for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +86,7 @@ pub(crate) struct ManagedPod {
     outbound: OutboundHandle,
     dns: Option<DnsHandle>,
     observer: Arc<FlowObserver>,
+    traffic: Arc<PodTraffic>,
     /// None until it first needs a certificate.
     renewal: Option<Renewal>,
 }
@@ -136,8 +140,16 @@ impl ManagedPod {
         let is_free = |id: &u16| !tables.keys().any(|name| name.ends_with(&format!("_{id}")));
         let live_id =
             std::iter::repeat_with(|| fastrand::u16(1024..)).find(is_free).unwrap_or_default();
+        let inbound = InboundState::new(workload.clone(), network.clone(), &nftables, node)?;
+        let traffic = PodTraffic::start(
+            &workload,
+            inbound.config.subscribe(),
+            (&mut nftables, live_id),
+            host_netns,
+        );
         let mut pod = Self {
-            inbound: InboundState::new(workload.clone(), network.clone(), &nftables, node)?,
+            inbound,
+            traffic: node.traffic.watch(traffic),
             own_network: OwnNetwork::default(),
             network,
             route_watch,
@@ -283,6 +295,7 @@ impl ManagedPod {
             return Ok(());
         }
         self.observer.refresh_taps();
+        self.traffic.follow(planner.snapshot);
         self.apply_flow_log(rules, self.observer.is_active(), node);
         let enforced = self.inbound.enforce(rules, &mut self.nftables, node);
         // The filters come first, so that no caller is let in by an older rule.

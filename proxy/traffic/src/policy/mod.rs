@@ -15,8 +15,8 @@ use rhumb_policy::PortSet;
 use serde::Serialize;
 use smol_str::SmolStr;
 
-pub use self::yaml::span;
 use self::selector::{Labels, Selection};
+pub use self::yaml::span;
 use crate::{
     call::Side,
     pages::{Edge, EdgesPage, Workload},
@@ -80,18 +80,30 @@ type Callers<'a> = BTreeMap<&'a SmolStr, Caller>;
 
 impl Plan {
     /// For the workloads that `is_wanted`. `is_complete` says that every agent has answered.
-    pub fn new(pages: &[EdgesPage], is_wanted: impl Fn(&Workload) -> bool, is_complete: bool) -> Self {
-        let (workloads, callers) = (join_workloads(pages), join_callers(pages));
-        let mut plan =
-            Self { policies: Vec::new(), strict_cuts: Vec::new(), unlabelled: Vec::new(), watched_seconds: [f64::MAX, 0.0] };
+    pub fn new(
+        pages: &[EdgesPage],
+        is_wanted: impl Fn(&Workload) -> bool,
+        is_complete: bool,
+    ) -> Self {
+        let (mut workloads, callers) = (join_workloads(pages), join_callers(pages));
+        workloads.retain(|name, workload| workload.has_pod || callers.contains_key(name));
+        let mut plan = Self {
+            policies: Vec::new(),
+            strict_cuts: Vec::new(),
+            unlabelled: Vec::new(),
+            watched_seconds: [f64::MAX, 0.0],
+        };
         for workload in workloads.values().filter(|workload| is_wanted(workload)) {
             let [shortest, longest] = &mut plan.watched_seconds;
-            (*shortest, *longest) = (shortest.min(workload.watched_seconds), longest.max(workload.watched_seconds));
+            (*shortest, *longest) =
+                (shortest.min(workload.watched_seconds), longest.max(workload.watched_seconds));
             let no_ports = BTreeMap::new();
             let ports = callers.get(&workload.name).unwrap_or(&no_ports);
             plan.strict_cuts.extend(strict_cuts(workload, ports));
             match selector::choose(workload, workloads.values()) {
-                Some(selection) => plan.policies.extend(policies(workload, &selection, ports, is_complete)),
+                Some(selection) => {
+                    plan.policies.extend(policies(workload, &selection, ports, is_complete))
+                }
                 None => plan.unlabelled.push(workload.name.clone()),
             }
         }
@@ -106,6 +118,7 @@ fn join_workloads(pages: &[EdgesPage]) -> BTreeMap<&SmolStr, Workload> {
     for workload in pages.iter().flat_map(|page| &page.workloads) {
         let all = joined.entry(&workload.name).or_insert_with(|| workload.clone());
         all.labels.retain(|key, value| workload.labels.get(key) == Some(value));
+        all.has_pod |= workload.has_pod;
         all.has_mtls |= workload.has_mtls;
         all.may_lack_callers |= workload.may_lack_callers;
         all.watched_seconds = all.watched_seconds.max(workload.watched_seconds);
@@ -118,7 +131,9 @@ fn join_callers(pages: &[EdgesPage]) -> BTreeMap<&SmolStr, BTreeMap<u16, Callers
     let all = || pages.iter().flat_map(|page| &page.edges);
     let sides = ClientSides::among(all().map(|edge| &edge.link));
     let mut joined = BTreeMap::<_, BTreeMap<_, Callers<'_>>>::new();
-    for edge @ Edge { link, .. } in all().filter(|edge| edge.link.side == Side::Server && !edge.link.is_own_node) {
+    for edge @ Edge { link, .. } in
+        all().filter(|edge| edge.link.side == Side::Server && !edge.link.is_own_node)
+    {
         let callers = joined.entry(&link.to).or_default().entry(link.port).or_default();
         let caller = callers.entry(sides.caller(link)).or_default();
         caller.identities.extend((!link.identity.is_empty()).then(|| link.identity.clone()));
@@ -132,7 +147,12 @@ fn join_callers(pages: &[EdgesPage]) -> BTreeMap<&SmolStr, BTreeMap<u16, Callers
     joined
 }
 
-fn policies(workload: &Workload, selection: &Selection, ports: &BTreeMap<u16, Callers<'_>>, is_complete: bool) -> Vec<Policy> {
+fn policies(
+    workload: &Workload,
+    selection: &Selection,
+    ports: &BTreeMap<u16, Callers<'_>>,
+    is_complete: bool,
+) -> Vec<Policy> {
     let doubts = [
         (!is_complete).then(|| "not every agent was asked, so it may have other callers".into()),
         workload.may_lack_callers.then(|| "some of its callers may have gone unrecorded".into()),
@@ -156,7 +176,9 @@ fn policies(workload: &Workload, selection: &Selection, ports: &BTreeMap<u16, Ca
     // Where a policy is enforced, one that audits counts for nothing.
     let mut closing = empty(None);
     if closing.doubts.is_empty() && policies.iter().any(|policy| !policy.doubts.is_empty()) {
-        closing.doubts.insert("enforcing it would override the policies that audit its ports".into());
+        closing
+            .doubts
+            .insert("enforcing it would override the policies that audit its ports".into());
     }
     policies.push(closing);
     policies
@@ -169,19 +191,29 @@ impl Policy {
         };
         match Party::of(name) {
             Party::Host(OTHER_HOSTS) => {
-                self.doubts.insert("it has too many outside callers to list; add their ranges to cidrs".into());
+                self.doubts.insert(
+                    "it has too many outside callers to list; add their ranges to cidrs".into(),
+                );
             }
             Party::Host(_) => allow_addresses(&caller.sources, "outside the mesh".into()),
-            Party::Node(_) => allow_addresses(&caller.sources, format!("{name}, or a client that it masquerades")),
+            Party::Node(_) => {
+                allow_addresses(&caller.sources, format!("{name}, or a client that it masquerades"))
+            }
             Party::Workload { .. } => {
-                allow_addresses(&caller.open_sources, format!("{name}: plaintext that is still open"));
+                allow_addresses(
+                    &caller.open_sources,
+                    format!("{name}: plaintext that is still open"),
+                );
                 for identity in &caller.identities {
                     self.service_accounts.entry(identity.clone()).or_default().insert(name.clone());
                 }
                 if !server_has_mtls {
-                    self.doubts.insert("it has no mTLS, so its callers have no identity; enrol it with mTLS".into());
+                    self.doubts.insert(
+                        "it has no mTLS, so its callers have no identity; enrol it with mTLS"
+                            .into(),
+                    );
                 } else if caller.stays_plaintext {
-                    self.doubts.insert(format!("{name} calls in plaintext, and so has no identity; enrol it with mTLS"));
+                    self.doubts.insert(format!("{name} calls in plaintext, with no identity"));
                 }
             }
         }
@@ -191,12 +223,16 @@ impl Policy {
 fn strict_cuts(workload: &Workload, ports: &BTreeMap<u16, Callers<'_>>) -> Vec<StrictCut> {
     let (open_ports, _) = PortSet::read(&workload.plaintext_ports, |_| None);
     let at_stake = ports.iter().filter(|(port, _)| !open_ports.contains(**port));
-    let cut = at_stake.flat_map(|(port, callers)| callers.iter().map(move |(from, caller)| (*port, *from, caller)));
-    let cut = Vec::from_iter(cut.filter(|(.., caller)| caller.stays_plaintext || caller.open_plaintext > 0));
+    let cut = at_stake.flat_map(|(port, callers)| {
+        callers.iter().map(move |(from, caller)| (*port, *from, caller))
+    });
+    let cut = Vec::from_iter(
+        cut.filter(|(.., caller)| caller.stays_plaintext || caller.open_plaintext > 0),
+    );
     // One annotation has to name every port that stays open.
     let for_outsiders = cut.iter().filter(|(_, from, _)| Party::of(from).namespace().is_none());
     let to_open = BTreeSet::from_iter(for_outsiders.map(|(port, ..)| port.to_string()));
-    let kept = Some(workload.plaintext_ports.clone()).filter(|ports| !ports.is_empty());
+    let kept = Some(open_ports.to_string()).filter(|ports| !ports.is_empty());
     let annotation = Vec::from_iter(kept.into_iter().chain(to_open)).join(",");
     let describe = |(port, from, caller): (u16, &SmolStr, &Caller)| StrictCut {
         from: from.clone(),
@@ -206,12 +242,19 @@ fn strict_cuts(workload: &Workload, ports: &BTreeMap<u16, Callers<'_>>) -> Vec<S
         stays_plaintext: caller.stays_plaintext,
         fix: match Party::of(from) {
             Party::Workload { namespace, kind, name } => {
-                let enrol = format!("kubectl label namespace {namespace} rhumb.dev/mesh=enabled --overwrite");
+                let enrol = format!(
+                    "kubectl label namespace {namespace} rhumb.dev/mesh=enabled --overwrite"
+                );
                 let restart = match kind {
-                    "deploy" | "sts" | "ds" => format!("kubectl -n {namespace} rollout restart {kind}/{name}"),
+                    "deploy" | "sts" | "ds" => {
+                        format!("kubectl -n {namespace} rollout restart {kind}/{name}")
+                    }
                     _ => format!("# then have {from} connect again"),
                 };
-                let steps = [caller.stays_plaintext.then_some(enrol), (caller.open_plaintext > 0).then_some(restart)];
+                let steps = [
+                    caller.stays_plaintext.then_some(enrol),
+                    (caller.open_plaintext > 0).then_some(restart),
+                ];
                 steps.into_iter().flatten().collect()
             }
             _ => Vec::from_iter(annotate(&workload.name, &annotation)),
@@ -223,13 +266,18 @@ fn strict_cuts(workload: &Workload, ports: &BTreeMap<u16, Callers<'_>>) -> Vec<S
 /// The command that leaves these ports of a workload open to plaintext.
 fn annotate(workload: &str, ports: &str) -> Option<String> {
     let Party::Workload { namespace, kind, name } = Party::of(workload) else { return None };
-    let patch = serde_json::json!({"metadata": {"annotations": {"rhumb.dev/plaintext-ports": ports}}});
     Some(match kind {
         "deploy" | "sts" | "ds" | "rollout" => {
-            let patch = serde_json::json!({"spec": {"template": patch}});
-            format!("kubectl -n {namespace} patch {kind}/{name} --type merge -p '{patch}'")
+            let metadata = format!(
+                r#"{{"metadata": {{"annotations": {{"rhumb.dev/plaintext-ports": "{ports}"}}}}}}"#
+            );
+            format!(
+                r#"kubectl -n {namespace} patch {kind}/{name} --type merge -p '{{"spec": {{"template": {metadata}}}}}'"#
+            )
         }
-        "pod" => format!("kubectl -n {namespace} annotate pod/{name} --overwrite rhumb.dev/plaintext-ports={ports}"),
+        "pod" => format!(
+            "kubectl -n {namespace} annotate pod/{name} --overwrite rhumb.dev/plaintext-ports={ports}"
+        ),
         _ => format!("# annotate the pods of {workload} with rhumb.dev/plaintext-ports={ports}"),
     })
 }

@@ -40,6 +40,7 @@ pub(super) struct Edges {
     usage: HashMap<(SmolStr, Side), Usage>,
     /// The links that had a connection open at the last collection.
     open: Vec<Link>,
+    added_at: f64,
     swept_at: f64,
 }
 
@@ -68,10 +69,13 @@ struct Record {
 impl Edges {
     /// It also renames the hosts that are over their limit, for the other parts of the store.
     pub(super) fn add(&mut self, now: f64, calls: &mut [Named], workloads: Vec<Workload>) {
+        self.added_at = now;
         if now - self.swept_at >= SWEEP_SECONDS {
             self.sweep(now);
         }
-        workloads.into_iter().for_each(|workload| self.note_workload(workload, Seen { first: now, last: now }));
+        workloads
+            .into_iter()
+            .for_each(|workload| self.note_workload(workload, Seen { first: now, last: now }));
         for link in self.open.drain(..) {
             if let Some(record) = self.records.get_mut(&link) {
                 (record.total.open, record.open_sources) = Default::default();
@@ -84,13 +88,20 @@ impl Edges {
         }
     }
 
-    pub(super) fn list(&self, now: f64, snapshot: &Snapshot) -> (Vec<Edge>, Vec<Workload>) {
+    pub(super) fn list(
+        &self,
+        now: f64,
+        snapshot: &Snapshot,
+        accepts_mtls: impl Fn(IpAddr) -> bool,
+    ) -> (Vec<Edge>, Vec<Workload>) {
         let mut has_mtls = HashMap::default();
         let edges = self.records.iter().map(|(link, record)| {
             let is_plaintext_caller = link.side == Side::Server && !link.mtls;
             let stays_plaintext = is_plaintext_caller && {
                 let from = &link.from;
-                let has_mtls = *has_mtls.entry(from).or_insert_with(|| all_have_mtls(from, snapshot));
+                let has_mtls = *has_mtls
+                    .entry(from)
+                    .or_insert_with(|| all_have_mtls(from, snapshot, &accepts_mtls));
                 self.stays_plaintext(link, record, has_mtls)
             };
             Edge {
@@ -105,8 +116,11 @@ impl Edges {
                 stays_plaintext,
             }
         });
-        let workloads = (self.workloads.values())
-            .map(|(workload, seen)| Workload { watched_seconds: now - seen.first, ..workload.clone() });
+        let workloads = (self.workloads.values()).map(|(workload, seen)| Workload {
+            watched_seconds: now - seen.first,
+            has_pod: seen.last == self.added_at,
+            ..workload.clone()
+        });
         (edges.collect(), workloads.collect())
     }
 
@@ -115,7 +129,16 @@ impl Edges {
             let seen = Seen { first: now - workload.watched_seconds, last: now };
             self.note_workload(workload, seen);
         }
-        for Edge { mut link, details, total, sources, first_seen_seconds_ago, last_seen_seconds_ago, .. } in edges {
+        for Edge {
+            mut link,
+            details,
+            total,
+            sources,
+            first_seen_seconds_ago,
+            last_seen_seconds_ago,
+            ..
+        } in edges
+        {
             let last = now - last_seen_seconds_ago;
             let Some(record) = self.record(&mut link, last) else { continue };
             if record.total == Counts::default() {
@@ -124,7 +147,9 @@ impl Edges {
             record.seen.first = record.seen.first.min(now - first_seen_seconds_ago);
             record.opened_at = record.opened_at.or((total.connections > 0).then_some(last));
             record.total.add_earlier(&total);
-            record.sources.extend(sources.into_iter().take(MAX_SOURCES.saturating_sub(record.sources.len())));
+            record
+                .sources
+                .extend(sources.into_iter().take(MAX_SOURCES.saturating_sub(record.sources.len())));
         }
     }
 
@@ -175,7 +200,9 @@ impl Edges {
     }
 
     fn note_missing(&mut self, link: &Link) {
-        if let Some((workload, _)) = self.workloads.get_mut(&link.to).filter(|_| link.side == Side::Server) {
+        if let Some((workload, _)) =
+            self.workloads.get_mut(&link.to).filter(|_| link.side == Side::Server)
+        {
             workload.may_lack_callers = true;
         }
     }
@@ -203,12 +230,20 @@ impl Edges {
 impl Record {
     fn new(now: f64) -> Self {
         let (details, total, opened_at, sources, open_sources) = Default::default();
-        Self { details, total, seen: Seen { first: now, last: now }, opened_at, sources, open_sources }
+        Self {
+            details,
+            total,
+            seen: Seen { first: now, last: now },
+            opened_at,
+            sources,
+            open_sources,
+        }
     }
 
     fn add(&mut self, now: f64, details: &Details, counts: &Counts) {
         let is_new_connection = counts.connections > 0;
-        let ignored_mtls = if is_new_connection { details.ignored_mtls } else { self.details.ignored_mtls };
+        let ignored_mtls =
+            if is_new_connection { details.ignored_mtls } else { self.details.ignored_mtls };
         self.details = Details { ignored_mtls, ..details.clone() };
         self.total.add(&Counts { latency: Histogram::default(), ..counts.clone() });
         self.seen.last = now;
@@ -225,8 +260,16 @@ impl Record {
 }
 
 /// Whether each running pod of a party has mTLS. None for a workload that has no pod now.
-fn all_have_mtls(party: &str, snapshot: &Snapshot) -> Option<bool> {
+fn all_have_mtls(
+    party: &str,
+    snapshot: &Snapshot,
+    accepts_mtls: impl Fn(IpAddr) -> bool,
+) -> Option<bool> {
     let Some(namespace) = Party::of(party).namespace() else { return Some(false) };
-    let running = snapshot.pods_of(namespace).filter(|pod| !pod.addresses.is_empty() && !pod.terminating);
-    running.filter(|pod| pod.workload() == party).map(|pod| pod.accepts_mtls).reduce(|all, one| all && one)
+    let running =
+        snapshot.pods_of(namespace).filter(|pod| !pod.addresses.is_empty() && !pod.terminating);
+    running
+        .filter(|pod| pod.workload() == party)
+        .map(|pod| pod.addresses.iter().copied().any(&accepts_mtls))
+        .reduce(|all, one| all && one)
 }

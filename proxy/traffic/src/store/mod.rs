@@ -12,6 +12,8 @@ mod edges;
 mod recent;
 mod series;
 
+use std::net::IpAddr;
+
 use rhumb_destination_core::Snapshot;
 
 pub use self::series::Series;
@@ -50,15 +52,26 @@ impl Store {
 
     /// The selected calls of the last `seconds`.
     pub fn calls(&self, seconds: f64, filter: &CallFilter) -> CallsPage {
-        let (seconds, calls) =
-            self.recent.sum(seconds, |call| filter.selects(&call.link, &call.from_pod, &call.to_pod).then_some(call));
-        CallsPage { seconds, calls: calls.into_iter().map(|(call, counts)| (call.clone(), counts)).collect() }
+        let (seconds, calls) = self.recent.sum(seconds, |call| {
+            filter.selects(&call.link, &call.from_pod, &call.to_pod).then_some(call)
+        });
+        CallsPage {
+            seconds,
+            calls: calls.into_iter().map(|(call, counts)| (call.clone(), counts)).collect(),
+        }
     }
 
     /// The selected edges, and every workload. A pod selects the edges of its workload.
-    pub fn edges(&self, now: f64, filter: &CallFilter, snapshot: &Snapshot) -> EdgesPage {
-        let (recent_seconds, mut recent) = self.recent.sum(RECENT_SECONDS, |call| Some(call.link.clone()));
-        let (mut edges, workloads) = self.edges.list(now, snapshot);
+    pub fn edges(
+        &self,
+        now: f64,
+        filter: &CallFilter,
+        snapshot: &Snapshot,
+        accepts_mtls: impl Fn(IpAddr) -> bool,
+    ) -> EdgesPage {
+        let (recent_seconds, mut recent) =
+            self.recent.sum(RECENT_SECONDS, |call| Some(call.link.clone()));
+        let (mut edges, workloads) = self.edges.list(now, snapshot, accepts_mtls);
         let filter = filter.for_workloads(snapshot);
         edges.retain(|edge| filter.selects(&edge.link, "", ""));
         for edge in &mut edges {
@@ -74,7 +87,7 @@ impl Store {
 
     /// The edges and the workloads as of `now`, for a successor to [adopt](Self::adopt).
     pub fn history(&self, now: f64) -> EdgesPage {
-        let (edges, workloads) = self.edges.list(now, &Snapshot::default());
+        let (edges, workloads) = self.edges.list(now, &Snapshot::default(), |_| false);
         EdgesPage { recent_seconds: 0.0, edges, workloads }
     }
 

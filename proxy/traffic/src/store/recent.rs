@@ -66,9 +66,13 @@ impl Recent {
     ) -> (f64, HashMap<K, Counts>) {
         let end = self.slices.back().map_or(0.0, |slice| slice.end);
         let (mut covered, mut sums) = (0.0, HashMap::<K, Counts>::default());
-        for (age, slice) in self.slices.iter().rev().take_while(|slice| end - slice.end < seconds).enumerate() {
+        for (age, slice) in
+            self.slices.iter().rev().take_while(|slice| end - slice.end < seconds).enumerate()
+        {
             covered = end - slice.start;
-            for (key, counts) in slice.rows.iter().filter_map(|(call, counts)| Some((key(call)?, counts))) {
+            for (key, counts) in
+                slice.rows.iter().filter_map(|(call, counts)| Some((key(call)?, counts)))
+            {
                 let sum = sums.entry(key).or_default();
                 if age == 0 { sum.add(counts) } else { sum.add_earlier(counts) }
             }
@@ -78,7 +82,9 @@ impl Recent {
 
     fn forget(&mut self, now: f64) {
         let mut rows: usize = self.slices.iter().map(|slice| slice.rows.len()).sum();
-        while let Some(oldest) = self.slices.pop_front_if(|oldest| rows > MAX_ROWS || now - oldest.end > MAX_SECONDS) {
+        while let Some(oldest) =
+            self.slices.pop_front_if(|oldest| rows > MAX_ROWS || now - oldest.end > MAX_SECONDS)
+        {
             rows -= oldest.rows.len();
         }
         self.names.retain(|call| Arc::strong_count(call) > 1);

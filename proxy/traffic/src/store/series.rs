@@ -46,7 +46,8 @@ impl SeriesTable {
             *taken.entry(link.own_end().clone()).or_default() += 1;
         }
         for Named { call, counts, .. } in calls {
-            let mut key = (Link { identity: SmolStr::default(), ..call.link.clone() }, call.route.clone());
+            let mut key =
+                (Link { identity: SmolStr::default(), ..call.link.clone() }, call.route.clone());
             if !self.0.contains_key(&key) {
                 let taken = taken.entry(call.link.own_end().clone()).or_default();
                 if self.0.len() < MAX_PER_NODE && *taken < MAX_PER_WORKLOAD {
@@ -71,7 +72,10 @@ impl Series {
             return self.connections.get_or_insert_default().add(counts);
         };
         if self.responses.len() >= MAX_RESPONSES && !self.responses.contains_key(&response) {
-            response = Response { error: response.is_failure().then_some(CallError::Other), ..Response::default() };
+            response = Response {
+                error: response.is_failure().then_some(CallError::Other),
+                ..Response::default()
+            };
         }
         *self.responses.entry(response).or_default() += counts.requests;
         self.requests.add(counts);

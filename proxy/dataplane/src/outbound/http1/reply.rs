@@ -2,17 +2,21 @@
 
 use std::{future::poll_fn, io, ops::ControlFlow};
 
+use http::StatusCode;
+use rhumb_traffic::CallError;
+
 use crate::{
     http1::{edit, exchange::Client, head},
     net::socket::Socket,
     outbound::{
         connection::Connection,
+        record::RequestRecord,
         route::reply::{LINGER_TIMEOUT, LocalReply},
     },
     quota::Limit,
 };
 
-const TOO_LARGE: &str = "431 Request Header Fields Too Large";
+const TOO_LARGE: StatusCode = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
 
 /// Answers the request at the front of what the client has sent, and says whether the connection goes on. With no
 /// `head`, the request could not be parsed.
@@ -21,8 +25,10 @@ pub(crate) async fn answer(
     client: Client<'_>,
     head: Option<head::Request>,
     reply: LocalReply<'_>,
+    record: &RequestRecord<'_>,
 ) -> io::Result<ControlFlow<()>> {
-    reply.record(connection);
+    reply.record(connection, record);
+    record.finish();
     let can_go_on = head
         .filter(|head| !(head.closes || head.is_http_1_0 || connection.pod.drain.has_started()));
     // The rest of a body that has not come yet could be of any length, so it is not waited for.
@@ -59,10 +65,11 @@ pub(crate) async fn refuse(
     connection: &Connection,
     client: &Socket,
     refusal: Refusal,
+    record: &RequestRecord<'_>,
 ) -> io::Result<()> {
     let (status, why) = match refusal {
         Refusal::TwoLengths => (
-            "400 Bad Request",
+            StatusCode::BAD_REQUEST,
             "the request has conflicting Content-Length or Transfer-Encoding fields".into(),
         ),
         Refusal::HeadTooLong => {
@@ -73,6 +80,9 @@ pub(crate) async fn refuse(
             (TOO_LARGE, "the pod has too many unfinished heads of over 16 KiB".into())
         }
     };
+    record.responded(Some(status.as_u16()), None);
+    record.failed(CallError::Rejected);
+    record.finish();
     let body = format!("rhumb: {why}\n");
     let fields = format!("Connection: close\r\nContent-Length: {}", body.len());
     send_last(client, format!("HTTP/1.1 {status}\r\n{fields}\r\n\r\n{body}").as_bytes()).await

@@ -12,6 +12,8 @@ use std::{
     task::Poll,
 };
 
+use rhumb_traffic::CallError;
+
 use super::last_server::LastServer;
 use crate::{
     balance::{
@@ -24,10 +26,16 @@ use crate::{
         head,
         pool::IdleConn,
     },
-    net::{error::ConnectError, relay::HalfDuplex, socket::Socket},
+    net::{
+        error::ConnectError,
+        relay::{HalfDuplex, RelayEvent},
+        socket::Socket,
+    },
     outbound::{
         connection::{Connection, Error, Upstream},
+        heads::{Http1Head, request_line},
         pod::WorkerPod,
+        record::RequestRecord,
         stack,
         stack::{
             policy::Cause,
@@ -37,6 +45,7 @@ use crate::{
         },
         tcp::following_options,
     },
+    pod_calls::ConnectionMeter,
 };
 
 /// What the requests of one client share.
@@ -50,6 +59,7 @@ pub(crate) struct Downstream<'a> {
 
 pub(super) struct Http1Request<'a> {
     pod: &'a WorkerPod,
+    record: &'a RequestRecord<'a>,
     last_server: &'a LastServer<'a>,
     /// None if it must not move to the next agent before its response's head has come.
     must_pin: Option<&'a Cell<bool>>,
@@ -96,22 +106,28 @@ pub(crate) async fn forward(
     connection.pod.budgets.deposit(connection.balancer.address);
     let (in_flight, socket) =
         upstream.map(|upstream| (upstream.in_flight, upstream.socket)).unzip();
+    let record = start_unrouted(connection, &mut client.request.bytes);
     let client = Client { socket: client.socket, request: client.request };
-    let request =
-        Request::new(connection, Http1Request::new(downstream, head, client, socket, true));
+    let request = Request::new(
+        connection,
+        Http1Request::new(downstream, &record, head, client, socket, true),
+    );
     request.preselected.set(in_flight);
     let result = stack::call(&request).await;
     let mut client = request.message.into_client();
     match result {
         Ok(Response { body: Http1Response { mut exchange, number, .. }, mut in_flight }) => {
-            let end = send_body(&mut exchange, &mut client, &mut in_flight, must_pin).await?;
+            let end =
+                send_body(&mut exchange, &mut client, &mut in_flight, must_pin, &record).await?;
+            record.finish();
             let next = match end {
                 End::Reusable => ControlFlow::Continue(()),
                 End::CloseAfterResponse => ControlFlow::Break(()),
                 End::Pinned => {
                     in_flight.cancel_timer();
                     in_flight.set_idle(true);
-                    return Box::pin(relay_exchange(connection, &mut client, &mut exchange)).await;
+                    return Box::pin(relay_exchange(connection, &mut client, &mut exchange, None))
+                        .await;
                 }
             };
             client.request.end();
@@ -123,11 +139,31 @@ pub(crate) async fn forward(
         Err(Failure::Send { error, in_flight }) => match error.detail {
             NoResponse::Closed(server) => {
                 drop(in_flight);
+                record.finish();
                 let (up, down) = (client.request.take_unsent(), HalfDuplex::new(Vec::new()));
-                Box::pin(relay_rest(connection, client.socket, up, &server, down)).await
+                Box::pin(relay_rest(connection, client.socket, up, &server, down, None)).await
             }
             NoResponse::Failed(error) => Err(error.into()),
         },
+    }
+}
+
+/// Starts the record of the request at the front of `bytes`, on a port with no route.
+pub(super) fn start_unrouted<'a>(
+    connection: &'a Connection,
+    bytes: &mut [u8],
+) -> RequestRecord<'a> {
+    let record = RequestRecord::start(connection, &mut Http1Head(bytes));
+    let (method, target) = request_line(bytes);
+    record.name(None, method, target);
+    record
+}
+
+/// Ends a request's record at once if its client has given up, since a hung server may never end the exchange.
+fn note_if_abandoned(in_flight: &InFlight, record: &RequestRecord<'_>) {
+    if in_flight.is_abandoned() {
+        record.failed(CallError::Abandoned);
+        record.finish();
     }
 }
 
@@ -137,6 +173,7 @@ pub(super) fn send_body(
     client: &mut Client<'_>,
     in_flight: &mut InFlight,
     must_pin: &Cell<bool>,
+    record: &RequestRecord<'_>,
 ) -> impl Future<Output = io::Result<End>> {
     // A client that ended its stream before the head came has only closed its own direction.
     let had_ended = exchange.client_has_ended();
@@ -152,6 +189,14 @@ pub(super) fn send_body(
             Poll::Pending if exchange.client_has_ended() && !had_ended => in_flight.abandon_body(),
             Poll::Pending => {}
         }
+        note_if_abandoned(in_flight, record);
+        let is_reset = matches!(end, Poll::Ready(Err(_)))
+            && !exchange.has_response_ended()
+            && exchange.server.tcp.is_broken();
+        // A server may well hang up on a client that has hung up itself.
+        if (is_reset || exchange.is_cut_short) && !exchange.client_has_ended() {
+            record.failed(CallError::Reset);
+        }
         end
     })
 }
@@ -161,20 +206,23 @@ pub(super) fn relay_exchange(
     connection: &Connection,
     client: &mut Client<'_>,
     exchange: &mut Exchange,
+    meter: Option<ConnectionMeter>,
 ) -> impl Future<Output = Result<ControlFlow<()>, Error>> {
     let (up, down) = (client.request.take_unsent(), exchange.response.take_unsent());
-    relay_rest(connection, client.socket, up, &exchange.server, down)
+    relay_rest(connection, client.socket, up, &exchange.server, down, meter)
 }
 
-/// Carries whatever else the two sides send as plain TCP.
+/// Carries whatever else the two sides send as plain TCP. Only a tunnel has a `meter`.
 pub(super) async fn relay_rest(
     connection: &Connection,
     client: &Socket,
     mut up: HalfDuplex,
     server: &Socket,
     mut down: HalfDuplex,
+    meter: Option<ConnectionMeter>,
 ) -> Result<ControlFlow<()>, Error> {
-    let relay = connection.relay((client, &mut up), (server, &mut down), |_| {});
+    let observe = |event: RelayEvent<'_>| meter.iter().for_each(|meter| meter.observe(&event));
+    let relay = connection.relay((client, &mut up), (server, &mut down), observe);
     following_options(connection, client, server, relay).await?;
     Ok(ControlFlow::Break(()))
 }
@@ -196,6 +244,10 @@ impl Message for Http1Request<'_> {
 
     fn has_client_left(&self) -> bool {
         self.client.borrow().socket.has_ended()
+    }
+
+    fn record(&self) -> Option<&RequestRecord<'_>> {
+        Some(self.record)
     }
 
     fn class(&self) -> (CallKind, TrafficClass) {
@@ -231,6 +283,7 @@ impl Message for Http1Request<'_> {
         Http1Upstream { socket, earlier_requests }: Http1Upstream,
         in_flight: &mut InFlight,
     ) -> Result<(ResponseClass, Http1Response), SendError<NoResponse>> {
+        self.record.connected(socket.peer().is_some());
         // Only a route sends such a request twice, and the client may have left during its back-off.
         if !self.head.idempotent
             && self.client.borrow().request.has_sent()
@@ -257,6 +310,7 @@ impl Message for Http1Request<'_> {
             }
             if answer.is_pending() && exchange.client_has_ended() {
                 in_flight.client_ended();
+                note_if_abandoned(in_flight, self.record);
             }
             answer
         });
@@ -307,6 +361,7 @@ impl Message for Http1Request<'_> {
 impl<'a> Http1Request<'a> {
     pub(super) fn new(
         Downstream { connection, last_server, must_pin }: Downstream<'a>,
+        record: &'a RequestRecord<'a>,
         head: head::Request,
         client: Client<'a>,
         preconnected: Option<Socket>,
@@ -315,6 +370,7 @@ impl<'a> Http1Request<'a> {
         let (client, preconnected) = (RefCell::new(client), Cell::new(preconnected));
         Self {
             pod: &connection.pod,
+            record,
             last_server,
             must_pin: may_pin.then_some(must_pin),
             head,

@@ -7,6 +7,7 @@ use std::{io, ops::ControlFlow};
 
 use futures_util::{TryFutureExt, future::LocalBoxFuture};
 use rhumb_destination_core::RouteTable;
+use rhumb_traffic::CallError;
 
 use super::{
     mirror,
@@ -28,6 +29,8 @@ use crate::{
     net::relay::HalfDuplex,
     outbound::{
         connection::{Connection, Error, Upstream},
+        heads::Http1Head,
+        record::RequestRecord,
         route::{
             mirror::Mirrors,
             plan::{Plan, plan},
@@ -79,15 +82,18 @@ pub(crate) fn forward<'a>(
     upstream: Option<Box<Upstream>>,
 ) -> LocalBoxFuture<'a, Result<ControlFlow<()>, Error>> {
     let connection = downstream.connection;
+    // Boxed, to keep the future below within its size.
+    let record =
+        Box::new(RequestRecord::start(connection, &mut Http1Head(&mut client.request.bytes)));
     let read = routed::read(&client.request.bytes, |request| {
-        route(downstream, table, &request)
+        route(downstream, table, &request, &record)
             .map_err(|reply| Unsent::Answered(Some(request.head), reply))
     });
     let (mut routed, filtered) = match read.unwrap_or_else(|why| Err(why.into())) {
         Ok(routed) => routed,
         Err(unsent) => {
             upstream.into_iter().for_each(|unused| unused.release());
-            return Box::pin(unsent.tell(connection, client).err_into());
+            return Box::pin(unsent.tell(connection, client, record).err_into());
         }
     };
     if let Some(filtered) = filtered {
@@ -97,10 +103,17 @@ pub(crate) fn forward<'a>(
     }
     // This stays under 1 KiB, the most that glibc serves from its per-thread cache.
     boxed(move || async move {
-        let response = match routed.send(downstream, &mut client, upstream).await {
+        let response = match routed.send(downstream, &mut client, upstream, &record).await {
             Ok(response) => response,
             Err(Unanswered::Reply(reply)) => {
-                return Ok(Box::pin(answer(connection, client, Some(routed.head), *reply)).await?);
+                return Ok(Box::pin(answer(
+                    connection,
+                    client,
+                    Some(routed.head),
+                    *reply,
+                    &record,
+                ))
+                .await?);
             }
             // The client sees what the server did, as on any other port.
             Err(Unanswered::Server(NoResponse::Closed(server))) => {
@@ -109,7 +122,7 @@ pub(crate) fn forward<'a>(
             }
             Err(Unanswered::Server(NoResponse::Failed(error))) => return Err(error.into()),
         };
-        routed.respond(downstream, client, response).await
+        routed.respond(downstream, client, response, &record).await
     })
 }
 
@@ -118,9 +131,15 @@ fn route<'a>(
     Downstream { connection, last_server, .. }: Downstream<'_>,
     table: &'a RouteTable,
     request: &RoutedRequest<'_>,
+    record: &RequestRecord<'_>,
 ) -> Result<(Routed<'a>, Option<Vec<u8>>), LocalReply<'a>> {
-    let plan =
-        plan(connection, table, &request.parts, last_server.dedicated_endpoint().as_deref())?;
+    let plan = plan(
+        connection,
+        table,
+        &request.parts,
+        last_server.dedicated_endpoint().as_deref(),
+        record,
+    )?;
     if request.needs_own_connection {
         last_server.dedicate();
     }
@@ -150,10 +169,11 @@ impl Unsent<'_> {
         self,
         connection: &Connection,
         client: Client<'_>,
+        record: Box<RequestRecord<'_>>,
     ) -> io::Result<ControlFlow<()>> {
         match self {
-            Self::Answered(head, reply) => answer(connection, client, head, reply).await,
-            Self::TooLong => refuse(connection, client.socket, Refusal::HeadTooLong)
+            Self::Answered(head, reply) => answer(connection, client, head, reply, &record).await,
+            Self::TooLong => refuse(connection, client.socket, Refusal::HeadTooLong, &record)
                 .await
                 .map(ControlFlow::Break),
         }
@@ -166,6 +186,7 @@ impl<'a> Routed<'a> {
         downstream: Downstream<'_>,
         client: &mut Client<'_>,
         upstream: Option<Box<Upstream>>,
+        record: &RequestRecord<'_>,
     ) -> Result<BackendResponse, Unanswered<'a>> {
         let Downstream { connection, last_server, .. } = downstream;
         self.start_mirrors(client.request);
@@ -188,7 +209,7 @@ impl<'a> Routed<'a> {
             && !self.may_tunnel
             && self.plan.filters.response_edits().next().is_none();
         let client = Client { socket: client.socket, request: client.request };
-        let message = Http1Request::new(downstream, self.head, client, socket, may_pin);
+        let message = Http1Request::new(downstream, record, self.head, client, socket, may_pin);
         let request = Request::routed(connection, &balancer, &limits, message);
         request.preselected.set(in_flight);
         connection.pod.budgets.deposit(balancer.address);
@@ -211,6 +232,7 @@ impl<'a> Routed<'a> {
         Downstream { connection, last_server, must_pin }: Downstream<'_>,
         mut client: Client<'_>,
         BackendResponse { response, mut in_flight, limits }: BackendResponse,
+        record: &RequestRecord<'_>,
     ) -> Result<ControlFlow<()>, Error> {
         let Http1Response { mut exchange, number, status } = response;
         if let Some((length, filtered)) =
@@ -219,7 +241,13 @@ impl<'a> Routed<'a> {
             exchange.response.replace_head(length, filtered);
         }
         // The head has gone to the client, so a timeout can only reset the connection.
-        let end = limits.run(send_body(&mut exchange, &mut client, &mut in_flight, must_pin)).await;
+        let end = limits
+            .run(send_body(&mut exchange, &mut client, &mut in_flight, must_pin, record))
+            .await;
+        if end.is_err() {
+            record.failed(CallError::Timeout);
+        }
+        record.finish();
         self.start_mirrors(client.request);
         let next = match end.map_err(io::Error::other)?? {
             End::Reusable => ControlFlow::Continue(()),
@@ -229,7 +257,9 @@ impl<'a> Routed<'a> {
                 in_flight.set_idle(true);
                 if self.may_tunnel && status.is_some_and(|status| self.head.is_tunnelled_by(status))
                 {
-                    return Box::pin(relay_exchange(connection, &mut client, &mut exchange)).await;
+                    let meter = Some(connection.meter(Some(&exchange.server)));
+                    return Box::pin(relay_exchange(connection, &mut client, &mut exchange, meter))
+                        .await;
                 }
                 let limits =
                     if exchange.has_response_ended() { TimeLimits::default() } else { limits };
@@ -237,7 +267,7 @@ impl<'a> Routed<'a> {
                     let (up, down) = finish_upload(&mut exchange, &mut client).await?;
                     self.start_mirrors(client.request);
                     *client.request = Transfer::new(Vec::new());
-                    relay_rest(connection, client.socket, up, &exchange.server, down).await
+                    relay_rest(connection, client.socket, up, &exchange.server, down, None).await
                 });
                 return limits.run(rest).await.map_err(io::Error::other)?;
             }

@@ -21,7 +21,7 @@ use tracing::Instrument;
 use super::{
     last_server::LastServer,
     reply::{Refusal, refuse},
-    request::{Downstream, forward},
+    request::{Downstream, forward, start_unrouted},
     route,
 };
 use crate::{
@@ -37,8 +37,8 @@ use crate::{
     outbound::{
         connection::{Connection, Error, Upstream},
         picker::endpoints_left,
+        record::RequestRecord,
         tcp,
-        tcp::LatencyProbe,
     },
 };
 
@@ -109,12 +109,7 @@ impl ClientSession<'_> {
                 if seen >= LONG_HEAD_BYTES && permit.is_none() {
                     permit = self.connection.pod.workload.quota.long_head();
                     if permit.is_none() {
-                        return Ok(Box::pin(refuse(
-                            self.connection,
-                            self.client,
-                            Refusal::TooManyLongHeads,
-                        ))
-                        .await?);
+                        return Box::pin(self.refuse(Refusal::TooManyLongHeads)).await;
                     }
                 }
                 self.idle_after.set((seen == 0).then_some(count));
@@ -226,9 +221,9 @@ impl ClientSession<'_> {
             Head::Partial | Head::Unusual => {
                 let upstream = upstream.or_else(|| self.last_resort().map(Box::new));
                 last_server.give_to_pool();
-                let unsent = std::mem::take(&mut client.request.bytes);
-                let relay =
-                    tcp::serve(connection, self.client, unsent, upstream, LatencyProbe::HttpStatus);
+                let mut unsent = std::mem::take(&mut client.request.bytes);
+                let record = Box::new(start_unrouted(connection, &mut unsent));
+                let relay = tcp::serve(connection, self.client, unsent, upstream, Some(record));
                 return Box::pin(relay.map_ok(ControlFlow::Break));
             }
             Head::Ambiguous => Refusal::TwoLengths,
@@ -237,7 +232,17 @@ impl ClientSession<'_> {
         if let Some(unused) = upstream {
             unused.release();
         }
-        Box::pin(refuse(connection, self.client, refusal).map_ok(ControlFlow::Break).err_into())
+        Box::pin(self.refuse(refusal).map_ok(ControlFlow::Break))
+    }
+
+    async fn refuse(&self, refusal: Refusal) -> Result<(), Error> {
+        Ok(refuse(
+            self.connection,
+            self.client,
+            refusal,
+            &RequestRecord::of_unread(self.connection),
+        )
+        .await?)
     }
 
     /// Passes on what a server has done between requests, and whatever follows from that.

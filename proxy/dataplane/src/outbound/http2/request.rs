@@ -35,6 +35,7 @@ use crate::{
     net::{error::ConnectError, socket::Socket},
     outbound::{
         connection::{CONNECTION_LOG, Connection},
+        record::RequestRecord,
         stack,
         stack::{
             deadline::TimeLimits,
@@ -42,6 +43,7 @@ use crate::{
             request::{Blame, Failure, Message, Request, ResponseClass, SendError, Status},
         },
     },
+    telemetry::requests::Head,
 };
 
 /// The most interim responses that are passed on. No window holds them back.
@@ -52,6 +54,7 @@ const NEW_CONNECTION_AGE: Seconds = 1.0;
 
 pub(super) struct Http2Request<'a> {
     session: &'a Session,
+    record: &'a RequestRecord<'a>,
     head: http::Request<()>,
     client: RefCell<Client>,
     /// When its client's `grpc-timeout` runs out, if a retry is to be told what is left of that.
@@ -76,10 +79,14 @@ pub(super) enum NoResponse {
 }
 
 /// Carries one stream to its end, on a port with no route.
-pub(crate) async fn forward(session: &Session, head: http::Request<()>, client: Client) {
+pub(crate) async fn forward(session: &Session, mut head: http::Request<()>, client: Client) {
     let Connection { pod, balancer, .. } = &*session.connection;
     pod.budgets.deposit(balancer.address);
-    let request = Request::new(&session.connection, Http2Request::new(session, head, client));
+    let record = RequestRecord::start(&session.connection, &mut head);
+    let (method, target) = head.method_and_target();
+    record.name(None, method, target);
+    let request =
+        Request::new(&session.connection, Http2Request::new(session, &record, head, client));
     let result = stack::call(&request).await;
     let may_have_been_processed = request.history.borrow().may_have_been_processed;
     let (head, mut client) = request.message.into_parts();
@@ -88,7 +95,7 @@ pub(crate) async fn forward(session: &Session, head: http::Request<()>, client: 
             client.upload.stop_recording();
             return response
                 .body
-                .stream_to(&mut client, response.in_flight, TimeLimits::default())
+                .stream_to(&mut client, response.in_flight, TimeLimits::default(), &record)
                 .await;
         }
         Err(Failure::Connect { error: ConnectError::Overflow, .. }) => {
@@ -145,6 +152,10 @@ impl Message for Http2Request<'_> {
         client.interim_responses == 0 && client.upload.can_replay()
     }
 
+    fn record(&self) -> Option<&RequestRecord<'_>> {
+        Some(self.record)
+    }
+
     fn class(&self) -> (CallKind, TrafficClass) {
         (
             CallKind::Request,
@@ -180,6 +191,7 @@ impl Message for Http2Request<'_> {
         Http2Upstream { slot, mut sender }: Http2Upstream,
         in_flight: &mut InFlight,
     ) -> Result<(ResponseClass, Self::Body), SendError<NoResponse>> {
+        self.record.connected(slot.has_mtls());
         // The client may have given up during the connect, or at once.
         let cancelled = poll_fn(|cx| Poll::Ready(self.client.borrow_mut().poll_cancel(cx))).await;
         if let Poll::Ready(reason) = cancelled {
@@ -233,9 +245,15 @@ impl Message for Http2Request<'_> {
 }
 
 impl<'a> Http2Request<'a> {
-    pub(super) fn new(session: &'a Session, head: http::Request<()>, client: Client) -> Self {
+    pub(super) fn new(
+        session: &'a Session,
+        record: &'a RequestRecord<'a>,
+        head: http::Request<()>,
+        client: Client,
+    ) -> Self {
         Self {
             session,
+            record,
             head,
             client: client.into(),
             client_deadline: None,

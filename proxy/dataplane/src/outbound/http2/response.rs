@@ -11,6 +11,7 @@ use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream, server::SendResponse};
 
 use http::{HeaderMap, StatusCode};
+use rhumb_traffic::CallError;
 
 use super::push::Pushes;
 use crate::{
@@ -22,9 +23,12 @@ use crate::{
         fields, grpc,
         pool::StreamSlot,
     },
-    outbound::stack::{
-        deadline::TimeLimits,
-        request::{ResponseClass, Status},
+    outbound::{
+        record::RequestRecord,
+        stack::{
+            deadline::TimeLimits,
+            request::{ResponseClass, Status},
+        },
     },
 };
 
@@ -95,10 +99,12 @@ impl Http2Response {
         client: &mut Client,
         mut in_flight: InFlight,
         limits: TimeLimits,
+        record: &RequestRecord<'_>,
     ) {
         let Self { head, download, to_server, pushes, slot } = &mut *self;
         client.awaited = None;
         if !fields::count(head.headers_mut()) {
+            record.failed(CallError::Rejected);
             client.respond.send_reset(Reason::ENHANCE_YOUR_CALM);
             return to_server.send_reset(Reason::CANCEL);
         }
@@ -118,7 +124,7 @@ impl Http2Response {
                     return Poll::Ready(Ok(()));
                 }
                 Poll::Ready(Err(PipeError::Full)) => {
-                    return reset_overloaded(&mut to_client, to_server);
+                    return reset_overloaded(&mut to_client, to_server, record);
                 }
                 // A server may stop the upload, and still respond in full.
                 uploaded => uploaded.map(drop),
@@ -126,6 +132,7 @@ impl Http2Response {
             pushes.poll(cx, &mut client.respond);
             let before = download.frames_read();
             let downloaded = download.poll(cx, &mut to_client, |trailers| {
+                record.grpc_ended(grpc::status(trailers));
                 in_flight.record_request(grpc::has_failed(trailers))
             });
             if download.frames_read() != before {
@@ -135,7 +142,7 @@ impl Http2Response {
             match ready!(downloaded) {
                 Ok(()) => uploaded.map(Ok),
                 Err(PipeError::Sender(error)) => Poll::Ready(Err(error)),
-                Err(PipeError::Full) => reset_overloaded(&mut to_client, to_server),
+                Err(PipeError::Full) => reset_overloaded(&mut to_client, to_server, record),
                 Err(PipeError::Receiver) => {
                     let reason = match to_client.poll_reset(cx) {
                         Poll::Ready(reset) => client_reason(reset),
@@ -149,6 +156,8 @@ impl Http2Response {
         });
         let ended = limits.run(carry).await.unwrap_or_else(|timeout| {
             is_cancelled = true;
+            record.failed(CallError::Timeout);
+            record.grpc_ended(is_grpc.then_some(grpc::DEADLINE_EXCEEDED));
             to_server.send_reset(Reason::CANCEL);
             let trailers =
                 grpc::failure(grpc::DEADLINE_EXCEEDED, format!("rhumb: {timeout}").as_bytes());
@@ -160,9 +169,14 @@ impl Http2Response {
         if is_cancelled && download.frames_read() == 0 {
             in_flight.abandon_body();
         }
+        if in_flight.is_abandoned() {
+            record.failed(CallError::Abandoned);
+        }
+        record.grpc_ended((is_grpc && is_cancelled).then_some(grpc::CANCELLED));
         in_flight.record_request(ended.is_err());
         slot.used_at.set(Some(now()));
         let Err(error) = ended else { return };
+        record.failed(CallError::Reset);
 
         match error.reason().filter(|_| error.is_reset()) {
             None if is_grpc => {
@@ -192,7 +206,9 @@ pub(crate) fn head_class(status: StatusCode, fields: &HeaderMap) -> ResponseClas
 fn reset_overloaded(
     client: &mut SendStream<Bytes>,
     server: &mut SendStream<Bytes>,
+    record: &RequestRecord<'_>,
 ) -> Poll<Result<(), h2::Error>> {
+    record.failed(CallError::Rejected);
     client.send_reset(Reason::ENHANCE_YOUR_CALM);
     server.send_reset(Reason::CANCEL);
     Poll::Ready(Ok(()))

@@ -14,6 +14,7 @@ use crate::{
     balance::stats::ReplyKind,
     http2::{edit, grpc},
     outbound::{
+        record::RequestRecord,
         route::{
             mirror::Mirrors,
             plan::{Plan, plan},
@@ -38,14 +39,15 @@ pub(crate) async fn forward(
     mut client: Client,
 ) {
     let connection = &*session.connection;
-    let (plan, mut mirrors) = match route(session, table, &mut head) {
+    let record = RequestRecord::start(connection, &mut head);
+    let (plan, mut mirrors) = match route(session, table, &mut head, &record) {
         Ok(routed) => routed,
-        Err(reply) => return Box::pin(answer(session, &head, &mut client, &reply)).await,
+        Err(reply) => return Box::pin(answer(session, &head, &mut client, &reply, &record)).await,
     };
     start_mirrors(session, &mut mirrors, &client);
     let client_timeout = grpc::timeout(head.headers());
     let limits = CallLimits::start(&plan.rule.policy, client_timeout);
-    let message = Http2Request::new(session, head, client).with_timeout(client_timeout);
+    let message = Http2Request::new(session, &record, head, client).with_timeout(client_timeout);
     let request = Request::routed(connection, &plan.balancer, &limits, message);
     connection.pod.budgets.deposit(plan.balancer.address);
     let result = stack::call(&request).await;
@@ -60,7 +62,7 @@ pub(crate) async fn forward(
             edit::response(response.body.headers_mut(), plan.filters);
             let is_tunnel = head.method() == Method::CONNECT;
             let limits = if is_tunnel { TimeLimits::default() } else { limits.on_body() };
-            response.body.stream_to(&mut client, response.in_flight, limits).await;
+            response.body.stream_to(&mut client, response.in_flight, limits, &record).await;
             return start_mirrors(session, &mut mirrors, &client);
         }
         Err(Failure::Connect { error, .. }) => LocalReply::unavailable(&plan.balancer, &error),
@@ -69,7 +71,7 @@ pub(crate) async fn forward(
             return NoResponse::tell(error.detail, may_have_been_processed, &head, &mut client);
         }
     };
-    Box::pin(answer(session, &head, &mut client, &reply)).await;
+    Box::pin(answer(session, &head, &mut client, &reply, &record)).await;
 }
 
 /// Chooses the backend and the mirrors, and applies the filters to `head`.
@@ -77,10 +79,11 @@ fn route<'a>(
     session: &Session,
     table: &'a RouteTable,
     head: &mut Head,
+    record: &RequestRecord<'_>,
 ) -> Result<(Plan<'a>, Mirrors<Head>), LocalReply<'a>> {
     let connection = &session.connection;
     let routed = edit::with_parts(head, |parts| {
-        let plan = plan(connection, table, parts, None)?;
+        let plan = plan(connection, table, parts, None, record)?;
         let mirrors = Mirrors::choose(connection, &plan, |filters| {
             let mut copy = head.clone();
             edit::request(&mut copy, filters, filters.target(parts));
@@ -105,9 +108,15 @@ fn start_mirrors(session: &Session, mirrors: &mut Mirrors<Head>, client: &Client
     });
 }
 
-async fn answer(session: &Session, request: &Head, client: &mut Client, reply: &LocalReply<'_>) {
+async fn answer(
+    session: &Session,
+    request: &Head,
+    client: &mut Client,
+    reply: &LocalReply<'_>,
+    record: &RequestRecord<'_>,
+) {
     client.awaited = None;
-    reply.record(&session.connection);
+    reply.record(&session.connection, record);
     if let Some(why) = reply.why().filter(|_| grpc::is_grpc(request.headers())) {
         let status = match reply.kind {
             ReplyKind::NoMatch => grpc::UNIMPLEMENTED,
@@ -115,9 +124,11 @@ async fn answer(session: &Session, request: &Head, client: &mut Client, reply: &
             ReplyKind::InvalidBackend | ReplyKind::NoEndpoints => grpc::UNAVAILABLE,
             ReplyKind::BadRequest | ReplyKind::Redirect => grpc::INTERNAL,
         };
+        record.responded(Some(200), Some(status));
         let _ = client.respond.send_response(grpc::reply(grpc::failure(status, why)), true);
         return;
     }
+    record.finish();
     let (fields, body) = reply.message();
     let mut response = Response::new(());
     (*response.status_mut(), *response.headers_mut()) = (reply.status, fields);

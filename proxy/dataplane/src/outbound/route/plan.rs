@@ -8,7 +8,7 @@ use rhumb_policy::route::{BackendRef, Filters, RequestHead, WeightedBackend};
 use super::reply::LocalReply;
 use crate::{
     balance::{endpoint::Endpoint, service::ServiceBalancer},
-    outbound::connection::Connection,
+    outbound::{connection::Connection, record::RequestRecord},
 };
 
 /// 2⁶⁴ over the golden ratio. Steps of this size cover a range evenly, however few are taken.
@@ -31,9 +31,11 @@ pub(crate) fn plan<'a>(
     table: &'a RouteTable,
     request: &RequestHead<'_>,
     held: Option<&Endpoint>,
+    record: &RequestRecord<'_>,
 ) -> Result<Plan<'a>, LocalReply<'a>> {
-    let (rule, matched) =
-        table.find(request).ok_or_else(|| LocalReply::no_match(&connection.balancer))?;
+    let found = table.find(request);
+    record.name(found.map(|(rule, _)| rule), request.method.as_bytes(), request.target);
+    let (rule, matched) = found.ok_or_else(|| LocalReply::no_match(&connection.balancer))?;
     let kept = held.and_then(|endpoint| backend_with(connection, rule, endpoint));
     let (action, filters) =
         rule.action(matched, kept.or_else(|| rule.rule.backend_at(next_point())));

@@ -7,11 +7,15 @@ use std::{fmt::Display, time::Duration};
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use rhumb_destination_core::TableRule;
 use rhumb_policy::route::Filters;
+use rhumb_traffic::CallError;
 
 use crate::{
     balance::{service::ServiceBalancer, stats::ReplyKind},
     net::error::ConnectError,
-    outbound::connection::{CONNECTION_LOG, Connection},
+    outbound::{
+        connection::{CONNECTION_LOG, Connection},
+        record::RequestRecord,
+    },
 };
 
 /// How long a refused client may go on sending. Closing on unread bytes would reset the refusal away.
@@ -83,9 +87,20 @@ impl<'a> LocalReply<'a> {
         Self { kind, status, text, filters: Filters::default() }
     }
 
-    /// Counts it against the Service that was called.
-    pub(crate) fn record(&self, Connection { pod, balancer, .. }: &Connection) {
+    /// Counts it against the Service that was called, and notes it in the request's record.
+    pub(crate) fn record(
+        &self,
+        Connection { pod, balancer, .. }: &Connection,
+        record: &RequestRecord<'_>,
+    ) {
         balancer.stats().replied(self.kind);
+        record.responded(Some(self.status.as_u16()), None);
+        match self.kind {
+            ReplyKind::BadRequest => record.failed(CallError::Rejected),
+            ReplyKind::NoMatch | ReplyKind::InvalidBackend => record.failed(CallError::NoRoute),
+            // The stack has said why these failed, and a redirect has not.
+            ReplyKind::NoEndpoints | ReplyKind::Timeout | ReplyKind::Redirect => {}
+        }
         let (pod, service, status) = (&pod.workload.name, &balancer.service, self.status.as_u16());
         // Where a redirect leads is made from the request, and may hold its secrets.
         let why = self.why().map(String::from_utf8_lossy);

@@ -38,7 +38,9 @@ where
             let failure = Failure::Connect { error: ConnectError::NoEndpoints, endpoint: None };
             return Either::Right(ready(Err(failure)));
         };
-        request.connection.endpoint.set(Some(in_flight.endpoint.backend.address));
+        let address = in_flight.endpoint.backend.address;
+        request.connection.endpoint.set(Some(address));
+        request.message.record().inspect(|record| record.attempt(address));
         Either::Left(self.0.call(Attempt { request, in_flight }))
     }
 }

@@ -25,6 +25,7 @@ pub(crate) mod send;
 pub(crate) mod timeout;
 
 use balance::Balance;
+use futures_util::FutureExt;
 use pool::PoolOrConnect;
 use request::{Failure, Message, Request, Response};
 use retry::RetryPolicy;
@@ -44,4 +45,15 @@ pub(crate) fn call<'a, M: Message>(
         .layer(layer_fn(PoolOrConnect))
         .service(SendRequest)
         .oneshot(request)
+        .inspect(|result| match (request.message.record(), result) {
+            (Some(record), Ok(response)) => {
+                let status = M::status(&response.body);
+                record.responded(
+                    status.as_ref().map(|status| status.http),
+                    status.and_then(|status| status.grpc),
+                );
+            }
+            (Some(record), Err(failure)) => record.failed(failure.error()),
+            (None, _) => {}
+        })
 }

@@ -9,6 +9,7 @@ use std::{
 };
 
 use rhumb_policy::route::Retry;
+use rhumb_traffic::CallError;
 
 use super::{
     deadline::{CallLimits, Timeout},
@@ -19,12 +20,11 @@ use crate::{
         baseline::TrafficClass,
         endpoint::{Endpoint, EndpointId},
         in_flight::{CallKind, InFlight},
-        outcome::is_failure_status,
         service::ServiceBalancer,
     },
     clock::now,
     net::{error::ConnectError, options::FirstSpeaker, socket::Socket},
-    outbound::connection::Connection,
+    outbound::{connection::Connection, record::RequestRecord},
     quota::Limit,
 };
 
@@ -49,6 +49,11 @@ pub(crate) trait Message {
     /// Whether its client is known to have gone, or to have ended its stream as one that has gone does.
     fn has_client_left(&self) -> bool {
         false
+    }
+
+    /// Where what becomes of it is noted. None for what is no request of a client's, such as a mirror's copy.
+    fn record(&self) -> Option<&RequestRecord<'_>> {
+        None
     }
 
     /// What kind of call it is, and which of its pod's other calls it is like.
@@ -81,7 +86,7 @@ pub(crate) trait Message {
         in_flight: &mut InFlight,
     ) -> Result<(ResponseClass, Self::Body), SendError<Self::Error>>;
 
-    /// The status in a response's head, for a route that retries some.
+    /// The status in a response's head, for its record and for a route that retries some.
     fn status(_body: &Self::Body) -> Option<Status> {
         None
     }
@@ -236,6 +241,24 @@ impl<'a, M: Message> Request<'a, M> {
     }
 }
 
+impl<M: Message> Failure<M> {
+    /// What it comes to for the client, if there is no further attempt.
+    pub(crate) fn error(&self) -> CallError {
+        match self {
+            Self::Connect { error: ConnectError::Overflow | ConnectError::Local(_), .. } => {
+                CallError::Rejected
+            }
+            Self::Connect { .. } => CallError::Unreachable,
+            Self::Timeout { .. } => CallError::Timeout,
+            Self::Send { error: SendError { blame: Blame::Abandoned, .. }, .. }
+            | Self::Send { error: SendError { cause: Cause::Local, .. }, .. } => {
+                CallError::Abandoned
+            }
+            Self::Send { .. } => CallError::Reset,
+        }
+    }
+}
+
 impl History {
     pub(crate) fn is_first_attempt(&self) -> bool {
         self.resends == 0 && self.unreachable.is_empty()
@@ -244,6 +267,10 @@ impl History {
 
 impl ResponseClass {
     pub(crate) fn of_status(status: Option<u16>) -> Self {
-        if status.is_some_and(is_failure_status) { Self::Failure } else { Self::Success }
+        if status.is_some_and(rhumb_traffic::Response::is_failure_status) {
+            Self::Failure
+        } else {
+            Self::Success
+        }
     }
 }

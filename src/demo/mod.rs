@@ -2,6 +2,8 @@
 //!
 //! It runs the real agent in a sealed network from `rhumb-sandbox`, so it needs no root and no cluster.
 
+mod shop;
+
 use std::{
     env,
     io::{Write, stdout},
@@ -15,6 +17,8 @@ use anyhow::{anyhow, ensure};
 use rhumb_capture::{can_cloak, nft::Nftables};
 use rhumb_sandbox::{Agent, Answer, CELLS, EXCLUDED, KubeProxy, Overlap, Transport, WEB, seal};
 use serde_json::{Value, json};
+
+use crate::dashboard::PortFlag;
 
 const SLOW: Duration = Duration::from_millis(50);
 const CONNECTIONS: usize = 50;
@@ -39,11 +43,17 @@ kernel allows only to real root, as on a node. Run the demo with sudo to see it.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   rhumb demo
-  rhumb demo --shell")]
+  rhumb demo --shell
+  rhumb demo --dashboard")]
 pub struct Args {
     /// Then open a shell in the enrolled pod
     #[arg(long)]
     shell: bool,
+    /// In place of that, serve the dashboard of a small shop that has a fault
+    #[arg(long, conflicts_with_all = ["shell", "output"])]
+    dashboard: bool,
+    #[command(flatten)]
+    port: PortFlag,
     /// How to print the result
     #[arg(short, long, value_name = "FORMAT", default_value = "text", conflicts_with = "shell")]
     output: Output,
@@ -66,7 +76,11 @@ struct Observed {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
+    let listener = args.dashboard.then(|| args.port.listen()).transpose()?;
     seal().map_err(|error| anyhow!(error))?;
+    if let Some(listener) = listener {
+        return shop::run(listener);
+    }
     if matches!(args.output, Output::Text) {
         writeln!(stdout(), "{INTRODUCTION}")?;
     }
