@@ -105,6 +105,7 @@ lint:
 	cargo fmt --all --check
 	cargo check --locked --workspace
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	npm run --prefix tests/browser --silent lint
 	pyflakes3 tests/cluster/*.py tests/e2e/fidelity/apps
 	cppcheck --quiet --enable=warning,style --error-exitcode=1 '-DSEC(name)=' tests/e2e/platform/*.c
 	shellcheck .ci/* tests/kernels/* tests/previous-release tests/fuzz/run tests/fuzz/instrument deploy/*.sh tests/cluster/run tests/cluster/*.sh tests/cluster/cases/*.sh

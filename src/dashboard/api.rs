@@ -44,10 +44,15 @@ pub async fn calls(agents: &AgentFlags, from: &str, to: &str) -> anyhow::Result<
 }
 
 /// What `rhumb explain` prints.
-pub async fn explain(agents: &AgentFlags, pod: &str, target: &str) -> anyhow::Result<Value> {
+pub async fn explain(
+    agents: &AgentFlags,
+    pod: &str,
+    target: &str,
+    address: &str,
+) -> anyhow::Result<Value> {
     let pod: Name = pod.parse().map_err(bad_input)?;
     let target: ExplainTarget = target.parse().map_err(bad_input)?;
-    let text = explain::describe(agents, &pod, &target).await?;
+    let text = explain::describe(agents, &pod, &target, address.parse().ok()).await?;
     Ok(json!({"text": anstream::adapter::strip_str(&text).to_string()}))
 }
 

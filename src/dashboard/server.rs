@@ -93,7 +93,9 @@ async fn answer(agents: &AgentFlags, head: &Parts) -> (StatusCode, &'static str,
     let result = match path {
         "/api/edges" => api::edges(agents).await,
         "/api/calls" => api::calls(agents, value("from"), value("to")).await,
-        "/api/explain" => api::explain(agents, value("pod"), value("target")).await,
+        "/api/explain" => {
+            api::explain(agents, value("pod"), value("target"), value("address")).await
+        }
         _ => return (StatusCode::NOT_FOUND, TEXT, "there is no such page\n".into()),
     };
     match result {
