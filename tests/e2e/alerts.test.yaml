@@ -19,6 +19,14 @@ tests:
       - {series: 'rhumb_request_failures_total{service="sick"}', values: 0+60x70}
       - {series: 'rhumb_requests_total{service="well"}', values: 0+600x70}
       - {series: 'rhumb_request_failures_total{service="well"}', values: 0+6x70}
+      - {series: 'rhumb_responses_total{caller="sick",result="success"}', values: 0+540x70}
+      - {series: 'rhumb_responses_total{caller="sick",result="failure"}', values: 0+60x70}
+      - {series: 'rhumb_responses_total{caller="well",result="success"}', values: 0+594x70}
+      - {series: 'rhumb_responses_total{caller="well",result="failure"}', values: 0+6x70}
+      - {series: 'rhumb_flows_total{caller="sick"}', values: 0+60x70}
+      - {series: 'rhumb_flow_failures_total{caller="sick"}', values: 0+6x70}
+      - {series: 'rhumb_flows_total{caller="well"}', values: 0+60x70}
+      - {series: 'rhumb_flow_failures_total{caller="well"}', values: 0+1x70}
       - {series: 'rhumb_limited_total{node="sick"}', values: 0+1x70}
       - {series: 'rhumb_limited_total{node="well"}', values: 5x70}
       - {series: 'rhumb_certificate_expiry_seconds{node="sick"}', values: 9000-60x70}
@@ -30,9 +38,9 @@ tests:
       - {series: 'rhumb_signer_issuer_faulty{node="sick"}', values: 1x70}
       - {series: 'rhumb_signer_issuer_faulty{node="well"}', values: 0x70}
     promql_expr_test:
-      - expr: count(ALERTS{alertstate="firing",node!="well",service!="well"})
+      - expr: count(ALERTS{alertstate="firing",node!="well",service!="well",caller!="well"})
         eval_time: 70m
-        exp_samples: [{labels: '{}', value: 11}]
+        exp_samples: [{labels: '{}', value: 13}]
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 70m
-        exp_samples: [{labels: '{}', value: 11}]
+        exp_samples: [{labels: '{}', value: 13}]

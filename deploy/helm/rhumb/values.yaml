@@ -151,6 +151,11 @@ destination:
   podLabels: {}
   env: []
 
+tracing:
+  # A collector that takes OTLP by gRPC, such as http://jaeger.tracing:4317. With one, each request that carries a
+  # sampled traceparent gets a span. docs/traffic.md has the details.
+  otlpEndpoint: ""
+
 # docs/tools.md explains these. The first two need the Prometheus Operator's CRDs.
 monitoring:
   # Needs agent.adminAddress to be 0.0.0.0 or "[::]".

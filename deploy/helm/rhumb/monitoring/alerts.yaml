@@ -50,6 +50,25 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.service }} fail."
           description: "`rhumb top` shows which endpoints fail them."
+      - alert: RhumbCallsFailing
+        expr: >-
+          sum by (caller, callee, route) (rate(rhumb_responses_total{result="failure"}[5m]))
+          / sum by (caller, callee, route) (rate(rhumb_responses_total[5m])) > 0.05
+          and sum by (caller, callee, route) (rate(rhumb_responses_total[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests from {{ $labels.caller }} to {{ $labels.callee }} fail."
+          description: "`rhumb stat --from {{ $labels.caller }}` names the route and the pod."
+      - alert: RhumbConnectionsFailing
+        expr: >-
+          sum by (caller, callee) (rate(rhumb_flow_failures_total[5m])) / sum by (caller, callee) (rate(rhumb_flows_total[5m])) > 0.05
+          and sum by (caller, callee) (rate(rhumb_flows_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the connections from {{ $labels.caller }} to {{ $labels.callee }} fail."
+          description: "`rhumb stat --from {{ $labels.caller }}` names the pod."
       - alert: RhumbPodOverLimit
         expr: increase(rhumb_limited_total[10m]) > 0
         labels: {severity: warning}

@@ -64,6 +64,9 @@ spec:
             {{- if .Values.startupTaint }}
             - --lift-startup-taint
             {{- end }}
+            {{- with (.Values.tracing).otlpEndpoint }}
+            - {{ printf "--otlp-endpoint=%s" . | quote }}
+            {{- end }}
             {{- if $agent.logConnections }}
             - --log-connections
             {{- end }}
