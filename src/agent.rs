@@ -115,6 +115,7 @@ fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
     let feed = match (args.source.link()?, files) {
         (Some(link), _) => {
             let files = supervised.map(|supervised| supervised.snapshot_files);
+            extra.destination = Some(link.clone());
             let (feed, service) = link.follow_with(&args.node_name, files)?;
             extra.dns_relays =
                 (args.dns_when_down == WhenDown::Destination).then_some(service.dns_relays);

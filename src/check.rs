@@ -2,7 +2,7 @@
 //!
 //! It reads the cluster and prints the findings. `rhumb-destination-check` makes them.
 
-use std::{io, io::Write, process::ExitCode, time::SystemTime};
+use std::{collections::BTreeSet, io, io::Write, process::ExitCode, time::SystemTime};
 
 use anstyle::{AnsiColor, Style};
 use clap::{CommandFactory, Parser};
@@ -141,8 +141,16 @@ fn gather(args: &Args) -> anyhow::Result<Report> {
         .findings
         .extend(unknown_keys.map(|warning| Finding::new(Level::Warn, "masquerade", warning)));
     if let Some(agents) = inventory.agents_namespace().map(AgentFlags::in_namespace) {
+        let said =
+            BTreeSet::from_iter(report.findings.iter().flat_map(|finding| finding.items.clone()));
         report.findings.extend(match block_on(status::gather(&agents, &progress)) {
-            Ok(statuses) => rhumb_proxy::check_agents(&statuses),
+            Ok(mut statuses) => {
+                // The agents see the same mistakes.
+                for status in statuses.iter_mut().flat_map(|(_, status)| status) {
+                    status.problems.retain(|problem| !said.contains(problem));
+                }
+                rhumb_proxy::check_agents(&statuses)
+            }
             // That is among the findings already.
             Err(error) if error.is::<NoAgent>() => Vec::new(),
             Err(_) => vec![
@@ -203,7 +211,8 @@ fn cautions(report: &Report, all: bool) -> io::Result<()> {
     let mut err = anstream::stderr().lock();
     (report.findings.iter())
         .filter(|finding| {
-            ["shadowed", "cloak", "too-wide", "network-policy-alias"].contains(&finding.check)
+            ["shadowed", "source-address", "cloak", "too-wide", "network-policy-alias"]
+                .contains(&finding.check)
         })
         .try_for_each(|finding| paragraph(&mut err, finding, if all { usize::MAX } else { ITEMS }))
 }

@@ -25,7 +25,7 @@ const LISTED: usize = 10;
 
 /// Show each agent's state, its pods, and what observe mode has found
 #[derive(clap::Args)]
-#[command(after_help = "The exit code is 1 if an agent is not ready or does not answer.
+#[command(after_help = "The exit code is 1 if an agent is not ready, is stale or does not answer.
 
 Examples:
   rhumb status
@@ -90,6 +90,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let unwell = all.iter().filter(|(_, s)| s.as_ref().ok().is_none_or(|s| s.fault.is_some()));
     let count = unwell.count();
     ensure!(count == 0, "{count} of {} not ready", pluralize(all.len(), "agent"));
+    let count =
+        all.iter().flat_map(|(_, status)| status).filter(|status| status.is_stale()).count();
+    ensure!(count == 0, "{count} of {} with no updates", pluralize(all.len(), "agent"));
     Ok(())
 }
 
@@ -103,6 +106,9 @@ fn text(
     let [red, green, yellow] =
         [AnsiColor::Red, AnsiColor::Green, AnsiColor::Yellow].map(AnsiColor::on_default);
     let (name, word, style) = match status {
+        Ok(status @ Status { fault: None, .. }) if status.is_stale() => {
+            (status.node.as_str(), "STALE", red)
+        }
         Ok(status @ Status { fault: None, .. }) => (status.node.as_str(), "ready", green),
         Ok(status) => (status.node.as_str(), "NOT READY", red),
         Err(_) => (name, "NO ANSWER", red),

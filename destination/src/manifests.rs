@@ -19,8 +19,9 @@ use notify::{
     event::{AccessKind, AccessMode, ModifyKind},
 };
 use rhumb_destination_core::{
-    Change, Settings, Snapshot,
+    Change, Object, Settings, Snapshot,
     manifests::{Built, Files, build, list, read},
+    namespaces_with_policy_mistakes,
 };
 pub use rhumb_destination_core::{input::Error, manifests::load};
 use tokio::sync::mpsc;
@@ -128,9 +129,12 @@ impl ReloadState {
                 "the file is now empty; to remove its objects, delete it or leave a comment";
             return Err(Error::in_file(file, None, cause));
         }
-        let Built { snapshot: next, config, route_problems } = build(files, &self.settings)?;
+        let Built { snapshot: mut next, config, route_problems } = build(files, &self.settings)?;
         if let Some(problem) = config.problems.first() {
             return Err(Error { file: None, line: None, cause: problem.to_string() });
+        }
+        for namespace in namespaces_with_policy_mistakes(&next, None) {
+            next.apply(Change::Put(Object::Namespace(namespace.into())));
         }
         let changes = self.good.changes_to(&next);
         for change in &changes {

@@ -7,7 +7,11 @@ use std::{
 };
 
 use rhumb_capture::cni::Installation;
-use rhumb_destination::{Name, grpc::DnsRelays, kube::Access};
+use rhumb_destination::{
+    Name,
+    grpc::{DestinationClient, DnsRelays},
+    kube::Access,
+};
 use tokio::sync::watch;
 
 use crate::spans::OtlpEndpoint;
@@ -56,6 +60,8 @@ pub struct ExtraOptions {
     /// Is told whether the agent is ready, so that the node's start-up taint can be lifted. With this, the agent
     /// also keeps the CNI plugin in force through a reboot.
     pub lifts_taint: Option<watch::Sender<bool>>,
+    /// The destination service, if that is the source. It knows the labels of other nodes' pods.
+    pub destination: Option<DestinationClient>,
     /// Where to send a span for each request that is part of a sampled trace.
     pub otlp_endpoint: Option<OtlpEndpoint>,
 }

@@ -56,6 +56,11 @@ impl Progress {
         self.has_snapshot().then(|| now - self.last_update + self.reported_age)
     }
 
+    /// How long its source has been unable to vouch for the snapshot. Files on disk need no word of that.
+    pub(crate) fn reported_age(&self) -> Duration {
+        self.reported_age
+    }
+
     pub(crate) fn note_age(&mut self, now: Instant, age: Duration) {
         self.last_update = now;
         self.reported_age = age;

@@ -81,6 +81,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         services: services.clone(),
         taps: taps.clone(),
         traffic: traffic.clone(),
+        destination: extra.destination.clone(),
         host_netns: host_netns.clone(),
     };
     let watchdog = Arc::<Watchdog>::default();

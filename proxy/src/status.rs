@@ -4,7 +4,7 @@
 
 use std::{
     collections::BTreeSet,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use rhumb_dataplane::{ClusterState, Finding};
@@ -14,7 +14,7 @@ use crate::{
     admin::{
         request::PodLookup,
         router::Readiness,
-        types::{PodStatus, Source, Status},
+        types::{PodStatus, STALE_PROBLEM, Source, Status},
     },
     cache::ClusterCache,
     collisions::Collisions,
@@ -24,6 +24,11 @@ use crate::{
     progress::{Progress, SyncState},
     reconcile::reconciler::{Goal, Reconciler},
 };
+
+/// An agent gives up a silent replica after 15 s, and then tries another.
+const STALE_AFTER: Duration = Duration::from_secs(30);
+/// `rhumb check` lists them all.
+const MAX_MISTAKES: usize = 100;
 
 /// The control loop's state, borrowed for reporting.
 pub(crate) struct StatusView<'a> {
@@ -156,6 +161,12 @@ impl StatusView<'_> {
         let problems = config.problems.iter().map(ToString::to_string);
         let rejected =
             self.progress.rejected.iter().map(|why| format!("keeping the last good state: {why}"));
+        let stale = (self.progress.has_snapshot() && self.progress.reported_age() >= STALE_AFTER)
+            .then(|| STALE_PROBLEM.into());
+        let mistakes = snapshot
+            .mistakes(&config.settings, self.cache.local_pods())
+            .into_iter()
+            .take(MAX_MISTAKES);
         let policies = config.policies.iter().map(|policy| match policy.name.as_str() {
             "" => "the chart's values or flags".into(),
             _ => policy.origin(),
@@ -168,7 +179,10 @@ impl StatusView<'_> {
             disabled: config.settings.disabled,
             services: snapshot.services().len(),
             policies: policies.collect(),
-            problems: problems.chain(rejected).chain(self.reconciler.warnings()).collect(),
+            problems: (stale.into_iter().chain(problems).chain(rejected))
+                .chain(self.reconciler.warnings())
+                .chain(mistakes)
+                .collect(),
             repairs: self.metrics.repairs.get(),
             decides_sources: config.settings.masquerade.is_some()
                 || config.settings.keep_pod_address

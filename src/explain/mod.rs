@@ -10,7 +10,11 @@ mod rows;
 mod subject;
 mod text;
 
-use std::{io::Write, net::ToSocketAddrs, time::Duration};
+use std::{
+    io::Write,
+    net::{IpAddr, ToSocketAddrs},
+    time::Duration,
+};
 
 use anyhow::{anyhow, bail};
 pub use args::Args;
@@ -87,10 +91,11 @@ pub async fn describe(
     agents: &AgentFlags,
     pod: &Name,
     target: &ExplainTarget,
+    address: Option<IpAddr>,
 ) -> anyhow::Result<String> {
-    let question = agent::Question { from: Some(pod), target, address: None, nameservers: &[] };
+    let question = agent::Question { from: Some(pod), target, address, nameservers: &[] };
     let (answer, _) = agent::ask_about_connection(agents, question, &Progress::hidden()).await?;
-    Ok(text(&answer.explanation, None, Some(&answer.source), answer.resolution.as_ref())?)
+    text(&answer.explanation, None, Some(&answer.source), answer.resolution.as_ref())
 }
 
 fn has_own_source(args: &Args) -> anyhow::Result<bool> {

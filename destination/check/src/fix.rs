@@ -113,6 +113,13 @@ impl SuggestedPolicy {
                 .iter()
                 .filter_map(|policy| uncloaked(context, policy, verdicts)),
         );
+        if self.manifest().is_some() && !context.config.settings.keep_pod_address {
+            let message = "with the policy below, its hosts in the Service range see each call come from the node's address, \
+                not the pod's";
+            let fix =
+                "if their firewalls allow the pods' addresses, add keepPodAddress: true to it";
+            found.push(Finding::new(Warn, "source-address", message).fix(fix));
+        }
         let is_asked_for =
             context.config.settings.cloak || policies.iter().any(|(policy, _)| policy.spec.cloak);
         if is_asked_for && context.may_need_cloak() {

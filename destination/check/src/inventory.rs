@@ -2,7 +2,12 @@
 //!
 //! It is filled from the API server or from a dump, and is all that the check knows of the cluster.
 
-use std::{collections::BTreeMap, net::IpAddr, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    path::Path,
+    sync::Arc,
+};
 
 use rhumb_destination_core::{
     Change, Kind, Name, Object, RouteSet, Service, Snapshot, input, manifests,
@@ -48,6 +53,7 @@ pub struct Inventory {
     /// The addresses that something other than a Service's own allocation holds, and who does.
     pub(crate) held: BTreeMap<IpAddr, Holder>,
     pub(crate) linkerd: linkerd_usage::Usage,
+    pub(crate) service_accounts: BTreeSet<Name>,
     /// Whole objects, by kind. Of the kinds that can be many, only the few that matter are here.
     objects: BTreeMap<String, BTreeMap<Name, Value>>,
 }
@@ -128,6 +134,7 @@ impl Inventory {
         let name = name_of(object);
         self.linkerd.note(group, kind, &name, object);
         self.held.extend(holder(kind, object));
+        self.service_accounts.extend((kind == "ServiceAccount").then(|| name.clone()));
         let is_kept = match kind {
             _ if linkerd_usage::is_its_domain(group) => false,
             "Service" => text(object, "/spec/type") == "ExternalName",

@@ -26,6 +26,7 @@ mod json;
 mod linkerd;
 mod linkerd_usage;
 mod masquerade;
+mod mistakes;
 mod network_policy;
 mod platform;
 mod provider;

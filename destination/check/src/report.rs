@@ -23,7 +23,7 @@ use crate::{
     hosts::host::Host,
     installed,
     inventory::Inventory,
-    linkerd, masquerade, network_policy, platform, provider, routes, webhooks,
+    linkerd, masquerade, mistakes, network_policy, platform, provider, routes, webhooks,
 };
 
 /// All that `check` has to say.
@@ -79,6 +79,7 @@ pub fn check(
         webhooks::findings(&context),
         masquerade::findings(&context),
         routes::findings(inventory),
+        mistakes::findings(inventory, settings),
         linkerd::findings(inventory),
         installed::findings(inventory, settings, now.try_into().unwrap_or_default()),
         Vec::from_iter(provider::install_command(&context)),

@@ -26,13 +26,14 @@ pub enum Wanted {
 
 /// The API group and kind of all that is read, Linkerd's own groups apart. The first three are
 /// those of [`Scope::Addresses`].
-const KINDS: [(&str, &str, Wanted); 26] = [
+const KINDS: [(&str, &str, Wanted); 27] = [
     ("", "Service", Wanted::All),
     ("networking.k8s.io", "ServiceCIDR", Wanted::All),
     ("networking.k8s.io", "IPAddress", Wanted::All),
     ("", "Pod", Wanted::All),
     ("", "Node", Wanted::All),
     ("", "Namespace", Wanted::All),
+    ("", "ServiceAccount", Wanted::All),
     ("", "Event", Wanted::WithFields("source=rhumb,reason=Collision")),
     ("discovery.k8s.io", "EndpointSlice", Wanted::All),
     ("networking.k8s.io", "NetworkPolicy", Wanted::All),

@@ -15,7 +15,7 @@ use rhumb_policy::{
 };
 use serde_json::Value;
 
-use crate::owner::Owner;
+use crate::{misspelt::closest, owner::Owner};
 
 pub(crate) const MESH_LABEL: &str = "rhumb.dev/mesh";
 /// The annotation with a digest of the exclusions that a pod's rules are for. A pod with no exclusion has none.
@@ -125,7 +125,10 @@ impl Overrides {
         let written = [annotations.get(MTLS).map(text), labels.get(MTLS).map(ToString::to_string)];
         let modes = written.iter().flatten().map(|text| {
             text[..text.floor_char_boundary(63)].parse().unwrap_or_else(|error| {
-                overrides.faults.push(format!("{MTLS}: {error}; it counts as strict"));
+                let likely = closest(text, ["off", "permissive", "strict"]);
+                let advice =
+                    likely.map(|likely| format!("; did you mean {likely}?")).unwrap_or_default();
+                overrides.faults.push(format!("{MTLS}: {error}; it counts as strict{advice}"));
                 MtlsMode::Strict
             })
         });

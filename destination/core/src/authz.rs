@@ -83,6 +83,24 @@ impl Inbound {
         }
     }
 
+    /// The reason for a decision about a port, with every policy that had a say. `explain` and the log both give this.
+    pub fn describe(&self, decision: &Decision, port: u16) -> String {
+        let names =
+            Vec::from_iter(self.policies_for(false, port).0.map(|policy| policy.name.as_str()));
+        match (decision, &names[..]) {
+            (Decision::Refused(DenyReason::Policy(_)), [_, _, ..]) => {
+                format!("none of the AuthorizationPolicies {} allows the caller", names.join(", "))
+            }
+            (Decision::Audited(_), [_, _, ..]) => {
+                format!(
+                    "the AuthorizationPolicies {} would refuse the caller if they were enforced",
+                    names.join(", ")
+                )
+            }
+            _ => decision.to_string(),
+        }
+    }
+
     /// [`Self::authorize`] for plaintext, as disjoint ranges in order. Other ports are open.
     pub fn plaintext_rules(&self) -> Vec<PlaintextRule> {
         let listed = self.policies.iter().flat_map(|p| &p.spec.ports).map(|range| range.ports());

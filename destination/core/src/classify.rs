@@ -129,6 +129,24 @@ pub fn classify(
     verdict
 }
 
+impl Config {
+    /// Whether rhumb gives a pod's call its node's address, as it takes that past kube-proxy to an outside host.
+    pub fn hides_pod_address(
+        &self,
+        snapshot: &Snapshot,
+        pod: Option<&Name>,
+        verdict: &Verdict,
+    ) -> bool {
+        let keeps_it = |policy: &Arc<OutboundPolicy>| {
+            policy.spec.keep_pod_address && policy.spec.reaches(verdict.address)
+        };
+        verdict.path == Disposition::PastKubeProxy
+            && verdict.pod.is_none()
+            && !self.settings.keep_pod_address
+            && !self.policies_for(snapshot, pod).any(keeps_it)
+    }
+}
+
 fn beside_other_mesh(snapshot: &Snapshot, verdict: Verdict) -> Verdict {
     // Another mesh takes every port of a ClusterIP for the Service's, and sends each that it has there.
     let is_cluster_ip = snapshot.service_at(verdict.address).is_some();

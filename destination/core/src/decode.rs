@@ -15,6 +15,7 @@ use smol_str::SmolStr;
 use crate::{
     annotations::{Annotations, EXCLUSIONS_ANNOTATION, EXCLUSIONS_KEY, Overrides, Routing},
     eligibility::RUNTIME_CLASS_KEY,
+    misspelt::{self, Holder},
     name::Name,
     object::{
         AppProtocol, AuthorizationPolicy, CLUSTER_DNS, EndpointSlice, HandledBy, Hints, Kind,
@@ -48,10 +49,10 @@ impl Kind {
             Self::Node => Object::Node(Arc::new(node(read(value)?)?)),
             Self::Namespace => {
                 let Wire::<Ignored> { metadata, .. } = read(value)?;
+                let overrides = Overrides::of_namespace(&metadata.annotations, &metadata.labels);
                 Object::Namespace(Arc::new(Namespace {
                     name: metadata.global()?,
-                    annotations: Overrides::of_namespace(&metadata.annotations, &metadata.labels)
-                        .into(),
+                    annotations: metadata.checked(Holder::Namespace, overrides).into(),
                     labels: metadata.labels,
                 }))
             }
@@ -212,6 +213,12 @@ impl Metadata {
         ))
     }
 
+    /// The overrides, with what is wrong with the object's keys among their faults.
+    fn checked(&self, holder: Holder, mut overrides: Overrides) -> Overrides {
+        overrides.faults.extend(misspelt::faults(holder, &self.labels, &self.annotations));
+        overrides
+    }
+
     fn annotation(&self, key: &str) -> Option<&str> {
         self.annotations.get(key)?.as_str()
     }
@@ -264,7 +271,8 @@ fn service(Wire { metadata, spec, .. }: Wire<ServiceSpec>) -> Result<Service, Fi
         HandledBy::Mesh
     };
     let named = |name: &str| spec.ports.iter().find(|port| port.name == name)?.port;
-    let mut overrides = Overrides::read(&metadata.annotations, named);
+    let mut overrides =
+        metadata.checked(Holder::Service, Overrides::read(&metadata.annotations, named));
     let routing =
         Routing { annotations: CallAnnotations::read(&metadata.annotations), routes: Vec::new() };
     overrides.faults.extend(routing.annotations.faults.first().cloned());
@@ -350,12 +358,6 @@ fn slice(wire: WireSlice) -> Result<EndpointSlice, FieldError> {
 }
 
 fn pod(Wire { mut metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<Pod, FieldError> {
-    if !spec.runtime_class_name.is_empty() {
-        metadata.labels.insert(RUNTIME_CLASS_KEY.into(), spec.runtime_class_name.clone());
-    }
-    if let Some(digest) = metadata.annotation(EXCLUSIONS_ANNOTATION).map(SmolStr::from) {
-        metadata.labels.insert(EXCLUSIONS_KEY.into(), digest);
-    }
     let is_ambient = metadata.annotation("ambient.istio.io/redirection") == Some("enabled");
     let listed: Vec<_> = status.pod_ips.into_iter().map(|entry| entry.ip).collect();
     let addresses = plural(("status.podIPs", &listed), ("status.podIP", &status.pod_ip), address)?;
@@ -368,14 +370,20 @@ fn pod(Wire { mut metadata, spec, status }: Wire<PodSpec, PodStatus>) -> Result<
     let name = metadata.namespaced()?;
     let accounts = [&spec.service_account_name, &spec.service_account];
     let account = accounts.into_iter().find(|name| !name.is_empty()).map_or("default", |name| name);
+    let overrides = metadata.checked(Holder::Pod, Overrides::read(&metadata.annotations, named));
+    if !spec.runtime_class_name.is_empty() {
+        metadata.labels.insert(RUNTIME_CLASS_KEY.into(), spec.runtime_class_name.clone());
+    }
+    if let Some(digest) = metadata.annotation(EXCLUSIONS_ANNOTATION).map(SmolStr::from) {
+        metadata.labels.insert(EXCLUSIONS_KEY.into(), digest);
+    }
     let controller = metadata.owner_references.iter().find(|owner| owner.controller);
     let owner =
         controller.and_then(|by| Owner::of_controller(&by.kind, &by.name, &metadata.labels));
     Ok(Pod {
         identity: Identity::new(name.namespace(), account).ok(),
         accepts_mtls: metadata.annotations.contains_key(IDENTITY_ANNOTATION),
-        annotations: Annotations::from(Overrides::read(&metadata.annotations, named))
-            .with_owner(owner),
+        annotations: Annotations::from(overrides).with_owner(owner),
         name,
         // A static pod runs under another UID than its mirror in the API has.
         uid: metadata.annotation("kubernetes.io/config.mirror").unwrap_or(&metadata.uid).into(),

@@ -22,6 +22,8 @@ mod explain;
 pub mod input;
 pub mod manifests;
 pub mod masquerade;
+mod misspelt;
+mod mistakes;
 mod name;
 mod object;
 mod overrides;
@@ -51,6 +53,7 @@ pub use explain::{
     route::{BackendExplanation, ROUTED_NOTE, RouteExplanation, RouteQuestion},
     target::{ExplainError, ExplainTarget},
 };
+pub use mistakes::policies::{PolicyMistake, namespaces_with_policy_mistakes};
 pub use name::{Name, Uid};
 pub use object::{
     AppProtocol, AuthorizationPolicy, Change, EndpointSlice, HandledBy, Hints, Key, Kind,

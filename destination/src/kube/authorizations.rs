@@ -3,10 +3,13 @@
 //! A policy that is edited into a bad form keeps its last good one. [`super::source`] passes each
 //! change through here.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use rhumb_destination_core::{
-    AuthorizationPolicy, Key, Kind, Membership, Name, Object, Settings, Snapshot,
+    AuthorizationPolicy, Key, Kind, Membership, Name, Object, PolicyMistake, Settings, Snapshot,
 };
 use rhumb_policy::{AuthorizationSpec, Enforcement, FieldError, Selector};
 use schemars::JsonSchema;
@@ -20,6 +23,7 @@ use super::condition::Condition;
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Status {
     /// Accepted says whether the spec is in force. Enforced says whether it protects every pod that it selects.
+    /// ResolvedRefs says whether its pods, ports, ServiceAccounts and namespaces are there.
     conditions: Vec<Condition>,
     /// The last spec that was accepted. It stays in force while a later one is refused.
     in_force: Option<AuthorizationSpec>,
@@ -33,6 +37,8 @@ pub(crate) struct AuthorizationRecord {
     last_good: Option<AuthorizationSpec>,
     /// Why the spec is refused, and what applies if there never was a good one.
     invalid: Option<(String, AuthorizationSpec)>,
+    /// None until the spec in force has been looked through.
+    mistakes: Option<Vec<PolicyMistake>>,
 }
 
 impl AuthorizationRecord {
@@ -47,7 +53,7 @@ impl AuthorizationRecord {
             Ok(Object::Authorization(policy)) => (Some(policy.spec.clone()), None),
             other => (None, other.err().map(|error| (error.to_string(), closed(&value["spec"])))),
         };
-        Self { name, generation, status, last_good, invalid }
+        Self { name, generation, status, last_good, invalid, mistakes: None }
     }
 
     fn in_force(&self) -> Option<&AuthorizationSpec> {
@@ -55,7 +61,7 @@ impl AuthorizationRecord {
     }
 
     fn status(&self, settings: &Settings, snapshot: &Snapshot) -> Option<Status> {
-        let spec = self.in_force()?;
+        let (spec, mistakes) = (self.in_force()?, self.mistakes.as_ref()?);
         let condition = |kind, holds, reason, message| {
             Condition::new(kind, holds, reason, message)
                 .after(&self.status.conditions, self.generation)
@@ -91,7 +97,13 @@ impl AuthorizationRecord {
             None => ("AllEnrolled", String::new()),
         };
         let enforced = condition("Enforced", reason == "AllEnrolled", reason, message);
-        Some(Status { conditions: vec![accepted, enforced], in_force: self.last_good.clone() })
+        let messages = Vec::from_iter(mistakes.iter().map(|mistake| mistake.message.as_str()));
+        let reason = mistakes.first().map_or("ResolvedRefs", |mistake| mistake.reason);
+        let resolved = condition("ResolvedRefs", mistakes.is_empty(), reason, messages.join("\n"));
+        Some(Status {
+            conditions: vec![accepted, enforced, resolved],
+            in_force: self.last_good.clone(),
+        })
     }
 }
 
@@ -130,6 +142,22 @@ impl Authorizations {
 
     pub(crate) fn remove(&mut self, name: &Name) {
         self.0.remove(name);
+    }
+
+    /// Looks through the policies. `is_all_stale` says that the cluster has changed, and not only some of them.
+    pub(crate) fn find_mistakes(
+        &mut self,
+        snapshot: &Snapshot,
+        accounts: Option<&BTreeSet<Name>>,
+        is_all_stale: bool,
+    ) {
+        for stored in self.0.values_mut().filter(|stored| is_all_stale || stored.mistakes.is_none())
+        {
+            let policy = stored
+                .in_force()
+                .map(|spec| AuthorizationPolicy { name: stored.name.clone(), spec: spec.clone() });
+            stored.mistakes = policy.map(|policy| snapshot.policy_mistakes(&policy, accounts));
+        }
     }
 
     /// The statuses that differ from what the API has.

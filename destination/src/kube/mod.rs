@@ -4,7 +4,8 @@
 //! are single errands, each a method of [`Api`]: status and Events, the service's own certificate,
 //! finding agents, reading a cluster for `check`, and uninstalling.
 
-pub(crate) mod agents;
+pub(crate) mod accounts;
+mod agents;
 pub(crate) mod api;
 pub(crate) mod authorizations;
 pub(crate) mod certificate;

@@ -11,6 +11,7 @@ use std::{
 use kube::api::DynamicObject;
 use rhumb_destination_core::{
     Change, Config, Key, Kind, Name, Object, Problem, Settings, Snapshot,
+    namespaces_with_policy_mistakes,
 };
 use rhumb_policy::{Domain, route::RouteKind};
 use tokio::{
@@ -19,6 +20,7 @@ use tokio::{
 };
 
 use super::{
+    accounts::ServiceAccounts,
     api::{Access, Api, Error},
     authorizations::{AuthorizationRecord, Authorizations},
     policies::{OutboundPolicyRecord, Policies, Publisher},
@@ -128,6 +130,7 @@ async fn run(
         let (api, events) = (api.clone(), sender.clone());
         tokio::spawn(Watcher { api, watch, key: kind, read: RouteRecord::read, events }.run());
     }
+    let accounts = ServiceAccounts::watch(options.publish.then(|| api.clone()));
     let mut publisher = options.publish.then(|| Publisher::start(api));
     let mut state = State {
         options,
@@ -136,6 +139,8 @@ async fn run(
         policies: Policies::default(),
         authorizations: Authorizations::default(),
         routes: Routes::default(),
+        accounts,
+        are_mistakes_stale: true,
         heard: BTreeMap::new(),
         changes: Vec::new(),
     };
@@ -147,6 +152,7 @@ async fn run(
             _ = events.recv_many(&mut batch, 256) => {}
             _ = route_events.recv_many(&mut route_batch, 256) => {}
             _ = tick.tick(), if synced => {
+                state.find_mistakes();
                 if let Some(publisher) = &mut publisher {
                     let State { policies, authorizations, routes, snapshot, config, .. } = &mut state;
                     let config = config.get_or_insert_with(|| Config::resolve(&options.settings, snapshot));
@@ -212,6 +218,9 @@ struct State<'a> {
     policies: Policies,
     authorizations: Authorizations,
     routes: Routes,
+    accounts: ServiceAccounts,
+    /// Whether the snapshot has changed since the policies were last looked through for mistakes.
+    are_mistakes_stale: bool,
     /// The watch of each kind that has been listed.
     heard: BTreeMap<&'static str, Health>,
     /// What the reader has not been sent yet.
@@ -318,6 +327,20 @@ impl State<'_> {
         }
     }
 
+    /// Puts the mistakes in the AuthorizationPolicies into their statuses, and into their namespaces for the agents.
+    fn find_mistakes(&mut self) {
+        self.are_mistakes_stale |= self.accounts.catch_up();
+        let accounts = self.accounts.names.as_ref();
+        self.authorizations.find_mistakes(&self.snapshot, accounts, self.are_mistakes_stale);
+        if !self.are_mistakes_stale {
+            return;
+        }
+        for namespace in namespaces_with_policy_mistakes(&self.snapshot, accounts) {
+            self.put(Object::Namespace(namespace.into()));
+        }
+        self.are_mistakes_stale = false;
+    }
+
     /// Gives these Services the routes that name them now.
     fn attach_routes(&mut self, parents: &BTreeSet<Name>) {
         for name in parents {
@@ -350,6 +373,7 @@ impl State<'_> {
                 .take_if(|config| old.iter().chain([&object]).any(|one| config.depends_on(one)));
             self.snapshot.apply(Change::Put(object.clone()));
             self.changes.push(Change::Put(object));
+            self.are_mistakes_stale = true;
         }
     }
 
@@ -357,6 +381,7 @@ impl State<'_> {
         if let Some(old) = self.snapshot.apply(Change::Delete(key.clone())) {
             self.config.take_if(|config| config.depends_on(&old));
             self.changes.push(Change::Delete(key));
+            self.are_mistakes_stale = true;
         }
     }
 

@@ -10,9 +10,9 @@ use rhumb_destination::check::{
     pluralize,
 };
 
-use super::types::Status;
+use super::types::{STALE_PROBLEM, Status};
 
-/// How old a snapshot may be. An agent gives up a silent link after 15 s.
+/// How old a snapshot may be, for an agent of a release that does not say itself when it is stale.
 const STALE_SECONDS: u64 = 60;
 
 /// Checks each node's status, or the reason why it has none.
@@ -43,11 +43,12 @@ pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding>
         "these agents get no updates, so they route by an old copy of the cluster's state",
         "see the destination service's log, and that the nodes can reach it",
         by_node(&|s| {
-            let stale = s.synced_seconds_ago.filter(|age| *age > STALE_SECONDS);
+            let stale = s.synced_seconds_ago.filter(|age| *age > STALE_SECONDS || s.is_stale());
             Vec::from_iter(stale.map(|age| format!("synced {age} s ago")))
         }),
     );
-    let problems = distinct(&|s| s.problems.clone());
+    let mut problems = distinct(&|s| s.problems.clone());
+    problems.retain(|problem| problem != STALE_PROBLEM);
     add(Warn, "status", "agents report these problems", "rhumb status names the nodes", problems);
     add(
         Warn,
@@ -85,7 +86,9 @@ pub fn check_agents(agents: &[(String, Result<Status, String>)]) -> Vec<Finding>
             flows.map(|finding| format!("{}: {}", finding.pod, finding.message)).collect()
         }),
     );
-    let is_well = |s: &&Status| s.fault.is_none() && s.synced_seconds_ago <= Some(STALE_SECONDS);
+    let is_well = |s: &&Status| {
+        s.fault.is_none() && !s.is_stale() && s.synced_seconds_ago <= Some(STALE_SECONDS)
+    };
     let pods = statuses().filter(is_well).flat_map(|s| &s.pods);
     let certified = pods.filter(|pod| pod.certificate_seconds_left > Some(0)).count();
     if let count @ 1.. = statuses().filter(is_well).count() {

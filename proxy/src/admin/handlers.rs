@@ -8,7 +8,7 @@ use std::{error::Error, sync::Arc, time::Duration};
 use hyper::StatusCode;
 use rhumb_capture::{Netns, nft::Nftables};
 use rhumb_dataplane::{ClusterState, ServiceTable, Subscriber, TapFilter, Taps, json_line};
-use rhumb_destination::RouteQuestion;
+use rhumb_destination::{RouteQuestion, grpc::DestinationClient};
 use rhumb_traffic::Resource;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -21,6 +21,7 @@ use super::{
     explain::ExplainRequest,
     http::{Body, HttpError, Query},
     request::AdminRequest,
+    security::complete_security,
     top::TrafficMeter,
     traffic::{call_filter, request_filter},
 };
@@ -40,6 +41,7 @@ pub(crate) struct AdminHandlers {
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) taps: Arc<Taps>,
     pub(crate) traffic: Arc<Collector>,
+    pub(crate) destination: Option<DestinationClient>,
     pub(crate) host_netns: Arc<Netns>,
 }
 
@@ -78,13 +80,19 @@ impl AdminHandlers {
             }
             "/explain" => {
                 let request = ExplainRequest::parse(query)?;
-                let lookup =
-                    self.ask(|reply| AdminRequest::LookUpPod(request.from.clone(), reply)).await?;
+                let from = request.from.clone();
+                let lookup = self.ask(|reply| AdminRequest::LookUpPod(from.clone(), reply)).await?;
                 let lookup = lookup.ok_or_else(|| unavailable("the agent has not synced yet"))?;
                 let (cluster, host_netns) = (self.cluster.clone(), self.host_netns.clone());
                 let explained =
                     spawn_blocking(move || request.explain(lookup, &cluster, &host_netns)).await;
-                Ok(Body::whole(json_line(&explained.map_err(unavailable)??)))
+                let mut explained = explained.map_err(unavailable)??;
+                if let Some((destination, from)) = self.destination.as_ref().zip(from) {
+                    let snapshot = self.cluster.load().snapshot.clone();
+                    complete_security(&mut explained.explanation, &from, &snapshot, destination)
+                        .await;
+                }
+                Ok(Body::whole(json_line(&explained)))
             }
             "/route" => {
                 let question = query.one::<String>("question")?.unwrap_or_default();

@@ -14,6 +14,7 @@ pub(crate) mod handlers;
 pub(crate) mod http;
 pub(crate) mod request;
 pub(crate) mod router;
+mod security;
 pub(crate) mod server;
 pub(crate) mod top;
 mod traffic;

@@ -11,6 +11,10 @@ use rhumb_dataplane::{Finding, Hung};
 use rhumb_destination::{EnrolmentStatus, Explanation};
 use serde::{Deserialize, Serialize};
 
+/// The problem of an agent that gets no updates. The command knows it by this text.
+pub(crate) const STALE_PROBLEM: &str = "it gets no updates, and routes by an old copy of the cluster's state: no replica of \
+    the destination service answers, or the API server does not";
+
 /// One agent's state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -130,6 +134,13 @@ pub struct Resolution {
     pub names: Vec<String>,
     /// What the nameserver gave. The first is the one that is explained.
     pub addresses: Vec<IpAddr>,
+}
+
+impl Status {
+    /// Whether the agent has had no word from its source for too long.
+    pub fn is_stale(&self) -> bool {
+        self.problems.iter().any(|problem| problem == STALE_PROBLEM)
+    }
 }
 
 impl PodStatus {

@@ -2,7 +2,10 @@
 
 #![allow(missing_docs, reason = "where a field has none, its name says it")]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use serde::Serialize;
 use smol_str::SmolStr;
@@ -35,6 +38,8 @@ pub struct Edge {
     /// The latest calling pod and what it dialled, for `rhumb explain`.
     pub from_pod: Option<SmolStr>,
     pub dialled: Option<SmolStr>,
+    /// If that is a name, the address that it stood for.
+    pub dialled_address: Option<IpAddr>,
     /// These three are since it was first seen.
     pub requests: u64,
     pub connections: u64,
@@ -105,6 +110,7 @@ impl Edge {
         let is_latest = seen.last_seen_seconds_ago <= self.last_seen_seconds_ago;
         if link.side == Side::Client && (is_latest || self.dialled.is_none()) {
             (self.from_pod, self.dialled) = (text(&details.from_pod), text(&details.dialled));
+            self.dialled_address = details.dialled_address;
         }
         self.first_seen_seconds_ago = self.first_seen_seconds_ago.max(seen.first_seen_seconds_ago);
         self.last_seen_seconds_ago = self.last_seen_seconds_ago.min(seen.last_seen_seconds_ago);

@@ -164,6 +164,7 @@ impl<'a> Namer<'a> {
                 (service.local(), service.namespace(), &self.config.settings.cluster_domain);
             named.details.dialled =
                 format_smolstr!("{name}.{namespace}.svc.{domain}:{}", called.port());
+            named.details.dialled_address = Some(called.ip());
             named.details.contested_with = service.as_str().into();
         }
     }
@@ -179,6 +180,7 @@ impl<'a> Namer<'a> {
         };
         let suffix = if transport == Transport::Udp { "/udp" } else { "" };
         named.details.dialled = format_smolstr!("{target}{suffix}");
+        named.details.dialled_address = host_name.map(|_| real.ip());
         let owner = self.snapshot.service_at(real.ip());
         if let Some(service) = verdict.service.as_ref().and(owner) {
             named.set_service(&service.name, dialled.port());

@@ -60,6 +60,8 @@ pub struct Details {
     pub from_pod: SmolStr,
     /// What the caller dialled, as `rhumb explain` takes it. Only the client's side knows it.
     pub dialled: SmolStr,
+    /// If that is a name, the address that it stood for.
+    pub dialled_address: Option<IpAddr>,
     /// The ServiceAccount of the pod that was called.
     pub server_identity: SmolStr,
     /// The Service that has the address which was called, and was not meant. Or the one that was meant, and whose

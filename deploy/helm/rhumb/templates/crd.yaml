@@ -465,9 +465,9 @@ spec:
                       format: int64
                     lastTransitionTime:
                       type: string
-                description: >-
-                  Accepted says whether the spec is in force. Enforced says whether it protects
-                  every pod that it selects.
+                description: |-
+                  Accepted says whether the spec is in force. Enforced says whether it protects every pod that it selects.
+                  ResolvedRefs says whether its pods, ports, ServiceAccounts and namespaces are there.
               inForce:
                 type: object
                 nullable: true

@@ -1,5 +1,5 @@
 {{- define "rhumb.destination.clusterRules" -}}
-- {apiGroups: [""], resources: [namespaces, nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [namespaces, nodes, serviceaccounts], verbs: [list, watch]}
 {{- if .Values.startupTaint }}
 - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 {{- end }}

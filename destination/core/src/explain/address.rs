@@ -10,10 +10,14 @@ use crate::{
     classify,
     classify::{Disposition, Reason, Source, Target},
     config::Config,
+    mistakes::policies::is_of_policy,
     name::Name,
     object::{AppProtocol, HandledBy, Protocol},
     snapshot::Snapshot,
 };
+
+const SOURCE_NOTE: &str =
+    "the host sees the node's address, not the pod's, unless `keepPodAddress` is set";
 
 /// The calling pod is not in the snapshot.
 #[derive(Debug, thiserror::Error)]
@@ -50,7 +54,13 @@ pub fn explain(
         .chain(namespace.map(|o| (&o.name, &o.annotations)))
         .chain(service.map(|o| (&o.name, &o.annotations)));
     for (name, annotations) in annotated {
-        notes.extend(annotations.faults.iter().map(|error| format!("{name}: {error}")));
+        notes.extend(
+            annotations
+                .faults
+                .iter()
+                .filter(|fault| !is_of_policy(fault))
+                .map(|error| format!("{name}: {error}")),
+        );
     }
     let number = target.address.port();
     let is_skipped = from.is_some_and(|pod| snapshot.skipped_ports(pod).contains(number));
@@ -138,6 +148,10 @@ pub fn explain(
         .any(|cidr| cidr.contains(&address));
     if masqueraded && verdict.path == Disposition::AsDialled {
         notes.push("it is masqueraded, so the host sees the node's address".into());
+    }
+
+    if config.hides_pod_address(snapshot, from, &verdict) {
+        notes.push(SOURCE_NOTE.into());
     }
 
     let text = |name: &Option<Name>| name.as_ref().map(Name::to_string);

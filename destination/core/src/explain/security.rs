@@ -104,7 +104,7 @@ impl SecurityCheck<'_> {
             Decision::Audited(_) => "audited",
             Decision::Refused(_) => "refused",
         };
-        (word, decision.to_string())
+        (word, inbound.describe(&decision, at.port()))
     }
 
     /// A pod that `--pod` names has no label, only the status that its agent reports.

@@ -4,7 +4,7 @@
 //! the counts.
 
 use std::{
-    fmt::Display,
+    fmt::{self, Display},
     io,
     net::SocketAddr,
     sync::{
@@ -14,7 +14,7 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-use rhumb_destination_core::{Decision, DenyReason, Name};
+use rhumb_destination_core::{Decision, DenyReason, Inbound, Name};
 use rustls::{CertificateError, Error, HandshakeKind};
 
 use super::credentials::Credentials;
@@ -118,7 +118,7 @@ impl TlsState {
     /// Counts and logs a caller that the pod's rules refuse or audit.
     pub(crate) fn record_decision(
         &self,
-        decision: &Decision,
+        (rules, decision): (&Inbound, &Decision),
         who: impl Display,
         from: SocketAddr,
         port: u16,
@@ -129,7 +129,9 @@ impl TlsState {
             Decision::Refused(DenyReason::Strict) => RejectReason::Plaintext,
             Decision::Refused(DenyReason::Policy(_)) => RejectReason::Policy,
         };
-        self.refused(reason, Side::Server, from, &format_args!("{who} on port {port}: {decision}"));
+        let why =
+            fmt::from_fn(|f| write!(f, "{who} on port {port}: {}", rules.describe(decision, port)));
+        self.refused(reason, Side::Server, from, &why);
     }
 
     /// Counts a refusal, and logs it unless many of its kind have just been logged.

@@ -251,7 +251,12 @@ impl InboundProxy {
         };
         let ports = [dialled.port(), translated.unwrap_or(dialled).port()];
         let decision = self.authorize(&client, source, ports);
-        self.workload.tls.record_decision(&decision, client.peer()?, source, dialled.port());
+        self.workload.tls.record_decision(
+            (&self.config.load().rules, &decision),
+            client.peer()?,
+            source,
+            dialled.port(),
+        );
         if matches!(decision, Decision::Refused(_)) {
             return refuse(ConnectStatus::Forbidden);
         }
@@ -363,7 +368,12 @@ impl InboundProxy {
         let decision = self.authorize(&socket, *source, *ports);
         // A connection that is only audited was counted when it came, and is not counted again.
         if let (Decision::Refused(_), Some(caller)) = (&decision, socket.peer()) {
-            self.workload.tls.record_decision(&decision, caller, *source, ports[0]);
+            self.workload.tls.record_decision(
+                (&self.config.load().rules, &decision),
+                caller,
+                *source,
+                ports[0],
+            );
             task.abort();
         } else if self.asks_to_leave() {
             socket.send_control(ControlFrame::Leaving, 0);

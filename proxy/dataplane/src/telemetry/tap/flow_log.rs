@@ -45,7 +45,12 @@ impl FlowLogTask {
             // The node's own calls are never logged. So one from its address is another host's, masqueraded.
             let rules = inbound.load().rules.for_masqueraded();
             let decision = rules.authorize(None, source.ip(), destination.port());
-            workload.tls.record_decision(&decision, "plaintext", source, destination.port());
+            workload.tls.record_decision(
+                (&rules, &decision),
+                "plaintext",
+                source,
+                destination.port(),
+            );
         };
         let read = async {
             while let Ok(mut readiness) = log.readable().await {

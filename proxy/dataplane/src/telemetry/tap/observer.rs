@@ -141,7 +141,16 @@ impl FlowObserver {
                 Some(name) => format!("{name}:{}/{protocol} ({})", dialled.port(), dialled.ip()),
                 None => format!("{dialled}/{protocol}"),
             };
-            self.findings.record(&self.pod, Kind::Flow, dialled.ip(), format!("{what} {change}"));
+            let source = match config.hides_pod_address(snapshot, Some(&self.pod), &verdict) {
+                true => "; the host would see the node's address, unless keepPodAddress is set",
+                false => "",
+            };
+            self.findings.record(
+                &self.pod,
+                Kind::Flow,
+                dialled.ip(),
+                format!("{what} {change}{source}"),
+            );
         }
         let text = |name: &Option<Name>| name.as_ref().map(Name::to_string);
         self.taps.publish(&self.pod, || {

@@ -1,0 +1,40 @@
+//! Labels, annotations and AuthorizationPolicies that are accepted, and do not do what was meant.
+//!
+//! This is one section of [`crate::report`]. It works before rhumb is installed.
+
+use std::sync::Arc;
+
+use rhumb_destination_core::{Change, Kind, Object, Settings, namespaces_with_policy_mistakes};
+
+use crate::{
+    finding::{Finding, Level::Warn},
+    inventory::Inventory,
+};
+
+pub(crate) fn findings(inventory: &Inventory, settings: &Settings) -> Vec<Finding> {
+    let mut snapshot = inventory.snapshot.clone();
+    let accounts = inventory
+        .has_all("ServiceAccount", "serviceaccounts")
+        .then_some(&inventory.service_accounts);
+    // Without the pods, every policy would seem to select none.
+    if inventory.has_all("Pod", "pods") {
+        for namespace in namespaces_with_policy_mistakes(&snapshot, accounts) {
+            snapshot.apply(Change::Put(Object::Namespace(Arc::new(namespace))));
+        }
+    }
+    let pods = snapshot.objects_of(Kind::Pod).filter_map(|object| match object {
+        Object::Pod(pod) => Some(pod),
+        _ => None,
+    });
+    let mut mistakes = snapshot.mistakes(settings, Vec::from_iter(pods).iter().map(|pod| &**pod));
+    // The check of routes has those of timeouts and retries.
+    let of_routes = Vec::from_iter(
+        crate::routes::findings(inventory).into_iter().flat_map(|finding| finding.items),
+    );
+    mistakes.retain(|mistake| !of_routes.contains(mistake));
+    Vec::from_iter(
+        Finding::new(Warn, "mistakes", "these do not do what was likely meant")
+            .about(mistakes)
+            .if_any(),
+    )
+}
