@@ -3,6 +3,7 @@
 use std::{
     fs,
     process::{Command, Stdio},
+    time::Duration,
 };
 
 use rhumb_sandbox::{KubeProxy, WEB};
@@ -52,9 +53,11 @@ fn every_panel_has_data_and_every_alert_names_series_that_exist() {
         serde_json::from_slice(&output.stdout).unwrap_or_default()
     };
     let mut client = network.client.http(WEB).unwrap();
+    network.web.iter().for_each(|(_, server)| server.behave(Duration::ZERO, 503));
     let mut has_data = |query: &str| {
         eventually(query, || {
             client.get("/").unwrap();
+            network.client.http(([10, 1, 0, 2], 80)).unwrap().get("/").unwrap();
             let value = &get("query", query)["data"]["result"][0]["value"][1];
             value.as_str().is_some_and(|value| value != "NaN")
         });
@@ -70,7 +73,13 @@ fn every_panel_has_data_and_every_alert_names_series_that_exist() {
     assert!(targets.len() > 20);
     for target in targets {
         let query = target["expr"].as_str().unwrap().replace("$__rate_interval", "1m");
-        has_data(&query.replace("$node", "node1").replace("$service", "default/web"));
+        has_data(
+            &query
+                .replace("$node", "node1")
+                .replace("$service", "default/web")
+                .replace("$caller", ".*")
+                .replace("$callee", ".*"),
+        );
     }
     for variable in &all(&dashboard["templating"]["list"])[1..] {
         let query = variable["query"].as_str().unwrap().trim_start_matches("label_values(");
@@ -78,7 +87,7 @@ fn every_panel_has_data_and_every_alert_names_series_that_exist() {
         has_data(&format!("{metric}{{{label}!=\"\"}}"));
     }
     let rules = all(&get("rules", "")["data"]["groups"][0]["rules"]);
-    assert_eq!(rules.len(), 11);
+    assert_eq!(rules.len(), 13);
     for rule in rules {
         let words = rule["query"].as_str().unwrap().split([' ', '(', ')', '[']);
         let series: Vec<_> =

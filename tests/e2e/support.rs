@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: ready-made networks, and ways to read an agent's metrics.
 
 use std::{
+    fmt::Debug,
     fs,
     io::{Read, Write},
     net::{TcpListener, TcpStream},
@@ -187,4 +188,14 @@ pub fn ending(mut from: &TcpStream) -> Option<std::io::ErrorKind> {
 
 pub fn abort(stream: TcpStream) {
     socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+}
+
+/// Waits until `read` gives `wanted`, and shows the last difference if it never does.
+#[track_caller]
+pub fn becomes<T: PartialEq<U> + Debug, U: Debug>(mut read: impl FnMut() -> T, wanted: U) {
+    let start = Instant::now();
+    while read() != wanted && start.elapsed() < scaled_timeout(Duration::from_secs(20)) {
+        thread::sleep(Duration::from_millis(100));
+    }
+    assert_eq!(read(), wanted);
 }

@@ -1,9 +1,7 @@
 //! `status`, `tap`, `top` and `explain`, asking a real agent. `make test-cluster` has the API server.
 
 use std::{
-    fs::{self, File},
     net::UdpSocket,
-    process::Command,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::Duration,
@@ -18,6 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     names::company,
+    operator::Operator,
     support::{enrol, eventually, overlap, rhumb, run},
 };
 
@@ -27,35 +26,17 @@ pub const NAMES: &[(&str, [u8; 4])] = &[
     ("far.example", [10, 1, 0, 2]),
 ];
 
-fn command(agent: &Agent, args: &[&str]) -> Command {
-    let mut command = rhumb();
-    command.args(args).arg(format!("--agent={}", agent.admin));
-    command
-}
-
 /// The exit code, and all that it printed.
 pub fn ask(network: &Overlap, agent: &Agent, args: &[&str]) -> (i32, String) {
-    let output = network.cluster.node.output(&mut command(agent, args)).unwrap();
-    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert!(!text.contains('\x1b'), "{text:?}");
-    (output.status.code().unwrap(), text)
+    Operator(&network.cluster, agent).ask(args)
 }
 
 pub fn json(network: &Overlap, agent: &Agent, args: &[&str]) -> Value {
-    let (code, text) = ask(network, agent, &[args, &["-o", "json"]].concat());
-    assert_eq!(code, 0, "{text}");
-    serde_json::from_str(&text).unwrap()
+    Operator(&network.cluster, agent).json(args)
 }
 
-/// Starts a tap and waits until it is in place. Returns it, and what reads all that it has printed.
 fn tap(network: &Overlap, agent: &Agent, args: &[&str]) -> (Process, impl Fn() -> String + use<>) {
-    let path = network.cluster.scratch.path().join(format!("tap-{}", fastrand::u64(..)));
-    let file = File::create(&path).unwrap();
-    let mut tap = command(agent, &[&["tap", "--seconds=120"], args].concat());
-    let process = network.cluster.node.spawn(tap.stdout(file.try_clone().unwrap()).stderr(file));
-    let printed = move || fs::read_to_string(&path).unwrap();
-    eventually("the tap is in place", || printed().contains("tapping"));
-    (process.unwrap(), printed)
+    Operator(&network.cluster, agent).tap(args)
 }
 
 #[test]

@@ -79,3 +79,28 @@ impl fmt::Display for Owner {
         f.pad(&self.0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_workload_is_named_for_the_controller_that_outlasts_its_pods() {
+        let labels = Labels::from([("pod-template-hash".into(), "5568c4b894".into())]);
+        for (kind, name, wanted) in [
+            ("ReplicaSet", "api-v2-5568c4b894", Some("deploy/api-v2")),
+            ("ReplicaSet", "by-hand", Some("rs/by-hand")),
+            ("StatefulSet", "db", Some("sts/db")),
+            ("Job", "report-29384756", Some("cronjob/report")),
+            ("Job", "migrate-2", Some("job/migrate-2")),
+            ("Cluster", "postgres", Some("cluster/postgres")),
+            ("Node", "aks-3", None),
+            ("Job", "a\"b", None),
+        ] {
+            assert_eq!(
+                Owner::of_controller(kind, name, &labels).as_ref().map(Owner::as_str),
+                wanted
+            );
+        }
+    }
+}

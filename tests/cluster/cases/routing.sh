@@ -100,14 +100,21 @@ case_service_semantics() {
   k delete pod spot-1 spot-2 host-2 unready --wait=false >/dev/null
 }
 
+# prepare_traefik NAMESPACE: its image, and a ServiceAccount there with its rights
+prepare_traefik() {
+  if ! k get clusterrole traefik &>/dev/null; then
+    make_image traefik traefik
+    k create clusterrole traefik --verb get,list,watch \
+      --resource services,secrets,nodes,namespaces,configmaps,endpointslices,ingresses,ingressclasses >/dev/null
+  fi
+  k create serviceaccount -n "$1" traefik >/dev/null
+  k create clusterrolebinding "traefik-$1" --clusterrole traefik --serviceaccount "$1:traefik" >/dev/null
+}
+
 # Traefik picks pods itself, and here keeps a client on one by a cookie.
 case_traefik() {
   local first
-  make_image traefik traefik
-  k create serviceaccount -n shop traefik >/dev/null
-  k create clusterrole traefik --verb get,list,watch \
-    --resource services,secrets,nodes,namespaces,configmaps,endpointslices,ingresses,ingressclasses >/dev/null
-  k create clusterrolebinding traefik --clusterrole traefik --serviceaccount shop:traefik >/dev/null
+  prepare_traefik shop
   k annotate service web traefik.ingress.kubernetes.io/service.sticky.cookie=true >/dev/null
   k create ingress web --rule 'app.test/*=web:80' >/dev/null
   apply <<EOF

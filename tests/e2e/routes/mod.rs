@@ -9,5 +9,5 @@ mod filters;
 mod matching;
 mod mirrors;
 mod resilience;
-mod rig;
+pub mod rig;
 mod wire;

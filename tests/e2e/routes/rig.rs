@@ -156,7 +156,8 @@ impl Rig {
             command.arg(cluster.manifests()).arg(Issuer::new(&cluster, "mesh").flag());
             cluster.node.spawn(command.stderr(Stdio::null())).unwrap()
         });
-        let agent = start_agent(agent, &cluster, [&local, &remote], has_mtls.then_some(&servers));
+        let agent =
+            start_agent(agent, &cluster, [&local, &remote], has_mtls.then_some(&servers), &[]);
         let rig = Self { cluster, local, remote, servers, echoes, agent, destination, runtime };
         eventually("the servers are announced", || {
             // The last release has no such metric, so a call has to show it.
@@ -169,8 +170,12 @@ impl Rig {
 
     /// Starts a second agent for the same pods.
     pub fn second_agent(&self) -> Agent {
+        self.second_agent_with(&[])
+    }
+
+    pub fn second_agent_with(&self, flags: &[&str]) -> Agent {
         let servers = self.destination.as_ref().map(|_| &self.servers);
-        start_agent(rhumb(), &self.cluster, [&self.local, &self.remote], servers)
+        start_agent(rhumb(), &self.cluster, [&self.local, &self.remote], servers, flags)
     }
 
     /// Replaces the routes with others, and waits until the agent has them.
@@ -326,10 +331,12 @@ fn start_agent(
     cluster: &Cluster,
     callers: [&Host; 2],
     servers: Option<&[Host; 3]>,
+    more_flags: &[&str],
 ) -> Agent {
     let pods: Vec<_> = callers.into_iter().chain(servers.into_iter().flatten()).collect();
     let flags = ["--workers=1", "--drain-seconds=60", "--destination", DESTINATION];
-    Agent::start(command, cluster, &pods, &flags[..if servers.is_some() { 4 } else { 2 }]).unwrap()
+    let flags = [&flags[..if servers.is_some() { 4 } else { 2 }], more_flags].concat();
+    Agent::start(command, cluster, &pods, &flags).unwrap()
 }
 
 fn documents(routes: &[String]) -> String {
@@ -355,7 +362,7 @@ fn with_ports(pod: &Host, annotations: &str) -> String {
 }
 
 /// A runtime that a thread of its own drives, so that the servers answer while the test blocks.
-fn background_runtime() -> Handle {
+pub fn background_runtime() -> Handle {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let handle = runtime.handle().clone();
     std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));

@@ -11,6 +11,8 @@
 mod edges;
 mod recent;
 mod series;
+#[cfg(test)]
+mod tests;
 
 use std::net::IpAddr;
 

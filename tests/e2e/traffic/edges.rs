@@ -1,0 +1,116 @@
+//! `edges`, and the policies that it writes.
+
+use rhumb_sandbox::{Answer, Host, Shop, Transport::Tcp};
+
+use super::{enrol, lines, shop};
+use crate::{
+    mesh::exits,
+    operator::Operator,
+    support::{applied, becomes, eventually},
+};
+
+const ALL: [&str; 8] = [
+    "10.1.0.2 ingress/deploy/traefik 8000 false []",
+    r#"ingress/deploy/traefik shop/deploy/front 8000 true ["ingress/traefik"]"#,
+    "legacy/deploy/billing shop/deploy/api 8080 false []",
+    "shop/cronjob/report mail.example.com 587 false []",
+    r#"shop/cronjob/report shop/sts/db 5432 true ["shop/report"]"#,
+    "shop/deploy/api bar.onprem 80 false []",
+    "shop/deploy/api shop/sts/db 5432 false []",
+    r#"shop/deploy/front shop/deploy/api 8080 true ["shop/front"]"#,
+];
+
+fn edges(operator: Operator<'_>, args: &[&str]) -> Vec<String> {
+    let page = operator.json(&[&["edges"], args].concat());
+    lines(&page["edges"], &["/from", "/to", "/port", "/mtls", "/clientIdentities"])
+}
+
+fn is_answered(from: &Host, to: &Host, port: u16) -> bool {
+    matches!(from.ask(Tcp, (to.addresses[0], port)), Answer::From(..))
+}
+
+#[test]
+fn edges_has_hosts_by_name_plaintext_callers_and_a_pool_from_before_enrolment() {
+    let (shop, agent, pool) = shop();
+    let operator = Operator(&shop.cluster, &agent);
+    shop.call_everything(false).unwrap();
+    becomes(|| edges(operator, &[]), ALL);
+    assert_eq!(edges(operator, &["--to=sts/db", "--from=deploy/api"]), [ALL[6]]);
+    assert_eq!(edges(operator, &["--to=bar.onprem"]), [ALL[5]]);
+    assert!(
+        operator.words(&["edges"]).contains("bar.onprem:80, at the address of Service default/foo")
+    );
+
+    let cuts = || {
+        let page = operator.json(&["edges", "-n", "shop"]);
+        lines(&page["strictWouldCut"], &["/from", "/openConnections", "/staysPlaintext"])
+    };
+    becomes(cuts, ["legacy/deploy/billing 0 true", "shop/deploy/api 2 false"]);
+    drop(pool);
+    becomes(cuts, ["legacy/deploy/billing 0 true"]);
+}
+
+#[test]
+fn the_written_policies_fail_no_call_at_any_step_and_refuse_a_stranger() {
+    let (shop, agent, mut pool) = shop();
+    let operator = Operator(&shop.cluster, &agent);
+    shop.call_everything(false).unwrap();
+    becomes(|| edges(operator, &[]), ALL);
+    let strangers = || {
+        let front = &shop.front[0].0;
+        [
+            (&shop.traefik, &shop.db, Shop::DB.1),
+            (&shop.billing, &shop.db, Shop::DB.1),
+            (&shop.report, front, Shop::HTTP_PORT),
+        ]
+        .map(|(from, to, port)| is_answered(from, to, port))
+    };
+
+    let policies = operator.ask(&["edges", "-o", "policy"]).1;
+    assert!(
+        policies.starts_with("# These policies let in the callers that were seen over the last ")
+    );
+    // Enforcing the API's would lock out billing, which has no identity.
+    assert_eq!(policies.matches("mode: audit").count(), 2, "{policies}");
+    assert_eq!(strangers(), [true; 3]);
+    let documents = Vec::from_iter(policies.split("\n---\n"));
+    assert_eq!(documents.len(), 10, "{policies}");
+    for end in 2..=documents.len() {
+        let so_far = documents[..end].join("\n---\n");
+        applied(&agent, &shop.cluster, || {
+            shop.cluster.write_manifest("policies.yaml", &so_far).unwrap()
+        });
+        shop.call_everything(false).unwrap();
+        pool.iter_mut().for_each(|connection| assert_eq!(connection.get("/").unwrap().0, 200));
+    }
+    assert_eq!(strangers(), [false; 3]);
+    // The pool's replacement has mTLS, and an identity that no call has shown yet.
+    shop.open_pool().unwrap();
+}
+
+#[test]
+fn a_refused_caller_earns_no_place_in_a_policy() {
+    let (shop, agent, _pool) = shop();
+    let operator = Operator(&shop.cluster, &agent);
+    let only_report = "{apiVersion: rhumb.dev/v1alpha1, kind: AuthorizationPolicy, metadata: {name: p, namespace: shop},
+        spec: {podSelector: {matchLabels: {app: front}}, allow: {serviceAccounts: [report]}}}";
+    applied(&agent, &shop.cluster, || shop.cluster.write_manifest("p.yaml", only_report).unwrap());
+    let front = &shop.front[0].0;
+    let answered = [&shop.traefik, &shop.billing, &shop.report]
+        .map(|from| is_answered(from, front, Shop::HTTP_PORT));
+    assert_eq!(answered, [false, false, true]);
+    let policies = || operator.ask(&["edges", "--to=deploy/front", "-o", "policy"]).1;
+    eventually("the call is seen", || policies().contains("shop/report"));
+    assert!(!policies().contains("traefik") && !policies().contains("billing"), "{}", policies());
+}
+
+#[test]
+fn an_upgrade_keeps_the_edges() {
+    let (shop, mut old, _pool) = shop();
+    shop.call_everything(false).unwrap();
+    becomes(|| edges(Operator(&shop.cluster, &old), &[]), ALL);
+    let new = enrol(&shop);
+    old.process.terminate().unwrap();
+    exits(&mut old);
+    becomes(|| edges(Operator(&shop.cluster, &new), &[]), ALL);
+}
