@@ -8,6 +8,7 @@ use rhumb_destination_core::Name;
 use serde_json::Value;
 
 use crate::{
+    convert::{convert, origin_of},
     finding::{Finding, Level::Warn},
     format::pluralize,
     inventory::Inventory,
@@ -43,6 +44,24 @@ pub(crate) fn changed_value(inventory: &Inventory, key: &str) -> Option<String> 
     (!value.is_empty() && !VALUES.contains(&(key, value))).then(|| value.into())
 }
 
+/// No object names an authorization as its origin, so those are still listed once all is converted.
+fn resources_fix(inventory: &Inventory) -> &'static str {
+    let converted = &inventory.linkerd.converted;
+    let is_done = !converted.is_empty()
+        && convert(inventory)
+            .objects
+            .iter()
+            .filter_map(origin_of)
+            .all(|origin| converted.contains(&origin));
+    match is_done {
+        true => {
+            "nothing is left to convert, unless these have changed since. Each is part of its Server's \
+             AuthorizationPolicy, or has no equivalent"
+        }
+        false => "`rhumb convert` prints rhumb's equivalents, and names what has none",
+    }
+}
+
 pub(crate) fn findings(inventory: &Inventory) -> Vec<Finding> {
     let Usage { sidecars, resources, annotations, .. } = &inventory.linkerd;
     let summed = |(what, users): (&String, &BTreeSet<String>)| {
@@ -52,8 +71,11 @@ pub(crate) fn findings(inventory: &Inventory) -> Vec<Finding> {
             count => format!("{what}: {first} and {} more", count - 1),
         }
     };
-    let resources =
-        resources.iter().filter(|(kind, _)| kind.ends_with("linkerd.io") || is_in_use(inventory));
+    let mut resources = resources.clone();
+    resources.retain(|kind, names| {
+        names.retain(|name| !inventory.linkerd.is_converted(kind, name));
+        !names.is_empty() && (kind.ends_with("linkerd.io") || is_in_use(inventory))
+    });
     let changed = VALUES
         .iter()
         .filter_map(|(key, _)| Some(format!("{key}: {}", changed_value(inventory, key)?)));
@@ -67,8 +89,8 @@ pub(crate) fn findings(inventory: &Inventory) -> Vec<Finding> {
     });
     let lists = [
         Finding::new(Warn, "linkerd-resources", "rhumb would not enforce these Linkerd resources")
-            .about(resources.map(summed))
-            .fix("`rhumb convert` prints rhumb's equivalents, and names what has none"),
+            .about(resources.iter().map(summed))
+            .fix(resources_fix(inventory)),
         Finding::new(Warn, "linkerd-annotations", "rhumb would ignore these Linkerd annotations")
             .about(annotations.iter().map(summed)),
         Finding::new(Warn, "linkerd-values", "rhumb would ignore these values of Linkerd's chart")

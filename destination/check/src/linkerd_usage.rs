@@ -8,7 +8,10 @@ use rhumb_destination_core::Name;
 use rhumb_policy::route::{CallAnnotations, GATEWAY_GROUP, RouteKind};
 use serde_json::Value;
 
-use crate::json::{each, text};
+use crate::{
+    convert::origin_of,
+    json::{each, text},
+};
 
 /// The annotations that rhumb reads too.
 const HONOURED: [&str; 2] =
@@ -49,12 +52,15 @@ pub(crate) struct Usage {
     pub(crate) annotations: Users,
     /// The resources themselves, by kind and name.
     pub(crate) objects: BTreeMap<(String, Name), Value>,
+    /// The kind and name of each resource that an object of `rhumb convert` names as its origin.
+    pub(crate) converted: BTreeSet<(String, Name)>,
     /// For each `NAMESPACE/PORT NAME`, the pods that have such a port, and its number there.
     pub(crate) named_ports: BTreeMap<Name, Vec<(Name, u64)>>,
 }
 
 impl Usage {
     pub(crate) fn note(&mut self, group: &str, kind: &str, name: &Name, object: &Value) {
+        self.converted.extend(origin_of(object));
         let labels = &object["metadata"]["labels"];
         // Linkerd's own parts go when it does.
         let own = [
@@ -107,6 +113,15 @@ impl Usage {
         {
             self.annotations.entry(key.clone()).or_default().insert(format!("{kind} {name}"));
         }
+    }
+
+    /// Whether an object was made from this entry of `resources`. An origin may leave its kind's group out.
+    pub(crate) fn is_converted(&self, kind_and_group: &str, name: &str) -> bool {
+        let name = with_namespace(&name.into());
+        let kind = kind_and_group.split('.').next().unwrap_or_default();
+        [kind_and_group, kind]
+            .iter()
+            .any(|kind| self.converted.contains(&(kind.to_string(), name.clone())))
     }
 
     /// Linkerd's resources of one kind.

@@ -81,8 +81,11 @@ impl Host {
         look_up: impl FnOnce(Vec<String>) -> BTreeMap<String, Vec<IpAddr>>,
     ) -> Vec<Self> {
         let mut known: BTreeMap<String, BTreeSet<_>> = BTreeMap::new();
-        for (label, range) in hosts.iter().filter_map(|host| host.label.clone().zip(host.range)) {
-            known.entry(label).or_default().insert(range);
+        for host in &hosts {
+            let Some(range) = host.range else { continue };
+            for name in host.label.iter().chain(&host.other_names) {
+                known.entry(name.clone()).or_default().insert(range);
+            }
         }
         let bare =
             hosts.iter().filter(|host| host.range.is_none()).filter_map(|host| host.label.clone());

@@ -23,6 +23,13 @@ impl Conversion {
     }
 }
 
+/// The kind and name of the resource that an object was made from, if it was.
+pub(crate) fn origin_of(object: &Value) -> Option<(String, Name)> {
+    let metadata = &object["metadata"];
+    let (kind, name) = metadata["annotations"][ORIGIN_ANNOTATION].as_str()?.split_once('/')?;
+    Some((kind.into(), Name::new(metadata["namespace"].as_str().unwrap_or("default"), name)))
+}
+
 /// The metadata of an object that is made from the `origin` of this `kind`, in the same namespace.
 pub(super) fn metadata(kind: &str, origin: &Name, name: &str) -> Value {
     json!({"name": name, "namespace": origin.namespace(), "annotations": {ORIGIN_ANNOTATION: format!("{kind}/{}", origin.local())}})

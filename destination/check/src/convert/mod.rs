@@ -13,6 +13,7 @@ mod shares;
 mod trial;
 
 pub use conversion::Conversion;
+pub(crate) use conversion::origin_of;
 
 use crate::{inventory::Inventory, linkerd::changed_value};
 

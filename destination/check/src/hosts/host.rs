@@ -18,6 +18,8 @@ pub struct Host {
     pub(crate) label: Option<String>,
     /// Its whole DNS name. A short one is only a label, since a search list completes it.
     pub(crate) name: Option<Domain>,
+    /// The short names that its line of a hosts file also gives it.
+    pub(crate) other_names: Vec<String>,
     /// Whether it stands for every name under `name`.
     pub(crate) is_wildcard: bool,
     /// None until the name has been looked up.
@@ -54,6 +56,7 @@ impl Host {
             is_wildcard,
             label: name.as_ref().map(Domain::as_str).or(label).map(String::from),
             name: name.filter(|name| is_wildcard || name.as_str().contains('.')),
+            other_names: Vec::new(),
             range,
             ports: ports.into(),
             source: String::new(),

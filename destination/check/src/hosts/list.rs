@@ -17,6 +17,8 @@ const QUOTES: [char; 9] =
     ['\u{fffd}', '"', '\'', '(', ')', '\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}'];
 /// Words that lead to a person or a page, and that no hosts file has for a name.
 const POINTERS: [&str; 8] = ["see", "ask", "contact", "owner", "by", "per", "cc", "ref"];
+/// The most names in a line that is read as a hosts file's.
+const MAX_NAMES: usize = 36;
 
 pub(crate) fn parse(text: &str) -> Result<Vec<Found>, LineError> {
     let mut found = Vec::new();
@@ -41,7 +43,11 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Found>, LineError> {
                     format!("{row:?} has no address or host name; start a note with #"),
                 ));
             }
-            Ok(hosts) => found.extend(hosts.into_iter().map(|host| (line, host))),
+            Ok(hosts) => found.extend(
+                hosts
+                    .into_iter()
+                    .map(|host| (line, Host { other_names: other_names(&words, &host), ..host })),
+            ),
             Err(cause) => return Err((line, cause)),
         }
     }
@@ -78,6 +84,23 @@ fn beside_addresses(words: &[&str]) -> Range<usize> {
         after = rest;
     }
     first - before..words.len() - after.len()
+}
+
+/// The short names in a line of a hosts file. Several short words may be prose, so then only the start of the host's
+/// own name counts.
+fn other_names(words: &[&str], host: &Host) -> Vec<String> {
+    let ([address, rest @ ..], Some(label)) = (words, &host.label) else { return Vec::new() };
+    // A longer line is a list, and reading it again for each of its hosts would be slow.
+    if rest.len() > MAX_NAMES || !matches!(Item::parse(address), Ok(Item::Ranges(..))) {
+        return Vec::new();
+    }
+    let names = rest.iter().map(|word| word.to_ascii_lowercase());
+    let mut names: Vec<_> =
+        names.filter(|name| !name.contains(['.', ':']) && name != label).collect();
+    if names.len() > 1 {
+        names.retain(|name| label.split('.').next() == Some(name));
+    }
+    names
 }
 
 /// A row's addresses go with its names. Other words beside them are notes.
