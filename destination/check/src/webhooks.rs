@@ -8,7 +8,10 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
-use rhumb_destination_core::{Decision, DenyReason, Membership, Name, Protocol, Snapshot};
+use rhumb_destination_core::{
+    Decision, DenyReason, Inbound, Membership, Name, Pod, Protocol, Snapshot,
+};
+use rhumb_policy::Enforcement;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -28,7 +31,9 @@ pub(crate) fn findings(context: &Context<'_>) -> Vec<Finding> {
     let Context { inventory, config, .. } = context;
     let (snapshot, settings) = (&inventory.snapshot, &config.settings);
     let sources = sources(snapshot);
-    let (mut found, mut open) = (Vec::new(), BTreeSet::new());
+    let mut found = Vec::new();
+    // The ports that the API server can call: in any mode, and until the mode is strict.
+    let [mut open, mut open_for_now, mut unknown] = [const { BTreeSet::new() }; 3];
     for (caller, service, port) in called(inventory) {
         let mut refusals = BTreeSet::new();
         for at in endpoints(snapshot, &service, port) {
@@ -43,21 +48,24 @@ pub(crate) fn findings(context: &Context<'_>) -> Vec<Finding> {
             let inbound = snapshot.asked_inbound(settings, &pod.name, &pod.node);
             let refusal = sources.iter().find_map(|source| {
                 match inbound.authorize(None, *source, at.port()) {
-                    Decision::Refused(reason) => Some(reason),
+                    Decision::Refused(reason) => Some((reason, *source)),
                     _ => None,
                 }
             });
+            let target = format!("Service {service}, on its pods' port {}", at.port());
             match refusal {
-                Some(reason) => {
-                    _ = refusals.insert((
-                        membership == Membership::Enrolled,
-                        fix(&reason, at.port(), &sources),
-                    ))
+                Some((DenyReason::Policy(_), source))
+                    if source.is_unspecified() && allows_cidrs(&inbound, at.port()) =>
+                {
+                    unknown.insert(target)
                 }
-                None => {
-                    _ = open.insert(format!("Service {service}, on its pods' port {}", at.port()))
-                }
-            }
+                Some((reason, source)) => refusals.insert((
+                    membership == Membership::Enrolled,
+                    fix(&reason, pod, at.port(), source),
+                )),
+                None if inbound.plaintext_ports.contains(at.port()) => open.insert(target),
+                None => open_for_now.insert(target),
+            };
         }
         found.extend(refusals.into_iter().map(|(is_enrolled, fix)| {
             let (level, verb) = if is_enrolled { (Fail, "refuse") } else { (Warn, "would refuse") };
@@ -66,9 +74,33 @@ pub(crate) fn findings(context: &Context<'_>) -> Vec<Finding> {
             Finding::new(level, "webhook", message).fix(fix)
         }));
     }
-    let message = "the API server can call its webhooks in the mesh; strict mode needs rhumb.dev/plaintext-ports on those";
-    found.extend(Finding::new(Ok, "webhook", message).about(open).if_any());
+    let can_call = "the API server can call its webhooks in the mesh";
+    let lists = [
+        Finding::new(
+            Warn,
+            "webhook",
+            "the API server's address is not known, so allow.cidrs may keep it from these webhooks",
+        )
+        .about(unknown)
+        .fix("let check read the EndpointSlice default/kubernetes, and the pods of kube-system"),
+        Finding::new(Ok, "webhook", can_call).about(open),
+        Finding::new(
+            Ok,
+            "webhook",
+            format!("{can_call}; strict mode needs rhumb.dev/plaintext-ports on those"),
+        )
+        .about(open_for_now),
+    ];
+    found.extend(lists.into_iter().filter_map(Finding::if_any));
     found
+}
+
+/// Whether an enforced policy lets some plaintext caller in on this port.
+fn allows_cidrs(inbound: &Inbound, port: u16) -> bool {
+    let mut specs = inbound.policies.iter().map(|policy| &policy.spec);
+    specs.any(|spec| {
+        spec.mode == Enforcement::Enforce && spec.covers(port) && !spec.allow.cidrs.is_empty()
+    })
 }
 
 /// Each object that has the API server call a Service, with that Service and its port.
@@ -129,15 +161,21 @@ fn sources(snapshot: &Snapshot) -> Vec<IpAddr> {
     known.unwrap_or(vec![Ipv4Addr::UNSPECIFIED.into()])
 }
 
-fn fix(reason: &DenyReason, port: u16, sources: &[IpAddr]) -> String {
+/// `source` is an address that the pod refuses.
+fn fix(reason: &DenyReason, pod: &Pod, port: u16, source: IpAddr) -> String {
     match reason {
-        DenyReason::Strict => format!(
-            "add {port} to the annotation rhumb.dev/plaintext-ports of those pods or their namespace; the API server \
-             has TLS of its own"
-        ),
+        DenyReason::Strict => {
+            // A pod's own annotation hides its namespace's.
+            let or_namespace =
+                if pod.annotations.plaintext_ports.is_some() { "" } else { " or their namespace" };
+            format!(
+                "add {port} to the annotation rhumb.dev/plaintext-ports of those pods{or_namespace}; the API server \
+                 has TLS of its own"
+            )
+        }
         DenyReason::Policy(policy) => {
-            let example = sources.iter().find(|source| !source.is_unspecified());
-            let example = example.map(|source| format!(", such as {source}")).unwrap_or_default();
+            let example =
+                if source.is_unspecified() { String::new() } else { format!(", such as {source}") };
             format!(
                 "in AuthorizationPolicy {policy}, add to allow.cidrs the range that they come from{example}"
             )
