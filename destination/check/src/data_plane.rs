@@ -70,8 +70,7 @@ pub(crate) fn config_maps(inventory: &Inventory) -> impl Iterator<Item = Name> {
 
 /// Each DaemonSet or static pod of kube-proxy, with its pod's spec and its container.
 fn kube_proxies(inventory: &Inventory) -> impl Iterator<Item = (&Name, &Value, &Value)> {
-    let scheduled =
-        inventory.all("DaemonSet").filter(|(_, set)| set["status"]["desiredNumberScheduled"] != 0);
+    let scheduled = inventory.scheduled_daemon_sets();
     let templates = scheduled.map(|(name, set)| (name, &set["spec"]["template"]["spec"]));
     let pods = inventory.all("Pod").map(|(name, pod)| (name, &pod["spec"]));
     templates.chain(pods).filter_map(|(name, spec)| Some((name, spec, kube_proxy(spec)?)))

@@ -18,7 +18,7 @@ use crate::{
     finding::{Finding, Level::Warn},
     format::pluralize,
     hosts::host::short,
-    json::each,
+    network_policy,
 };
 
 /// The limit in the CustomResourceDefinition.
@@ -32,8 +32,10 @@ impl SuggestedPolicy {
         let (mut domains, mut nets, mut cloak) = (BTreeSet::new(), Vec::new(), false);
         // An ipBlock may have no host in it, and an exclusion on a guess would cut a Service off.
         let is_due = |one: &&HostVerdict<'_>| {
-            let is_off = context.config.settings.disabled && !one.rules.is_empty();
-            !one.is_fixed && !is_off && !one.host.is_presumed && one.breaks != Breaks::Never
+            // It has a rule already, which waits for something other than a policy.
+            let is_idle = (context.config.settings.disabled || context.lacks_range(one))
+                && !one.rules.is_empty();
+            !one.is_fixed && !is_idle && !one.host.is_presumed && one.breaks != Breaks::Never
         };
         for one in verdicts.iter().filter(is_due).filter(|one| context.can_fix(one)) {
             match Rule::of(one) {
@@ -85,25 +87,14 @@ impl SuggestedPolicy {
         let policies: Vec<_> = in_force.chain([(&self.0, "the policy below".into())]).collect();
         let mut found: Vec<_> =
             policies.iter().filter_map(|(policy, name)| shadows(context, policy, name)).collect();
-        let excluded = self.0.spec.excluded();
-        let ranges = context.config.service_ranges.iter();
-        found.extend(
-            Finding::new(
-                Warn,
-                "too-wide",
-                "the policy below will be refused: it excludes a whole Service range",
-            )
-            .about(ranges.filter(|range| IpSet::from(**range).without(&excluded).is_empty()))
-            .fix("list fewer subnets, or use externalDomains")
-            .if_any(),
-        );
+        found.extend(self.shadows_all(context));
         if self.0.spec.exclude.len() > MAX_EXCLUSIONS {
             let message = format!(
                 "the policy below will be refused: it has over {MAX_EXCLUSIONS} exclusions"
             );
             found.push(
                 Finding::new(Warn, "too-wide", message)
-                    .fix("list the hosts' names or their subnets"),
+                    .fix("replace the listed addresses with the hosts' names or subnets"),
             );
         }
         found.extend(
@@ -123,9 +114,28 @@ impl SuggestedPolicy {
         let is_asked_for =
             context.config.settings.cloak || policies.iter().any(|(policy, _)| policy.spec.cloak);
         if is_asked_for && context.may_need_cloak() {
-            found.push(cloak(context, self.0.spec.cloak));
+            found.push(cloak(context, &self.0));
         }
         found
+    }
+
+    /// With no selector, the policy counts together with every other that may not shadow all Services.
+    fn shadows_all(&self, context: &Context<'_>) -> Option<Finding> {
+        if context.config.settings.shadow_all_services || self.manifest().is_none() {
+            return None;
+        }
+        let counted =
+            context.policies_with(&self.0).filter(|policy| !policy.spec.shadow_all_services);
+        let excluded = IpSet::union_of(counted.map(|policy| policy.spec.excluded()));
+        let ranges = context.config.service_ranges.iter();
+        Finding::new(
+            Warn,
+            "too-wide",
+            "the policy below will be refused: with any in force, it excludes a whole Service range",
+        )
+        .about(ranges.filter(|range| IpSet::from(**range).without(&excluded).is_empty()))
+        .fix("replace the widest listed subnets with the hosts' names, addresses or smaller subnets")
+        .if_any()
     }
 }
 
@@ -161,14 +171,15 @@ fn uncloaked(
     let fix = "cloak: true. NetworkPolicy and other firewall rules on the node then \
         cannot match those calls by the host's real address";
     if context.mode == Some(ProxyMode::Nftables) {
-        let is_inside = !policy.spec.external_domains.is_empty()
-            || !policy.spec.excluded().intersection(&context.service_ranges).is_empty();
+        let cloaked = IpSet::union_of(context.cloaking().map(|other| context.aliased_by(other)));
+        let is_bare = !context.aliased_by(policy).without(&cloaked).is_empty();
         let message = format!("in nftables mode, the rules in {} need the cloak", origin(policy));
-        return is_inside.then(|| Finding::new(Warn, "cloak", message).fix(fix));
+        return is_bare.then(|| Finding::new(Warn, "cloak", message).fix(fix));
     }
     let under = context.inventory.snapshot.shadowed_by(policy);
     let empty = under.iter().filter(|(address, service)| {
-        service.ports.iter().any(|port| context.lacks_endpoints(service, *address, port))
+        !context.cloaks(*address)
+            && service.ports.iter().any(|port| context.lacks_endpoints(service, *address, port))
     });
     let message = format!(
         "kube-proxy refuses these Services' ports, which have no endpoints, despite {}",
@@ -180,19 +191,18 @@ fn uncloaked(
         .if_any()
 }
 
-fn cloak(context: &Context<'_>, is_new: bool) -> Finding {
-    let limits_egress = |policy: &Value| {
-        each(policy, "/spec/policyTypes").any(|kind| kind == "Egress")
-            || each(policy, "/spec/egress").next().is_some()
-    };
-    let policies =
-        context.inventory.all("NetworkPolicy").filter(|(_, policy)| limits_egress(policy));
-    let names: Vec<_> = policies.map(|(name, _)| format!("NetworkPolicy {name}")).collect();
+fn cloak(context: &Context<'_>, suggested: &OutboundPolicy) -> Finding {
+    let aliased = context.aliased_with(suggested);
+    let policies = context.inventory.all("NetworkPolicy");
+    let changed =
+        policies.filter(|(_, policy)| network_policy::is_changed(context, policy, &aliased));
+    let names: Vec<_> = changed.map(|(name, _)| format!("NetworkPolicy {name}")).collect();
     let flows = match context.mode {
         Some(ProxyMode::Nftables) => "every call to a host in the Service range",
         _ => "calls to the address and port of a Service with no endpoints",
     };
-    let state = if is_new { "the policy below needs the cloak" } else { "the cloak is on" };
+    let state =
+        if suggested.spec.cloak { "the policy below needs the cloak" } else { "the cloak is on" };
     let message = format!(
         "{state}: for {flows}, NetworkPolicy and other firewall rules on the node see \
          an alias, a substitute address, and cannot match the host's real one. A rule that \
@@ -200,10 +210,10 @@ fn cloak(context: &Context<'_>, is_new: bool) -> Finding {
     );
     let aliases: Vec<_> =
         context.config.aliases.iter().map(|range| range.external.to_string()).collect();
-    match names.is_empty() || aliases.is_empty() {
-        true => Finding::new(Warn, "cloak", message).about(names),
+    match names.is_empty() {
+        true => Finding::new(Warn, "cloak", message),
         false => Finding::new(Warn, "cloak", message).about(names).fix(format!(
-            "where these allow or deny a host by ipBlock, add its alias in {}",
+            "where these allow or deny a host by ipBlock, add its alias in {}, and for a range add all its aliases",
             aliases.join(" or ")
         )),
     }

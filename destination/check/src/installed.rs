@@ -10,7 +10,7 @@ use rhumb_destination_core::{
     Change, Config, EnrolmentStatus, Key, Kind, Membership, Name, Object, OutboundPolicy, Pod,
     Settings,
 };
-use rhumb_policy::OutboundSpec;
+use rhumb_policy::{Cidr, OutboundSpec};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -35,6 +35,26 @@ impl Inventory {
             .filter(|container| text(container, "/name") == "destination")
             .flat_map(words)
             .collect()
+    }
+
+    /// The installed chart's `serviceCIDRs`.
+    pub(crate) fn chart_service_cidrs(&self) -> Vec<Cidr> {
+        let lists = self
+            .chart_arguments()
+            .into_iter()
+            .filter_map(|word| word.strip_prefix("--service-cidr="));
+        lists.flat_map(|list| list.split(',')).filter_map(|text| text.parse().ok()).collect()
+    }
+
+    /// The spec of the agents' pods, if they are installed.
+    pub(crate) fn agent_spec(&self) -> Option<&Value> {
+        self.ours("DaemonSet", "agent").next()?.1.pointer("/spec/template/spec")
+    }
+
+    /// Whether the agents' `nodeSelector`, if there is one, matches a node.
+    pub(crate) fn agent_selects(&self, node: &Value) -> bool {
+        let selector = self.agent_spec().and_then(|spec| spec["nodeSelector"].as_object());
+        selector.into_iter().flatten().all(|(key, value)| node["metadata"]["labels"][key] == *value)
     }
 
     fn ours(&self, kind: &str, component: &'static str) -> impl Iterator<Item = (&Name, &Value)> {
@@ -150,7 +170,7 @@ fn agents(inventory: &Inventory) -> Vec<Finding> {
         format!("{}: {why}", if node.is_empty() { "unscheduled" } else { node })
     });
     let covered: BTreeSet<_> = pods().map(|(node, _)| node).collect();
-    let bare = inventory.linux_nodes().map(|(node, _)| node.as_str());
+    let bare = inventory.agent_nodes().map(|(node, _)| node.as_str());
     let bare = bare.filter(|node| inventory.has_all("Pod", "pods") && !covered.contains(node));
     let message = format!("the agent is ready on {ready} of {}", pluralize(wanted, "node"));
     let state = match ready >= wanted && wanted > 0 {
@@ -159,8 +179,15 @@ fn agents(inventory: &Inventory) -> Vec<Finding> {
     };
     let rolling = format!("agents are being replaced: {current} of {wanted} are current");
     let uncovered = Finding::new(Warn, "agents", "these nodes have no agent").about(bare);
+    let left_out = inventory.linux_nodes().filter(|(_, node)| !inventory.agent_selects(node));
+    let left_out: Vec<_> = left_out.map(|(node, _)| node).collect();
+    let kept_off = format!(
+        "agent.nodeSelector leaves out {}, whose pods stay outside the mesh",
+        pluralize(left_out.len(), "node")
+    );
     [
         Some(state),
+        Finding::new(Ok, "agents", kept_off).about(left_out).if_any(),
         (current < wanted).then(|| Finding::new(Warn, "agents", rolling)),
         uncovered.if_any(),
     ]
@@ -191,12 +218,7 @@ fn destination(inventory: &Inventory) -> Vec<Finding> {
         let message = "old replicas still serve, so the chart's latest values may not be in force";
         found.push(Finding::new(Warn, "destination", message).fix(logs(name, "destination")));
     }
-    let given = inventory
-        .chart_arguments()
-        .into_iter()
-        .filter_map(|word| word.strip_prefix("--service-cidr="));
-    let given: Vec<_> =
-        given.flat_map(|list| list.split(',')).filter_map(|text| text.parse().ok()).collect();
+    let given = inventory.chart_service_cidrs();
     let missing =
         inventory.probed.iter().filter(|range| !given.is_empty() && !given.contains(*range));
     found.extend(
@@ -253,8 +275,13 @@ fn enrolment(inventory: &Inventory, settings: &Settings) -> Vec<Finding> {
         .about(silent)
         .if_any(),
         (is_empty && inventory.has_all("Pod", "pods")).then(|| {
-            Finding::new(Warn, "enrolment", "no pod is enrolled, so no rule applies yet")
-                .fix("kubectl label namespace NAME rhumb.dev/mesh=enabled")
+            let idle =
+                Finding::new(Warn, "enrolment", "no pod is enrolled, so no rule applies yet");
+            let mut namespaces = inventory.snapshot.namespaces();
+            match namespaces.any(|one| one.membership(settings) == Membership::Enrolled) {
+                true => idle,
+                false => idle.fix("kubectl label namespace NAME rhumb.dev/mesh=enabled"),
+            }
         }),
     ];
     found.into_iter().flatten().collect()

@@ -166,6 +166,11 @@ impl Inventory {
         self.objects.get(kind).into_iter().flatten()
     }
 
+    /// The DaemonSets, less those that are meant to run on no node.
+    pub(crate) fn scheduled_daemon_sets(&self) -> impl Iterator<Item = (&Name, &Value)> {
+        self.all("DaemonSet").filter(|(_, set)| set["status"]["desiredNumberScheduled"] != 0)
+    }
+
     /// The `data` of the ConfigMap with this name, in any namespace.
     pub(crate) fn config_map(&self, local: &str) -> Option<&Value> {
         self.all("ConfigMap").find(|(name, _)| name.local() == local).map(|(_, map)| &map["data"])

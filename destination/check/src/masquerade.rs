@@ -51,7 +51,7 @@ fn kept_in_vain(context @ Context { inventory, config, .. }: &Context<'_>) -> Op
 }
 
 fn others(Context { inventory, config, .. }: &Context<'_>) -> Option<Finding> {
-    let sets = inventory.all("DaemonSet").filter(|(name, set)| {
+    let sets = inventory.scheduled_daemon_sets().filter(|(name, set)| {
         name.local().contains("ip-masq-agent")
             || each(set, "/spec/template/spec/containers").any(masquerades)
     });

@@ -48,6 +48,11 @@ impl Inventory {
         self.version.as_deref().and_then(release).or(kubelets.max())
     }
 
+    /// The nodes that can have an agent, less those that its `nodeSelector` leaves out.
+    pub(crate) fn agent_nodes(&self) -> impl Iterator<Item = (&Name, &Value)> {
+        self.linux_nodes().filter(|(_, node)| self.agent_selects(node))
+    }
+
     /// The nodes that can have an agent.
     pub(crate) fn linux_nodes(&self) -> impl Iterator<Item = (&Name, &Value)> {
         self.all("Node").filter(|(_, node)| {
@@ -79,7 +84,7 @@ fn summary(Context { inventory, mode, .. }: &Context<'_>) -> Option<Finding> {
 
 fn unsupported(Context { inventory, mode, .. }: &Context<'_>) -> [Option<Finding>; 6] {
     let nodes = |field: &'static str, is_bad: fn(&str) -> bool| {
-        let all = inventory.linux_nodes().map(move |(name, node)| (name, info(node, field)));
+        let all = inventory.agent_nodes().map(move |(name, node)| (name, info(node, field)));
         all.filter(move |(_, value)| is_bad(value)).map(|(name, value)| format!("{name}: {value}"))
     };
     let is_old = |kernel: &str| release(kernel).is_some_and(|release| release < OLDEST_LINUX);
@@ -132,11 +137,14 @@ fn ranges(Context { inventory, config, .. }: &Context<'_>) -> Vec<Finding> {
                 .fix("--service-cidr, such as 10.0.0.0/16"),
         ];
     }
+    // A value that lacks the range is a failure of the installation.
+    let needs_value =
+        !inventory.served.contains_key("ServiceCIDR") && inventory.chart_service_cidrs().is_empty();
     let source = match (inventory.has_service_cidrs(), inventory.probed.is_empty()) {
         (true, _) => "from ServiceCIDR objects",
         (false, true) => "as given",
-        (false, false) if inventory.served.contains_key("ServiceCIDR") => "from a dry run",
-        (false, false) => "from a dry run; the chart needs it as serviceCIDRs",
+        (false, false) if needs_value => "from a dry run; the chart needs it as serviceCIDRs",
+        (false, false) => "from a dry run",
     };
     let mut found =
         vec![Finding::new(Ok, "service-range", format!("Service range {listed}, {source}"))];
@@ -150,7 +158,7 @@ fn ranges(Context { inventory, config, .. }: &Context<'_>) -> Vec<Finding> {
             "these Services are outside that range, so it is not all of it",
         )
         .about(outside.map(|(service, ip)| format!("{} at {ip}", service.name)))
-        .fix("give every range, with --service-cidr and the chart's serviceCIDRs")
+        .fix(range_fix(inventory))
         .if_any(),
     );
     let pods = config.pod_ranges(&inventory.snapshot).into_iter();
@@ -167,6 +175,14 @@ fn ranges(Context { inventory, config, .. }: &Context<'_>) -> Vec<Finding> {
     let problems = config.problems.iter().filter(|problem| **problem != Problem::RangeUnknown);
     found.extend(problems.map(|problem| Finding::new(Fail, "policy", problem.to_string())));
     found
+}
+
+/// How to bring a Service's address into the known ranges. ServiceCIDR objects override any that is given.
+pub(crate) fn range_fix(inventory: &Inventory) -> &'static str {
+    match inventory.has_service_cidrs() {
+        true => "create a ServiceCIDR that has the address, or create the Service again",
+        false => "give every range, with --service-cidr and the chart's serviceCIDRs",
+    }
 }
 
 fn unseen(inventory: &Inventory) -> [Option<Finding>; 2] {
@@ -189,6 +205,8 @@ fn unseen(inventory: &Inventory) -> [Option<Finding>; 2] {
         let gaps = lacking.map(|(plural, _, loss)| format!("{plural}: {loss}"));
         ("add them to the dump, as `rhumb check --help` shows", gaps.collect())
     };
+    // A dump does not show which kinds were asked for.
+    let unless = if inventory.is_live() { "" } else { ", unless the cluster has none" };
     let why = inventory.missed.get("services").map_or("there are none", String::as_str);
     let blind = format!("no Service could be read ({why}), so no collision can be found");
     [
@@ -196,7 +214,7 @@ fn unseen(inventory: &Inventory) -> [Option<Finding>; 2] {
             .then(|| Finding::new(Fail, "unread", blind).fix(fix)),
         Finding::new(Warn, "unread", "some of the cluster could not be read")
             .about(gaps)
-            .fix(fix)
+            .fix(format!("{fix}{unless}"))
             .if_any(),
     ]
 }

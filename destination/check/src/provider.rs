@@ -10,8 +10,11 @@ use crate::{
     finding::{Finding, Level},
     format::shell_words,
     inventory::Inventory,
-    json::{Release, release, text},
+    json::{Release, each, release, text},
 };
+
+/// What the chart takes for an empty `agent.cniBinDir`: on k3s, and with no `platform`.
+const DEFAULT_CNI_BIN_DIRS: [&str; 2] = ["/var/lib/rancher/k3s/data/cni", "/opt/cni/bin"];
 
 /// The chart's `platform` for a node, if it has one.
 fn platform_of(node: &Value) -> Option<&'static str> {
@@ -46,6 +49,11 @@ impl Inventory {
 
 /// The nodes whose k3s is too old to have the folder that the chart's `platform` names.
 pub(crate) fn old_k3s(inventory: &Inventory) -> Option<Finding> {
+    let volumes = inventory.agent_spec().into_iter().flat_map(|spec| each(spec, "/volumes"));
+    let mut folders = volumes.filter(|volume| volume["name"] == "cni-bin");
+    if folders.any(|volume| !DEFAULT_CNI_BIN_DIRS.contains(&text(volume, "/hostPath/path"))) {
+        return None;
+    }
     let is_old = |kubelet: &str| {
         let patch: Option<u32> =
             kubelet.split(['.', '+']).nth(2).and_then(|patch| patch.parse().ok());
@@ -56,7 +64,7 @@ pub(crate) fn old_k3s(inventory: &Inventory) -> Option<Finding> {
                 | (Some(Release { major: 1, minor: 31 }), Some(..2))
         )
     };
-    let nodes = inventory.all("Node").filter(|(_, node)| {
+    let nodes = inventory.agent_nodes().filter(|(_, node)| {
         platform_of(node) == Some("k3s") && is_old(text(node, "/status/nodeInfo/kubeletVersion"))
     });
     Finding::new(Level::Warn, "platform", "on these nodes, k3s has no fixed folder for CNI plugins")

@@ -75,7 +75,7 @@ pub fn check(
         cilium::findings(inventory, context.cilium),
         messages::findings(&context, hosts, &verdicts),
         fix.findings(&context, &verdicts),
-        network_policy::findings(&context, &fix.0),
+        network_policy::findings(&context, &fix.0, hosts),
         webhooks::findings(&context),
         masquerade::findings(&context),
         routes::findings(inventory),

@@ -110,10 +110,8 @@ pub fn reserve(
         }
     }
     for range in &ranges {
-        // The allocator gives out neither of these.
-        wanted.remove(&range.network());
-        if range.addr().is_ipv4() {
-            wanted.remove(&range.broadcast());
+        for address in never_allocated(*range) {
+            wanted.remove(&address);
         }
         let is_free = |address: &IpAddr| {
             *address != range.network()
@@ -155,6 +153,11 @@ pub fn reserve(
         warnings.push("from a pod with Linkerd's sidecar, these hosts' addresses would lead to the placeholders".into());
     }
     Ok(Reservation { method, objects, addresses: wanted.len(), warnings })
+}
+
+/// The addresses of a Service range that the allocator does not give out.
+pub(crate) fn never_allocated(range: ipnet::IpNet) -> impl Iterator<Item = IpAddr> {
+    [range.network()].into_iter().chain(range.addr().is_ipv4().then(|| range.broadcast()))
 }
 
 /// The API version of IPAddress, if the allocator reads those. It then makes a ServiceCIDR too.

@@ -1,5 +1,6 @@
 //! `check` on dumps. `make test-cluster` runs it on real API servers.
 
+mod advice;
 mod platforms;
 mod reserve;
 
@@ -121,6 +122,10 @@ FAIL  bar.onprem:443 reaches Service default/foo
       fix: externalDomains: [onprem]
 warn  1 more host could collide with a future Service; see rhumb reserve
         10.0.9.9
+warn  with the policy below, its hosts in the Service range see each call come
+      from the node's address, not the pod's
+      fix: if their firewalls allow the pods' addresses, add keepPodAddress:
+           true to it
 ok    to install rhumb here, run this with the registry that has its image
         helm install rhumb deploy/helm/rhumb -n rhumb-system \\
           --create-namespace --wait --set 'serviceCIDRs={10.0.0.0/16}' \\
@@ -139,7 +144,7 @@ spec:
   exclude:
   - cidr: \"10.0.9.9\"
 
-1 failure, 1 warning. Nothing was changed.
+1 failure, 2 warnings. Nothing was changed.
 ";
     assert_eq!((ran.code, ran.out.as_str(), ran.err.as_str()), (1, wanted, ""));
 }
@@ -218,7 +223,7 @@ fn hosts_that_the_cluster_mentions_are_checked_too() {
         )
     };
     let network_policy = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: out, namespace: shop},
-        spec: {egress: [{to: [{ipBlock: {cidr: 0.0.0.0/0}}, {ipBlock: {cidr: 10.0.0.10/32}}, {ipBlock: {cidr: 10.224.80.0/24}},
+        spec: {egress: [{to: [{ipBlock: {cidr: 0.0.0.0/0}}]}, {to: [{ipBlock: {cidr: 10.0.0.10/32}}, {ipBlock: {cidr: 10.224.80.0/24}},
           {ipBlock: {cidr: 10.0.121.208/28, except: [10.0.121.216/29]}}]}]}}";
     let objects = [
         &external("db", "db.onprem."),
@@ -234,7 +239,7 @@ fn hosts_that_the_cluster_mentions_are_checked_too() {
             "no address is known for 1 name lost.invalid",
             "NetworkPolicy shop/out fix: where these allow or deny a host by ipBlock, add its alias in 241.0.0.0/16",
         ])
-        .omits(&["kube-dns", "shop/own", "pod", "- cidr"]);
+        .omits(&["kube-dns", "shop/own", "reaches pod", "pod range", "- cidr"]);
 }
 
 #[test]

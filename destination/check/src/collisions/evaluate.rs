@@ -3,7 +3,7 @@
 //! The result is a [`HostVerdict`] for each conflict. [`super::messages`] words them, and
 //! [`crate::fix`] works out the policy that ends them.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{collections::BTreeSet, mem::discriminant, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use rhumb_destination_core::{HandledBy, Name, OutboundPolicy, Service, ServicePort};
@@ -16,6 +16,7 @@ use crate::{
     holder::Holder,
     hosts::host::{Host, short},
     json::FIRST_WITH_SERVICE_CIDRS,
+    reserve::never_allocated,
 };
 
 /// When a call to the host goes wrong, without rhumb.
@@ -116,6 +117,9 @@ pub(crate) fn evaluate<'a>(context: &'a Context<'_>, hosts: &'a [Host]) -> Vec<H
         }
     }
     verdicts.sort_by_key(|one| (one.host.is_presumed, one.breaks, one.at));
+    let mut presumed = verdicts.split_off(verdicts.partition_point(|one| !one.host.is_presumed));
+    presumed.retain(|guess| !verdicts.iter().any(|listed| listed.settles(guess)));
+    verdicts.extend(presumed);
     verdicts
 }
 
@@ -193,13 +197,11 @@ impl Context<'_> {
         let matching =
             policies.filter(|(policy, excluded)| self.matches(policy, excluded, &verdict));
         verdict.rules = matching.map(|(policy, _)| policy.clone()).collect();
-        let for_all = || self.config.policies.iter().filter(|policy| policy.spec.selects_all());
-        let has_cloak = self.config.settings.cloak
-            || for_all().any(|policy| policy.spec.cloak && policy.spec.reaches(at.network()));
         verdict.is_fixed = self.can_fix(&verdict)
             && !self.config.settings.disabled
+            && !self.lacks_range(&verdict)
             && verdict.rules.iter().any(|policy| policy.spec.selects_all())
-            && (has_cloak || !needs_cloak);
+            && (!needs_cloak || self.cloaks(at.network()));
         verdict
     }
 
@@ -216,6 +218,12 @@ impl Context<'_> {
         !self.cilium.has_bpf_host_routing && !is_taken_first
     }
 
+    /// Whether it is about a Service outside the known Service ranges, where no rule works.
+    pub(crate) fn lacks_range(&self, verdict: &HostVerdict<'_>) -> bool {
+        matches!(verdict.conflict, Conflict::Service(..))
+            && !self.service_ranges.contains(verdict.at.addr())
+    }
+
     /// Whether one of a policy's rules leads to the host.
     fn matches(
         &self,
@@ -223,18 +231,22 @@ impl Context<'_> {
         excluded: &IpSet,
         verdict: &HostVerdict<'_>,
     ) -> bool {
-        let by_name = verdict.host.name.as_ref().is_some_and(|name| {
-            policy.spec.external_domains.iter().any(|domain| domain.covers(name.as_str()))
-        });
-        let wanted = IpSet::from(*verdict.at).intersection(&self.service_ranges);
+        let wanted = match self.lacks_range(verdict) {
+            true => IpSet::from(*verdict.at),
+            false => IpSet::from(*verdict.at).intersection(&self.service_ranges),
+        };
         let by_address = wanted.without(excluded).is_empty() && !verdict.is_pinned();
-        !wanted.is_empty() && !verdict.is_of_pods() && (by_name || by_address)
+        !wanted.is_empty() && !verdict.is_of_pods() && (verdict.is_named_by(policy) || by_address)
     }
 
+    /// Whether none of its addresses is left for a new Service.
     fn is_reserved(&self, range: Cidr) -> bool {
-        let held = self.inventory.held.range(range.network()..=range.broadcast()).count();
-        let bits = range.max_prefix_len() - range.prefix_len();
-        1_usize.checked_shl(bits.into()) == Some(held)
+        let span = range.network()..=range.broadcast();
+        let held = self.inventory.held.range(span.clone()).map(|(address, _)| *address);
+        let taken = self.inventory.snapshot.services_in(span).map(|(address, _)| address);
+        let edges = self.config.service_ranges.iter().copied().flat_map(never_allocated);
+        let unavailable = held.chain(taken).chain(edges).map(IpNet::from).collect();
+        IpSet::from(*range).intersection(&self.service_ranges).without(&unavailable).is_empty()
     }
 
     /// Whether a Service is only a placeholder that `rhumb reserve` printed.
@@ -250,6 +262,30 @@ impl HostVerdict<'_> {
     /// Whether it is the API server's or the cluster DNS's address and port, which no exclusion takes.
     pub(crate) fn is_pinned(&self) -> bool {
         matches!(&self.conflict, Conflict::Service(service, ports) if service.steward == HandledBy::Cluster && !ports.is_empty())
+    }
+
+    /// Whether this listed host says all that a presumed one would. An ipBlock's own ports may say more.
+    fn settles(&self, guess: &Self) -> bool {
+        self.at.contains(&*guess.at)
+            && discriminant(&self.conflict) == discriminant(&guess.conflict)
+            && (guess.host.ports.is_empty() || self.breaks <= guess.breaks)
+    }
+
+    /// Whether it has rules, and each is only for the pods that its policy selects.
+    pub(crate) fn is_scoped(&self) -> bool {
+        !self.rules.is_empty() && self.rules.iter().all(|policy| !policy.spec.selects_all())
+    }
+
+    /// Whether it is fixed for every pod by a domain, and so on any port.
+    pub(crate) fn is_fixed_by_name(&self) -> bool {
+        let mut for_all = self.rules.iter().filter(|policy| policy.spec.selects_all());
+        self.is_fixed && for_all.any(|policy| self.is_named_by(policy))
+    }
+
+    fn is_named_by(&self, policy: &OutboundPolicy) -> bool {
+        self.host.name.as_ref().is_some_and(|name| {
+            policy.spec.external_domains.iter().any(|domain| domain.covers(name.as_str()))
+        })
     }
 
     pub(crate) fn is_of_pods(&self) -> bool {

@@ -18,7 +18,12 @@ use crate::{
     },
     format::pluralize,
     hosts::host::{Host, short},
+    platform::range_fix,
 };
+
+const BY_NAME: &str =
+    "call the host by a name in externalDomains, and list that name with its address";
+const FOR_EVERY_POD: &str = ", in a policy with no selector";
 
 pub(crate) fn findings(
     context: &Context<'_>,
@@ -28,7 +33,13 @@ pub(crate) fn findings(
     let has_linkerd = context.has_linkerd;
     let mut found = Vec::new();
     let [mut later, mut reserved, mut dropped, mut fixed, mut pods] = [const { Vec::new() }; 5];
+    let [mut presumed, mut only_by_name] = [const { Vec::new() }; 2];
     let mut origins = BTreeSet::new();
+    let addresses = |is_wanted: fn(&HostVerdict<'_>) -> bool| {
+        BTreeSet::from_iter(verdicts.iter().filter(|one| is_wanted(one)).map(|one| one.at))
+    };
+    let named = addresses(|one| one.is_fixed && one.host.label.is_some());
+    let in_domain = addresses(|one| one.is_fixed_by_name());
     for one in verdicts {
         let is_placeholder = matches!(one.conflict, Conflict::Service(service, _) if context.is_placeholder(service));
         match (&one.conflict, one.breaks) {
@@ -40,6 +51,12 @@ pub(crate) fn findings(
             (Conflict::PodRange, _) => pods.push(one),
             (_, Breaks::Never) => reserved.push(one),
             (Conflict::Service(..), Breaks::Today) if is_placeholder => dropped.push(one),
+            (Conflict::Service(..), _)
+                if needs_name(context, one) && in_domain.contains(&one.at) =>
+            {
+                only_by_name.push(one);
+            }
+            (Conflict::Free, _) if one.host.is_presumed => presumed.push(one),
             (Conflict::Free, _) => later.push(one),
             (Conflict::Dropped, _) => dropped.push(one),
             (Conflict::Service(..) | Conflict::Pod(_), _) => found.push(collision(context, one)),
@@ -47,10 +64,12 @@ pub(crate) fn findings(
     }
     found.sort_by_key(|finding| std::cmp::Reverse(finding.level));
     let is_sure = dropped.iter().any(|one| is_sure(one));
+    let scope = if dropped.iter().any(|one| one.is_scoped()) { FOR_EVERY_POD } else { "" };
     let more = if found.is_empty() && dropped.is_empty() { "host" } else { "more host" };
     let is_bare = |one: &&HostVerdict<'_>| {
         has_linkerd
             && one.host.label.is_none()
+            && !named.contains(&one.at)
             && !one.host.is_presumed
             && matches!(one.conflict, Conflict::Service(..))
     };
@@ -58,6 +77,9 @@ pub(crate) fn findings(
     let origins = Vec::from_iter(origins).join(" and ");
     let (dropped, later, reserved, fixed, pods) =
         (listed(&dropped), listed(&later), listed(&reserved), listed(&fixed), listed(&pods));
+    let presumed = listed(&presumed);
+    let only_by_name =
+        Vec::from_iter(BTreeSet::from_iter(only_by_name.iter().map(|one| short(one.at))));
     let hosts_in = |items: &[String]| pluralize(items.len(), "host");
     let groups = [
         Finding::new(
@@ -66,10 +88,10 @@ pub(crate) fn findings(
             format!("kube-proxy drops calls to {} in the Service range", hosts_in(&dropped)),
         )
         .about(&dropped)
-        .fix(
-            "cover each with exclude or externalDomains, and set cloak: true. NetworkPolicy \
+        .fix(format!(
+            "cover each with exclude or externalDomains, and set cloak: true{scope}. NetworkPolicy \
             then cannot match those calls by the host's real address",
-        ),
+        )),
         Finding::new(
             Warn,
             "later",
@@ -79,6 +101,9 @@ pub(crate) fn findings(
             ),
         )
         .about(&later),
+        Finding::new(Warn, "later", "a host in these ipBlocks could collide with a future Service")
+            .about(presumed)
+            .fix("if an unlisted host is there, list it with --hosts"),
         Finding::new(
             Warn,
             "pod-range",
@@ -89,8 +114,15 @@ pub(crate) fn findings(
             .about(&reserved),
         Finding::new(Ok, "fixed", format!("enrolled pods reach {} by {origins}", hosts_in(&fixed)))
             .about(&fixed),
+        Finding::new(
+            Ok,
+            "fixed",
+            format!("enrolled pods reach {} only by name", hosts_in(&only_by_name)),
+        )
+        .about(&only_by_name),
         Finding::new(Warn, "linkerd", "pods with Linkerd's sidecar must call these by name")
-            .about(bare),
+            .about(bare)
+            .fix("once they do, list each name with its address"),
     ];
     found.extend(groups.into_iter().filter_map(Finding::if_any));
     found.extend(unchecked(context, hosts, verdicts.is_empty()).into_iter().flatten());
@@ -99,9 +131,12 @@ pub(crate) fn findings(
 
 /// Whether the host is known to be there, and no rule was meant for it.
 fn is_sure(one: &HostVerdict<'_>) -> bool {
-    let is_scoped =
-        !one.rules.is_empty() && one.rules.iter().all(|policy| !policy.spec.selects_all());
-    !one.host.is_presumed && !is_scoped
+    !one.host.is_presumed && !one.is_scoped()
+}
+
+/// Whether it has no name, and no exclusion can lead to it.
+fn needs_name(context: &Context<'_>, one: &HostVerdict<'_>) -> bool {
+    one.host.name.is_none() && (one.is_pinned() || !context.can_fix(one))
 }
 
 fn listed(all: &[&HostVerdict<'_>]) -> Vec<String> {
@@ -159,29 +194,38 @@ fn collision(context: &Context<'_>, one: &HostVerdict<'_>) -> Finding {
         _ if context.config.settings.disabled => {
             format!("the rule in {} is switched off", origin(policy))
         }
+        _ if context.lacks_range(one) => {
+            format!("the rule in {} needs the Service range", origin(policy))
+        }
         true if one.needs_cloak => format!("the rule in {} needs the cloak", origin(policy)),
         true => format!("the rule in {} cannot work here", origin(policy)),
         false => format!("{} has a rule, only for the pods that it selects", origin(policy)),
     }));
     let cloak = if one.needs_cloak { ", cloak: true" } else { "" };
+    let scope = if one.is_scoped() { FOR_EVERY_POD } else { "" };
     let fix = match Rule::of(one) {
         _ if one.is_of_pods() => "give the host or the pod range other addresses".into(),
         _ if context.cilium.has_bpf_host_routing => {
-            "turn Cilium's BPF host routing off, or create the Service again with another ClusterIP".into()
+            "turn Cilium's BPF host routing off, or create the Service again with another ClusterIP"
+                .into()
         }
         _ if !context.can_fix(one) => {
-            "Cilium's socket balancer takes that address; call the host by a name in externalDomains".into()
+            format!("Cilium's socket balancer takes that address; {BY_NAME}")
         }
         _ if context.config.settings.disabled && !one.rules.is_empty() => {
             "turn the kill switch off: set enabled: true in the chart".into()
         }
-        Some(rule) if one.host.is_presumed => format!("if a host outside is there, {rule}{cloak}"),
-        Some(rule) => format!("{rule}{cloak}"),
-        None => {
-            "no exclusion takes that Service's address, because the API server and the cluster \
-             DNS are never excluded; call the host by a name in externalDomains"
-                .into()
+        _ if context.lacks_range(one) && !one.rules.is_empty() => {
+            range_fix(context.inventory).into()
         }
+        Some(rule) if one.host.is_presumed => {
+            format!("if a host outside is there, {rule}{cloak}{scope}")
+        }
+        Some(rule) => format!("{rule}{cloak}{scope}"),
+        None => format!(
+            "no exclusion takes that Service's address, because the API server and the cluster \
+             DNS are never excluded; {BY_NAME}"
+        ),
     };
     let is_broken = is_sure(one) && (one.breaks == Breaks::Today || context.has_linkerd);
     Finding::new(if is_broken { Fail } else { Warn }, "collision", message).about(notes).fix(fix)
@@ -209,7 +253,7 @@ fn unchecked(context: &Context<'_>, hosts: &[Host], is_clear: bool) -> [Option<F
         "these hold the whole Service range, so any Service may collide with a host in them",
     )
     .about(wide.map(cited))
-    .fix("list the hosts or their subnets, or use externalDomains")
+    .fix("replace these entries with the hosts' names, addresses or subnets")
     .if_any();
     let is_clear = is_clear && wide.is_none() && context.inventory.has_all("Service", "services");
     let has_list = hosts.iter().any(|host| !host.is_mentioned);

@@ -3,20 +3,25 @@
 //! This is one section of [`crate::report`]. An engine that works at tc sees a packet between the pod's rules and the
 //! node's, when its destination is an alias. So an egress rule must match an alias exactly where it matches the host.
 
+mod by_name;
 mod cidr_group;
 mod patch;
 
 use std::collections::BTreeMap;
 
-use rhumb_destination_core::{AliasRange, OutboundPolicy};
+use rhumb_destination_core::OutboundPolicy;
 use rhumb_policy::IpSet;
 use serde_json::Value;
 
-use self::patch::{Patch, blocks};
+use self::{
+    by_name::AliasedNames,
+    patch::{Patch, blocks},
+};
 use crate::{
     cilium,
     context::Context,
     finding::{Finding, Level::Warn},
+    hosts::host::Host,
     inventory::Inventory,
     json::{each, text, words},
 };
@@ -37,11 +42,15 @@ fn engine(inventory: &Inventory) -> Option<&'static str> {
 }
 
 /// `suggested` is the policy that the check prints.
-pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec<Finding> {
+pub(crate) fn findings(
+    context: &Context<'_>,
+    suggested: &OutboundPolicy,
+    listed: &[Host],
+) -> Vec<Finding> {
     let Context { inventory, config, .. } = context;
     let Some(engine) = engine(inventory) else { return Vec::new() };
-    let policies = config.policies.iter().map(|policy| &**policy).chain([suggested]);
-    let aliased = IpSet::union_of(policies.map(|policy| context.aliased_by(policy)));
+    let aliased = context.aliased_with(suggested);
+    let names = AliasedNames::new(context, suggested, listed);
     let (mut found, mut by_name, mut unresolved) = (Vec::new(), Vec::new(), Vec::new());
     // Each CIDR group that a rule uses, with the hosts whose aliases it must match.
     let mut groups = BTreeMap::new();
@@ -63,7 +72,7 @@ pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec
             }
         }
         found.extend(patch.finding(context, engine, kind, name));
-        let is_listed = !aliased.is_empty() && has_name_without_alias(&rules, &config.aliases);
+        let is_listed = !aliased.is_empty() && names.lack_a_rule(&rules, &config.aliases);
         by_name.extend(is_listed.then(|| format!("{kind} {name}")));
     }
     found.extend(groups.into_iter().filter_map(|(name, (group, hosts))| {
@@ -72,14 +81,17 @@ pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec
     }));
     unresolved.dedup();
     let ranges: Vec<_> = config.aliases.iter().map(|range| range.external.to_string()).collect();
+    let not_found = |effect| {
+        let message =
+            format!("these policies use a CiliumCIDRGroup that was not found, so {effect}");
+        Finding::new(Warn, CHECK, message).about(&unresolved)
+    };
     let warnings = [
-        Finding::new(
-            Warn,
-            CHECK,
-            "these policies use a CiliumCIDRGroup that was not found, so aliases may change their meaning",
-        )
-        .about(unresolved)
-        .fix("ask for the right to list ciliumcidrgroups, or add them to the dump"),
+        match inventory.has_all(cidr_group::KIND, "ciliumcidrgroups") {
+            true => not_found("that part of them matches nothing"),
+            false => not_found("aliases may change their meaning")
+                .fix("ask for the right to list ciliumcidrgroups, or add them to the dump"),
+        },
         Finding::new(
             Warn,
             CHECK,
@@ -87,7 +99,7 @@ pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec
         )
         .about(by_name)
         .fix(format!(
-            "for each such host in the Service range, allow its alias in {} as toCIDR, on the same ports",
+            "for each such host in the Service range, allow its alias in {} as toCIDR, in the same policy and on the same ports",
             ranges.join(" or ")
         )),
     ];
@@ -95,20 +107,13 @@ pub(crate) fn findings(context: &Context<'_>, suggested: &OutboundPolicy) -> Vec
     found
 }
 
-/// Whether a `toFQDNs` rule has no rule beside it that allows aliases on its ports.
-fn has_name_without_alias(rules: &[(String, &Value)], ranges: &[AliasRange]) -> bool {
-    fn list_of(pointer: &str) -> Option<&str> {
-        Some(pointer.rsplit_once('/')?.0)
+/// Whether some egress rule of a NetworkPolicy treats one of the `aliased` hosts and its alias differently.
+pub(crate) fn is_changed(context: &Context<'_>, policy: &Value, aliased: &IpSet) -> bool {
+    let mut patch = Patch::default();
+    for (pointer, rule) in egress_rules(policy) {
+        patch.add_rule(&pointer, &blocks(&pointer, rule), &context.config.aliases, aliased);
     }
-    let mut by_name = rules.iter().filter(|(_, rule)| each(rule, "/toFQDNs").next().is_some());
-    by_name.any(|(own_pointer, own)| {
-        let beside = rules.iter().filter(|(pointer, rule)| {
-            list_of(pointer) == list_of(own_pointer)
-                && (rule["toPorts"].is_null() || rule["toPorts"] == own["toPorts"])
-        });
-        let mut allowed = beside.flat_map(|(pointer, rule)| blocks(pointer, rule));
-        !allowed.any(|block| ranges.iter().any(|range| block.is_meant_for_aliases(range)))
-    })
+    !patch.is_empty()
 }
 
 /// Each egress rule that is in force, with its JSON pointer.

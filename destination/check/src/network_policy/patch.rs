@@ -101,6 +101,10 @@ impl Block {
 }
 
 impl Patch {
+    pub(super) fn is_empty(&self) -> bool {
+        self.widening.is_empty() && self.narrowing.is_empty()
+    }
+
     /// Amends a CiliumCIDRGroup. It has no exceptions, so a range that covers too much is split.
     pub(super) fn of_group(group: &Value, ranges: &[AliasRange], aliased: &IpSet) -> Self {
         let blocks = blocks("", &json!({"toCIDR": group.pointer(cidr_group::CIDRS)}));
