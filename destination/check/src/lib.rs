@@ -25,6 +25,7 @@ mod inventory;
 mod json;
 mod linkerd;
 mod linkerd_usage;
+mod linkerd_values;
 mod masquerade;
 mod mistakes;
 mod network_policy;

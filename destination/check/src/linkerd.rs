@@ -5,23 +5,15 @@
 use std::collections::BTreeSet;
 
 use rhumb_destination_core::Name;
-use serde_json::Value;
 
 use crate::{
-    convert::{convert, origin_of},
+    convert::convert,
     finding::{Finding, Level::Warn},
     format::pluralize,
     inventory::Inventory,
-    json::text,
-    linkerd_usage::Usage,
+    linkerd_usage::{Usage, origin_of},
+    linkerd_values::{VALUES, changed_value},
 };
-
-/// Values of Linkerd's chart that apply to every pod, each with its default.
-const VALUES: [(&str, &str); 3] = [
-    ("proxy.defaultInboundPolicy", "all-unauthenticated"),
-    ("proxy.opaquePorts", "25,587,3306,4444,5432,6379,9300,11211"),
-    ("proxyInit.ignoreOutboundPorts", "4567,4568"),
-];
 
 /// The Service of Linkerd's destination controller.
 pub(crate) fn control_plane(inventory: &Inventory) -> Option<&Name> {
@@ -34,14 +26,6 @@ pub(crate) fn control_plane(inventory: &Inventory) -> Option<&Name> {
 
 pub(crate) fn is_in_use(inventory: &Inventory) -> bool {
     !inventory.linkerd.sidecars.is_empty() || control_plane(inventory).is_some()
-}
-
-/// A value of Linkerd's chart, if it is known and is not one of the defaults above.
-pub(crate) fn changed_value(inventory: &Inventory, key: &str) -> Option<String> {
-    let values: Value =
-        serde_saphyr::from_str(text(inventory.config_map("linkerd-config")?, "/values")).ok()?;
-    let value = text(&values, &format!("/{}", key.replace('.', "/")));
-    (!value.is_empty() && !VALUES.contains(&(key, value))).then(|| value.into())
 }
 
 /// No object names an authorization as its origin, so those are still listed once all is converted.

@@ -8,11 +8,10 @@ use rhumb_destination_core::Name;
 use rhumb_policy::route::{CallAnnotations, GATEWAY_GROUP, RouteKind};
 use serde_json::Value;
 
-use crate::{
-    convert::origin_of,
-    json::{each, text},
-};
+use crate::json::{each, text};
 
+/// The annotation that says which resource an object of `rhumb convert` was made from.
+pub(crate) const ORIGIN_ANNOTATION: &str = "rhumb.dev/converted-from";
 /// The annotations that rhumb reads too.
 const HONOURED: [&str; 2] =
     ["config.linkerd.io/skip-outbound-ports", "config.linkerd.io/opaque-ports"];
@@ -56,6 +55,13 @@ pub(crate) struct Usage {
     pub(crate) converted: BTreeSet<(String, Name)>,
     /// For each `NAMESPACE/PORT NAME`, the pods that have such a port, and its number there.
     pub(crate) named_ports: BTreeMap<Name, Vec<(Name, u64)>>,
+}
+
+/// The kind and name of the resource that an object was made from, if it was.
+pub(crate) fn origin_of(object: &Value) -> Option<(String, Name)> {
+    let metadata = &object["metadata"];
+    let (kind, name) = metadata["annotations"][ORIGIN_ANNOTATION].as_str()?.split_once('/')?;
+    Some((kind.into(), Name::new(metadata["namespace"].as_str().unwrap_or("default"), name)))
 }
 
 impl Usage {

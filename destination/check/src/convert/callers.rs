@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{
     inventory::Inventory,
     json::{each, text},
-    linkerd::changed_value,
+    linkerd_values::changed_value,
 };
 
 const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];

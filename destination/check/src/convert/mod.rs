@@ -13,9 +13,8 @@ mod shares;
 mod trial;
 
 pub use conversion::Conversion;
-pub(crate) use conversion::origin_of;
 
-use crate::{inventory::Inventory, linkerd::changed_value};
+use crate::{inventory::Inventory, linkerd_values::changed_value};
 
 /// The kinds that are converted, or that only other resources refer to.
 const CONVERTED: [&str; 8] = [

@@ -3,8 +3,8 @@
 use rhumb_destination_core::{Name, RouteSet, Snapshot};
 use rhumb_policy::route::{Route, RouteKind};
 
-use super::conversion::{Conversion, ORIGIN_ANNOTATION};
-use crate::json::text;
+use super::conversion::Conversion;
+use crate::{json::text, linkerd_usage::ORIGIN_ANNOTATION};
 
 /// Leaves out the routes that no parent would accept, and notes their faults and those of the rest.
 pub(super) fn check_routes(snapshot: &Snapshot, conversion: &mut Conversion) {
