@@ -33,7 +33,7 @@ const NOW_SECONDS: f64 = 10.0;
 #[derive(clap::Args)]
 #[command(
     after_help = "It includes what never meets an agent: external hosts, plaintext callers, and
-connections from before enrolment. The agents remember an edge for a week.
+connections from before enrolment. The agents remember an edge for eight days.
 
 Examples:
   rhumb edges -n shop
@@ -68,31 +68,20 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             "a policy for one caller would lock the others out; leave out --from",
         ));
     }
-    // A policy needs all of its workload's callers, and a Service or a pod would select only some.
-    let page = match args.output {
-        Output::Policy => CallFlags { namespace: filter.namespace.clone(), ..CallFlags::default() }
-            .page("/edges", &[]),
-        _ => args.calls.page("/edges", &[]),
-    };
-    let (asked, answers) = block_on(async {
-        let (agents, _) = args.agents.find(None).await?;
-        Ok((
-            agents.len(),
-            answered(ask_all(&agents, (&page, Duration::ZERO), &Progress::new()).await)?,
-        ))
-    })?;
-    let (nodes, pages): (Vec<_>, Vec<EdgesPage>) = answers.into_iter().unzip();
+    let (asked, nodes, mut pages) = ask(&args.agents, &args.calls)?;
+    let workloads = pages.iter().flat_map(|page| &page.workloads);
+    let selected = Vec::from_iter(workloads.filter(|workload| workload.is_selected).cloned());
+    let mut is_complete = pages.len() == asked && !args.agents.is_one_node();
+    // A policy needs all of its workload's callers, and a Service selects only those of some ports.
+    if args.output == Output::Policy && filter.to.is_some() {
+        let whole = CallFlags { namespace: filter.namespace, ..CallFlags::default() };
+        (_, _, pages) = ask(&args.agents, &whole)?;
+        is_complete &= pages.len() == asked;
+    }
     let mut edges = graph::edges(&pages);
     edges.retain(|edge| args.all || !edge.is_own_node);
-    let is_wanted = |Workload { name, pod, .. }: &Workload| {
-        let mut services =
-            edges.iter().filter(|edge| edge.to == *name).flat_map(|edge| &edge.services);
-        filter.namespace.as_deref().is_none_or(|only| Party::of(name).namespace() == Some(only))
-            && filter.to.as_ref().is_none_or(|to| {
-                to.selects(name, pod, "") || services.any(|service| to.selects("", "", service))
-            })
-    };
-    let plan = Plan::new(&pages, is_wanted, pages.len() == asked && !args.agents.is_one_node());
+    let is_wanted = |workload: &Workload| selected.iter().any(|one| one.name == workload.name);
+    let plan = Plan::new(&pages, is_wanted, is_complete);
     let watched =
         pages.iter().flat_map(|page| &page.workloads).map(|workload| workload.watched_seconds);
     let (seconds, mut out) = (watched.fold(0.0, f64::max), anstream::stdout().lock());
@@ -113,7 +102,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
                 )?,
             }
             if !plan.strict_cuts.is_empty() {
-                writeln!(out, "\nStrict mode would cut these calls. Before you turn it on:")?;
+                writeln!(out, "\n{}", plan.strict_heading())?;
             }
             for cut in &plan.strict_cuts {
                 writeln!(out, "  {}", wrap(&cut.to_string(), 2, "  ").join("\n  "))?;
@@ -124,6 +113,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+/// How many agents were asked, the nodes of those that answered, and their pages.
+fn ask(
+    agents: &AgentFlags,
+    calls: &CallFlags,
+) -> anyhow::Result<(usize, Vec<String>, Vec<EdgesPage>)> {
+    block_on(async {
+        let ((agents, _), page) = (agents.find(None).await?, calls.page("/edges", &[]));
+        let answers = answered(ask_all(&agents, (&page, Duration::ZERO), &Progress::new()).await)?;
+        let (nodes, pages) = answers.into_iter().unzip();
+        Ok((agents.len(), nodes, pages))
+    })
 }
 
 fn table(mut edges: Vec<Edge>) -> Columns {

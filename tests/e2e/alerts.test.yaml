@@ -23,10 +23,11 @@ tests:
       - {series: 'rhumb_responses_total{caller="sick",result="failure"}', values: 0+60x70}
       - {series: 'rhumb_responses_total{caller="well",result="success"}', values: 0+594x70}
       - {series: 'rhumb_responses_total{caller="well",result="failure"}', values: 0+6x70}
-      - {series: 'rhumb_flows_total{caller="sick"}', values: 0+60x70}
-      - {series: 'rhumb_flow_failures_total{caller="sick"}', values: 0+6x70}
-      - {series: 'rhumb_flows_total{caller="well"}', values: 0+60x70}
-      - {series: 'rhumb_flow_failures_total{caller="well"}', values: 0+1x70}
+      - {series: 'rhumb_flows_total{caller="sick",side="client"}', values: 0+60x70}
+      - {series: 'rhumb_flows_total{caller="sick",side="server"}', values: 0+120x70}
+      - {series: 'rhumb_flow_failures_total{caller="sick",side="client"}', values: 0+6x70}
+      - {series: 'rhumb_flows_total{caller="well",side="client"}', values: 0+60x70}
+      - {series: 'rhumb_flow_failures_total{caller="well",side="client"}', values: 0+1x70}
       - {series: 'rhumb_limited_total{node="sick"}', values: 0+1x70}
       - {series: 'rhumb_limited_total{node="well"}', values: 5x70}
       - {series: 'rhumb_certificate_expiry_seconds{node="sick"}', values: 9000-60x70}

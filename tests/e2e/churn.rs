@@ -53,7 +53,8 @@ fn memory_and_metric_series_level_off_as_50_000_pods_come_and_go() {
         has_services(1);
         eventually("it answers", || client.ask(Tcp, (address, 80)).to_string() == backend.name);
         eventually("it has series", || page().contains(called.local()));
-        let lines = page().lines().count();
+        // Those by caller outlast their Service, and have a cap and an expiry of their own.
+        let lines = page().lines().filter(|line| !line.contains("caller=")).count();
         apply(deletions);
         has_services(0);
         (lines, agent.process.resident().unwrap())

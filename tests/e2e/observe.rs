@@ -105,7 +105,8 @@ fn what_would_change_is_logged_once_and_counted_each_time() {
         assert_eq!(network.client.ask(Tcp, FOO).to_string(), "foo");
     }
     let wanted = [
-        "3 bar.onprem:80/tcp (10.0.121.215) goes to Service default/foo now, and would leave the cluster, past kube-proxy",
+        "3 bar.onprem:80/tcp (10.0.121.215) goes to Service default/foo now, and would leave the cluster, past kube-proxy; \
+        the host would see the node's address, unless keepPodAddress is set",
         "3 bar.onprem resolves to 10.0.121.215, and would get the alias 241.0.121.215",
     ];
     eventually("both are found", || findings(&network, &agent) == wanted);

@@ -311,9 +311,9 @@ fn a_pod_with_a_network_stack_of_its_own_is_skipped_and_called_in_plaintext() {
             status(&pair, &agent, "default/app").starts_with(&format!("skipped: its runtime {why}"))
         });
         eventually("its callers know", || {
-            let before = metric(&agent, &pair.cluster, "side=\"client\"");
+            let before = metric(&agent, &pair.cluster, "side=\"client\",resumed");
             pair.client.ask(Tcp, pair.at(APP.1)).to_string() == "app"
-                && metric(&agent, &pair.cluster, "side=\"client\"") == before
+                && metric(&agent, &pair.cluster, "side=\"client\",resumed") == before
         });
     };
     let set_class = |class: &str| {

@@ -45,7 +45,10 @@ fn tap_names_each_flow_and_leaves_no_rule_behind() {
     let Overlap { cluster, client, web, .. } = &network;
     cluster.onprem.serve_names(NAMES).unwrap();
     let agent = enrol(&network, &["--external-domain=onprem"]);
-    let is_logging = || run(client, "nft", &["list", "ruleset"]).contains(" log ");
+    let is_logging = || {
+        // The one rule that always logs copies DNS answers, for the names of hosts.
+        run(client, "nft", &["list", "ruleset"]).matches(" log ").count() > 1
+    };
     assert!(!is_logging());
     let (text, lines) = (tap(&network, &agent, &[]), tap(&network, &agent, &["-o", "json"]));
     let other = tap(&network, &agent, &["-n", "other"]);

@@ -199,7 +199,8 @@ impl Snapshot {
         self.service_cidrs.values()
     }
 
-    pub(crate) fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Arc<EndpointSlice>> {
+    /// A Service's EndpointSlices.
+    pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Arc<EndpointSlice>> {
         let found = self.slices_by_service.range(service.clone()..=service.clone());
         found.filter_map(|(_, name)| self.slices.get(name))
     }

@@ -10,13 +10,13 @@ use netlink_bindings::{
 
 use crate::{
     error::Error,
-    netlink::{nflog::AnswerLog, request::address, socket::Socket},
+    netlink::{nflog::AnswerLog, request::address, route::uplink_index, socket::Socket},
     nft::{
         message::{MAX_COUNTERS, inet},
         nftables::Nftables,
         table::{Family, TCP},
     },
-    rules::flow_counts::{INBOUND, OUTBOUND, ruleset, table_name},
+    rules::flow_counts::{INBOUND, OUTBOUND, TRANSLATED, ruleset, table_name},
 };
 
 // From `linux/netfilter/nf_tables.h`.
@@ -56,7 +56,7 @@ pub struct FlowCounts {
     pub flows: Vec<CountedFlow>,
     /// The DNS responses that the pod has had, oldest first.
     pub answers: Vec<Vec<u8>>,
-    /// Whether there were so many callers that some may have gone uncounted.
+    /// Whether some callers may have gone uncounted: there were too many, or the pod's own NAT sent them on.
     pub may_lack_callers: bool,
 }
 
@@ -83,12 +83,15 @@ impl FlowCounter {
     /// `id` numbers the table. Each of `log_groups` is tried in turn, since another agent or the pod may hold one.
     pub fn start(nftables: &mut Nftables, id: u16, log_groups: &[u16]) -> Result<Self, Error> {
         let socket = Socket::netfilter().map_err(Error::Read)?;
+        let uplink = uplink_index();
         let log = log_groups.iter().find_map(|&group| Some((group, AnswerLog::open(group).ok()?)));
         let answers = match log {
-            Some((group, log)) if nftables.apply_ruleset(ruleset(id, Some(group))).is_ok() => {
+            Some((group, log))
+                if nftables.apply_ruleset(ruleset(id, uplink, Some(group))).is_ok() =>
+            {
                 Some(log)
             }
-            _ => nftables.apply_ruleset(ruleset(id, None)).map(|()| None)?,
+            _ => nftables.apply_ruleset(ruleset(id, uplink, None)).map(|()| None)?,
         };
         Ok(Self { socket, table: table_name(id), answers, last: HashMap::new() })
     }
@@ -107,6 +110,9 @@ impl FlowCounter {
             let elements = self.elements(&family.set(set))?;
             counts.may_lack_callers |= set == INBOUND && elements.len() >= NEARLY_FULL;
             readings.extend(elements.into_iter().map(|(key, reading)| ((set, key), reading)));
+        }
+        for family in Family::BOTH {
+            counts.may_lack_callers |= !self.elements(&family.set(TRANSLATED))?.is_empty();
         }
         for (entry @ (set, key), reading) in &readings {
             let count = reading.since(self.last.get(entry));

@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::HashMap, net::SocketAddr, sync::Arc, time::
 use rhumb_dataplane::{
     ClusterState, Counters, EndpointId, EndpointSnapshot, ServiceTable, Subscriber,
 };
-use rhumb_destination::Snapshot;
+use rhumb_destination::{Name, Snapshot};
 
 use super::types::{EndpointReading, EndpointTraffic, Reading};
 
@@ -22,6 +22,15 @@ pub(crate) struct TrafficMeter {
     /// By the endpoint's id. One that is not here is new, and started from nothing.
     last: HashMap<EndpointId, Counters>,
     read_at: Instant,
+}
+
+struct CalledEndpoint {
+    id: EndpointId,
+    address: SocketAddr,
+    /// Its Service and port. If it was called by its own address, its workload and port.
+    group: String,
+    is_direct: bool,
+    now: EndpointSnapshot,
 }
 
 impl TrafficMeter {
@@ -43,47 +52,23 @@ impl TrafficMeter {
         let (last, snapshot) =
             (std::mem::take(&mut self.last), self.cluster.load().snapshot.clone());
         let mut rows = Vec::new();
-        let mut add =
-            |service: String,
-             is_direct,
-             (id, address, reading): (EndpointId, SocketAddr, EndpointSnapshot)| {
-                if self
-                    .namespace
-                    .as_deref()
-                    .is_some_and(|only| service.split('/').next() != Some(only))
-                {
-                    return;
-                }
-                let (now, then) = (reading.counters, last.get(&id).copied().unwrap_or_default());
-                self.last.insert(id, now);
-                let traffic = EndpointTraffic {
-                    service,
-                    address: address.to_string(),
-                    pod: None,
-                    calls: now.calls - then.calls,
-                    failures: now.failures - then.failures,
-                    timed: now.timed - then.timed,
-                    seconds_waited: now.seconds_waited - then.seconds_waited,
-                    in_flight: reading.in_flight,
-                    cost: reading.cost.map(f64::from),
-                    ejected: reading.is_ejected,
-                };
-                rows.push((
-                    address.ip(),
-                    is_direct,
-                    EndpointReading { traffic, hung: reading.hung },
-                ));
+        for endpoint in self.endpoints(&snapshot) {
+            let CalledEndpoint { id, address, group, is_direct, now } = endpoint;
+            let then = last.get(&id).copied().unwrap_or_default();
+            self.last.insert(id, now.counters);
+            let traffic = EndpointTraffic {
+                service: group,
+                address: address.to_string(),
+                pod: None,
+                calls: now.counters.calls - then.calls,
+                failures: now.counters.failures - then.failures,
+                timed: now.counters.timed - then.timed,
+                seconds_waited: now.counters.seconds_waited - then.seconds_waited,
+                in_flight: now.in_flight,
+                cost: now.cost.map(f64::from),
+                ejected: now.is_ejected,
             };
-        for balancer in self.services.used() {
-            for endpoint in balancer.endpoint_set().endpoints() {
-                let service = format!("{}:{}", balancer.service, balancer.address.port());
-                add(service, false, (endpoint.id, endpoint.backend.address, endpoint.snapshot()));
-            }
-        }
-        for direct in self.services.direct.snapshots() {
-            if let Some(workload) = workload_at(&snapshot, direct.1) {
-                add(workload, true, direct);
-            }
+            rows.push((address.ip(), is_direct, EndpointReading { traffic, hung: now.hung }));
         }
         rows.sort_by_key(|(.., EndpointReading { traffic, hung })| {
             Reverse((hung.is_some(), traffic.calls, traffic.ejected, traffic.in_flight))
@@ -95,9 +80,30 @@ impl TrafficMeter {
         }
         reading
     }
-}
 
-/// Such as `shop/deploy/web:8080`.
-fn workload_at(snapshot: &Snapshot, address: SocketAddr) -> Option<String> {
-    Some(format!("{}:{}", snapshot.pod_at(address.ip())?.workload(), address.port()))
+    fn endpoints(&self, snapshot: &Snapshot) -> Vec<CalledEndpoint> {
+        let is_wanted =
+            |name: &Name| self.namespace.as_deref().is_none_or(|only| name.namespace() == only);
+        let mut all = Vec::new();
+        for balancer in
+            self.services.used().into_iter().filter(|balancer| is_wanted(&balancer.service))
+        {
+            for endpoint in balancer.endpoint_set().endpoints() {
+                all.push(CalledEndpoint {
+                    id: endpoint.id,
+                    address: endpoint.backend.address,
+                    group: format!("{}:{}", balancer.service, balancer.address.port()),
+                    is_direct: false,
+                    now: endpoint.snapshot(),
+                });
+            }
+        }
+        for (id, address, now) in self.services.direct.snapshots() {
+            if let Some(pod) = snapshot.pod_at(address.ip()).filter(|pod| is_wanted(&pod.name)) {
+                let group = format!("{}:{}", pod.workload(), address.port());
+                all.push(CalledEndpoint { id, address, group, is_direct: true, now });
+            }
+        }
+        all
+    }
 }

@@ -76,7 +76,7 @@ impl Collector {
 
     /// The calls of the last `seconds`. `is_fresh` has the pods' sockets listed first.
     pub(crate) fn calls(&self, seconds: f64, filter: &CallFilter, is_fresh: bool) -> CallsPage {
-        self.refresh(is_fresh).store.calls(seconds, filter)
+        self.refresh(is_fresh).store.calls(seconds, filter, &self.cluster.load().snapshot)
     }
 
     /// Every edge that is remembered. `is_fresh` has the pods' sockets listed first.

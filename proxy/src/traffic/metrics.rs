@@ -73,7 +73,7 @@ impl collector::Collector for TrafficMetrics {
         let counters: [(_, _, Read); 4] = [
             (
                 "flows",
-                "New TCP connections and UDP flows, other than those read as HTTP",
+                "New TCP connections and UDP flows. The client side leaves out those read as HTTP",
                 |counts| counts.connections,
             ),
             (

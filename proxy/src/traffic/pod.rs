@@ -43,14 +43,17 @@ struct State {
     is_stopped: bool,
     /// None if the kernel cannot count, and once it is stopped.
     counter: Option<FlowCounter>,
+    /// Whether a caller may have gone unseen since the last collection.
     may_lack_callers: bool,
     host_names: HostNames,
     /// New flows that have not been named yet, and when each was read.
     unnamed: Vec<(Sample, Instant)>,
     /// The peers that waited for a name in vain, and are not held up again.
     nameless: HashSet<Peer>,
-    /// The node's addresses and the ports, for the callers that were seen to be the node itself, and masqueraded.
-    from_node: [HashSet<(IpAddr, u16)>; 2],
+    /// The node's addresses, and the ports that it has called itself.
+    from_node: HashSet<(IpAddr, u16)>,
+    /// The same, for the callers that it has masqueraded.
+    through_node: HashSet<(IpAddr, u16)>,
     /// The connections that the last scan found.
     open: Vec<Sample>,
     scanned_at: Option<Instant>,
@@ -74,12 +77,7 @@ impl PodTraffic {
         if let Err(error) = &counter {
             tracing::warn!(pod = %workload.name, %error, "cannot count the flows that stay in the kernel");
         }
-        let state = State {
-            may_lack_callers: counter.is_err(),
-            counter: counter.ok(),
-            may_have_open: true,
-            ..State::default()
-        };
+        let state = State { counter: counter.ok(), may_have_open: true, ..State::default() };
         Self {
             name: workload.name.clone(),
             calls: workload.calls.clone(),
@@ -126,7 +124,7 @@ impl PodTraffic {
         let state = &mut *lock(&self.state);
         state.scanned_at = Some(Instant::now());
         let Ok(Ok(found)) = found else {
-            state.may_lack_callers = true;
+            (state.may_lack_callers, state.may_have_open) = (true, true);
             return;
         };
         let mut open = HashMap::<Peer, u64>::new();
@@ -192,11 +190,11 @@ impl PodTraffic {
         let labels = pod.labels.iter().map(|(key, value)| (key.clone(), value.clone()));
         let workload = (!state.is_stopped).then(|| pages::Workload {
             name: pod.workload().into(),
-            pod: pod.name.as_str().into(),
             labels: labels.collect(),
             has_mtls: self.workload.upgrade().is_some_and(|workload| workload.has_mtls()),
             plaintext_ports: rules.plaintext_ports.to_string(),
-            may_lack_callers: state.may_lack_callers,
+            may_lack_callers: std::mem::take(&mut state.may_lack_callers)
+                || state.counter.is_none(),
             ..pages::Workload::default()
         });
         (calls, workload)
@@ -219,7 +217,8 @@ impl PodTraffic {
         {
             let is_from_node = is_inbound && node_addresses.contains(&address);
             if is_from_node {
-                state.from_node[usize::from(was_routed)].insert((address, port));
+                let seen = if was_routed { &mut state.through_node } else { &mut state.from_node };
+                seen.insert((address, port));
             }
             // A probe's connection is over at once.
             state.may_have_open |= protocol != UDP && (!is_from_node || was_routed);
@@ -244,7 +243,7 @@ impl State {
         // mode will cut it.
         let (address, port) = (remote.ip(), local.port());
         let [is_own, is_masqueraded] =
-            self.from_node.each_ref().map(|seen| seen.contains(&(address, port)));
+            [&self.from_node, &self.through_node].map(|seen| seen.contains(&(address, port)));
         Peer::Caller { address, port, identity: None, was_routed: is_masqueraded || !is_own }
     }
 }

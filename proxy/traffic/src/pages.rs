@@ -51,6 +51,8 @@ pub struct Edge {
     pub open_sources: BTreeSet<IpAddr>,
     /// For plaintext callers: whether their next connection would be plaintext too.
     pub stays_plaintext: bool,
+    /// Whether enrolling their namespace would not change that, so that strict mode must exempt the port.
+    pub needs_exemption: bool,
 }
 
 /// What was true of a link's latest calls.
@@ -78,14 +80,16 @@ pub struct Details {
 #[serde(default, rename_all = "camelCase")]
 pub struct Workload {
     pub name: SmolStr,
-    /// Its latest pod, and that pod's labels.
-    pub pod: SmolStr,
+    /// Whether the page's filter selects it, by its own name, a pod's or a Service's.
+    pub is_selected: bool,
+    /// Its latest pod's.
     pub labels: BTreeMap<SmolStr, SmolStr>,
     /// Whether it has a pod on the node now.
     pub has_pod: bool,
     pub has_mtls: bool,
     /// The ports that strict mode leaves open, as its annotation has them.
     pub plaintext_ports: String,
+    /// For how much of the time that edges are kept it has had a pod here.
     pub watched_seconds: f64,
     /// Whether some of its callers may have gone unrecorded.
     pub may_lack_callers: bool,

@@ -1,10 +1,13 @@
 //! How a user names a workload, a pod, a Service or a host on the command line, and which calls that selects.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{collections::BTreeSet, fmt, str::FromStr, sync::Arc};
 
 use rhumb_destination_core::{Kind, Name, Object, Pod, Snapshot, short_kind};
 
-use crate::{call::Link, party::Party};
+use crate::{
+    call::{Link, Side},
+    party::Party,
+};
 
 /// `deploy/api`, `shop/deploy/api`, `shop/api-0`, `svc/web`, `ns/shop`, `node/aks-3` or `bar.onprem`.
 ///
@@ -22,6 +25,14 @@ pub struct CallFilter {
     pub from: Option<Resource>,
     /// Who is called.
     pub to: Option<Resource>,
+}
+
+/// A [`CallFilter`] that knows the backends of the Services that it names. A server's agent cannot tell which
+/// Service a caller dialled, so each call that it saw to a backend counts as one to the Service.
+pub(crate) struct BackendFilter<'a> {
+    filter: &'a CallFilter,
+    /// Workloads, and their ports.
+    backends: BTreeSet<(String, u16)>,
 }
 
 impl Resource {
@@ -121,8 +132,29 @@ impl CallFilter {
         Self { namespace: self.namespace.clone(), from, to }
     }
 
+    pub(crate) fn with_backends(&self, snapshot: &Snapshot) -> BackendFilter<'_> {
+        let is_named =
+            |name: &Name| self.to.as_ref().is_some_and(|to| to.selects("", "", name.as_str()));
+        let mut backends = BTreeSet::new();
+        for service in snapshot.services().filter(|service| is_named(&service.name)) {
+            for slice in snapshot.slices_of(&service.name) {
+                for pod in
+                    slice.endpoints.iter().filter_map(|endpoint| snapshot.pod_at(endpoint.address))
+                {
+                    backends.extend(slice.ports.iter().map(|port| (pod.workload(), port.number)));
+                }
+            }
+        }
+        BackendFilter { filter: self, backends }
+    }
+
     /// Whether it selects the calls of a link between these two pods.
     pub fn selects(&self, link: &Link, from_pod: &str, to_pod: &str) -> bool {
+        self.selects_but_for_server(link, from_pod)
+            && self.to.as_ref().is_none_or(|to| to.selects(&link.to, to_pod, &link.service))
+    }
+
+    fn selects_but_for_server(&self, link: &Link, from_pod: &str) -> bool {
         let is_in = |namespace: &String| {
             [&link.from, &link.to]
                 .iter()
@@ -130,7 +162,28 @@ impl CallFilter {
         };
         self.namespace.as_ref().is_none_or(is_in)
             && self.from.as_ref().is_none_or(|from| from.selects(&link.from, from_pod, ""))
-            && self.to.as_ref().is_none_or(|to| to.selects(&link.to, to_pod, &link.service))
+    }
+}
+
+impl BackendFilter<'_> {
+    pub(crate) fn selects(&self, link: &Link, from_pod: &str, to_pod: &str) -> bool {
+        let is_to_backend = link.side == Side::Server
+            && self
+                .backends
+                .iter()
+                .any(|(workload, port)| link.to == *workload && link.port == *port);
+        match is_to_backend {
+            true => self.filter.selects_but_for_server(link, from_pod),
+            false => self.filter.selects(link, from_pod, to_pod),
+        }
+    }
+
+    /// Whether a workload is among those whose callers are asked about.
+    pub(crate) fn selects_server(&self, workload: &str) -> bool {
+        let CallFilter { namespace, to, .. } = self.filter;
+        namespace.as_deref().is_none_or(|only| Party::of(workload).namespace() == Some(only))
+            && (to.as_ref().is_none_or(|to| to.selects(workload, "", ""))
+                || self.backends.iter().any(|(backend, _)| backend == workload))
     }
 }
 

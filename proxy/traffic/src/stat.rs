@@ -78,8 +78,9 @@ pub struct Failure {
 pub(crate) struct Sum {
     counts: Counts,
     with_mtls: u64,
-    /// Calls, bytes sent and bytes received.
-    per_second: [f64; 3],
+    calls_per_second: f64,
+    sent_bytes_per_second: f64,
+    received_bytes_per_second: f64,
 }
 
 /// The groups that had any call, the busiest first.
@@ -87,12 +88,9 @@ pub fn rows(pages: &[CallsPage], by: GroupBy) -> Vec<Row> {
     let mut groups = BTreeMap::<_, [Option<Sum>; 2]>::new();
     for (call, counts, seconds) in each_once(pages) {
         let Some(group) = by.group(call) else { continue };
-        let sums = groups.entry(group).or_default();
-        sums[usize::from(call.response.is_none())].get_or_insert_default().add(
-            counts,
-            seconds,
-            call.link.mtls,
-        );
+        let [http, tcp] = groups.entry(group).or_default();
+        let sum = if call.response.is_some() { http } else { tcp };
+        sum.get_or_insert_default().add(counts, seconds, call.link.mtls);
     }
     let rows = groups.into_iter().map(|((parent, name), sums)| {
         let [http, tcp] = sums.map(|sum| sum.as_ref().map(Sum::figures));
@@ -172,20 +170,21 @@ impl Sum {
     pub(crate) fn add(&mut self, counts: &Counts, seconds: f64, mtls: bool) {
         self.counts.add(counts);
         self.with_mtls += if mtls { counts.calls() + counts.open } else { 0 };
-        let amounts = [counts.calls(), counts.sent_bytes, counts.received_bytes];
-        for (rate, amount) in self.per_second.iter_mut().zip(amounts).filter(|_| seconds > 0.0) {
-            *rate += amount as f64 / seconds;
+        if seconds > 0.0 {
+            self.calls_per_second += counts.calls() as f64 / seconds;
+            self.sent_bytes_per_second += counts.sent_bytes as f64 / seconds;
+            self.received_bytes_per_second += counts.received_bytes as f64 / seconds;
         }
     }
 
     pub(crate) fn figures(&self) -> Figures {
-        let Self { counts, with_mtls, per_second: [calls, sent, received] } = self;
+        let Self { counts, with_mtls, .. } = self;
         let ratio =
             |part: u64, whole: u64| (whole > 0).then(|| (part as f64 / whole as f64).min(1.0));
         Figures {
             calls: counts.calls(),
             failures: counts.failures,
-            calls_per_second: *calls,
+            calls_per_second: self.calls_per_second,
             error_ratio: ratio(counts.failures, counts.calls()),
             mtls_ratio: ratio(*with_mtls, counts.calls() + counts.open),
             retries: counts.retries,
@@ -193,8 +192,8 @@ impl Sum {
             p95_seconds: counts.latency.quantile(0.95),
             p99_seconds: counts.latency.quantile(0.99),
             open_connections: counts.open,
-            sent_bytes_per_second: *sent,
-            received_bytes_per_second: *received,
+            sent_bytes_per_second: self.sent_bytes_per_second,
+            received_bytes_per_second: self.received_bytes_per_second,
         }
     }
 }

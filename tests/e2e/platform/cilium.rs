@@ -240,9 +240,9 @@ fn with_socket_balancing_in_pods_names_reach_both_owners_and_a_bare_cluster_ip_i
 
         assert_eq!(cilium.cells(), ["foo", "on", "on", "refused"]);
         let count = |series| metric(&agent, &cilium.network.cluster, series);
-        let before = [count("side=\"server\""), count("rhumb_requests_total")];
+        let before = [count("side=\"server\",resumed"), count("rhumb_requests_total")];
         assert_eq!(cilium.who("10.0.1.1"), "web");
-        assert_eq!(count("side=\"server\""), before[0] + 1, "a bare ClusterIP gets mTLS");
+        assert_eq!(count("side=\"server\",resumed"), before[0] + 1, "a bare ClusterIP gets mTLS");
         assert_eq!(count("rhumb_requests_total"), before[1], "but Cilium picks its endpoint");
         let explained = cilium.explain(&agent, "10.0.121.215:80");
         assert_eq!(

@@ -38,7 +38,7 @@ fn assert_balanced_with_mtls(network: &Overlap, agent: &Agent, fetch: impl Fn() 
     let from = |name: &str| answers.lines().filter(|line| line.starts_with(name)).count();
     assert_eq!((from("web-"), count("rhumb_requests_total") - before), (100, 100), "{answers}");
     assert!(from("web-0") <= 8 && (1..5).all(|n| from(&format!("web-{n}")) > 0), "{answers}");
-    assert!(count("side=\"server\"") >= 4);
+    assert!(count("side=\"server\",resumed") >= 4);
 }
 
 fn fetch_hundred(pod: &Host, address: IpAddr) -> String {

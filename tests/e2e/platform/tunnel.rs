@@ -86,7 +86,7 @@ fn mtls_and_the_overlap_fix_work_on_a_6to4_pod_network() {
     let metric = |series| sum(&agents[0].get(&cluster, "/metrics").unwrap().1, series);
     eventually("both pods are announced", || metric("rhumb_mtls_addresses") == 2);
     exchange();
-    assert_eq!(metric("side=\"client\""), 1);
+    assert_eq!(metric("side=\"client\",resumed"), 1);
     assert_eq!(contested(), Answer::From("on-prem".into(), cluster.node.addresses[1]));
     assert_ne!(
         shell(&node2, "ip -s -j link show 6to4 | grep -o '\"bytes\":[0-9]*'").lines().next(),

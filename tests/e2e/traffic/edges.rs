@@ -1,12 +1,14 @@
 //! `edges`, and the policies that it writes.
 
-use rhumb_sandbox::{Answer, Host, Shop, Transport::Tcp};
+use rhumb_sandbox::{Answer, Host, Server, Shop, Transport::Tcp};
 
 use super::{enrol, lines, shop};
 use crate::{
     mesh::exits,
     operator::Operator,
-    support::{applied, becomes, eventually},
+    own_network::guest,
+    pki::Pair,
+    support::{applied, becomes, eventually, run},
 };
 
 const ALL: [&str; 8] = [
@@ -37,6 +39,15 @@ fn edges_has_hosts_by_name_plaintext_callers_and_a_pool_from_before_enrolment() 
     becomes(|| edges(operator, &[]), ALL);
     assert_eq!(edges(operator, &["--to=sts/db", "--from=deploy/api"]), [ALL[6]]);
     assert_eq!(edges(operator, &["--to=bar.onprem"]), [ALL[5]]);
+    assert_eq!(edges(operator, &["--to=svc/api"]), [ALL[2], ALL[7]]);
+    for to in ["svc/api", &shop.api[0].0.name, &shop.api[1].0.name] {
+        let policies = operator.ask(&["edges", "--to", to, "-o", "policy"]).1;
+        assert!(
+            policies.matches("\n---\n").count() == 2 && policies.contains("deploy-api-8080"),
+            "{policies}"
+        );
+        assert!(operator.words(&["edges", "--to", to]).contains("kubectl label namespace legacy"));
+    }
     assert!(
         operator.words(&["edges"]).contains("bar.onprem:80, at the address of Service default/foo")
     );
@@ -48,6 +59,15 @@ fn edges_has_hosts_by_name_plaintext_callers_and_a_pool_from_before_enrolment() 
     becomes(cuts, ["legacy/deploy/billing 0 true", "shop/deploy/api 2 false"]);
     drop(pool);
     becomes(cuts, ["legacy/deploy/billing 0 true"]);
+
+    // Someone has chosen to keep that namespace out.
+    let legacy = "{kind: Namespace, metadata: {name: legacy, labels: {rhumb.dev/mesh: disabled}}}";
+    applied(&agent, &shop.cluster, || shop.cluster.write_manifest("legacy.yaml", legacy).unwrap());
+    let said = operator.words(&["edges", "--to=deploy/api"]);
+    assert!(
+        said.contains(r#"plaintext-ports": "8080""#) && !said.contains("label namespace"),
+        "{said}"
+    );
 }
 
 #[test]
@@ -113,4 +133,32 @@ fn an_upgrade_keeps_the_edges() {
     old.process.terminate().unwrap();
     exits(&mut old);
     becomes(|| edges(Operator(&shop.cluster, &new), &[]), ALL);
+}
+
+#[test]
+fn a_pods_own_nat_locks_no_caller_out() {
+    let pair = Pair::new();
+    let guest = guest(&pair.app, [172, 17, 0, 2]);
+    let _server = Server::start(&guest, "guest", &guest.addresses, &[80]).unwrap();
+    let rules = "table ip own { chain c { type nat hook prerouting priority -100;
+        tcp dport 81 redirect to 7000; tcp dport 82 dnat to 172.17.0.2:80; }; }";
+    run(&pair.app, "nft", &[rules]);
+    for (from, port, mode) in [
+        (&pair.client, 81, "enforce"),
+        (&pair.client, 82, "enforce"),
+        (&pair.plain, 81, "audit"),
+        (&pair.plain, 82, "audit"),
+    ] {
+        let agent = pair.enrol(&["--mtls=permissive"]);
+        assert!(is_answered(from, &pair.app, port));
+        let policies =
+            Operator(&pair.cluster, &agent).ask(&["edges", "--to=default/app", "-o", "policy"]).1;
+        assert!(
+            policies.ends_with(&format!("mode: {mode}\n  allow: {{}}\n")),
+            "{port}: {policies}"
+        );
+        pair.write(&agent, &policies);
+        assert!(is_answered(from, &pair.app, port), "{port}: {policies}");
+        pair.write(&agent, "# None");
+    }
 }

@@ -62,8 +62,9 @@ groups:
           description: "`rhumb stat --from {{ $labels.caller }}` names the route and the pod."
       - alert: RhumbConnectionsFailing
         expr: >-
-          sum by (caller, callee) (rate(rhumb_flow_failures_total[5m])) / sum by (caller, callee) (rate(rhumb_flows_total[5m])) > 0.05
-          and sum by (caller, callee) (rate(rhumb_flows_total[5m])) > 0.1
+          sum by (caller, callee) (rate(rhumb_flow_failures_total{side="client"}[5m]))
+          / sum by (caller, callee) (rate(rhumb_flows_total{side="client"}[5m])) > 0.05
+          and sum by (caller, callee) (rate(rhumb_flows_total{side="client"}[5m])) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -17,6 +17,8 @@ use crate::{
 /// Each names a chain, and the set that it fills.
 pub(crate) const OUTBOUND: &str = "outbound";
 pub(crate) const INBOUND: &str = "inbound";
+/// The set of the callers that the pod's own NAT sends on, to another port or to a guest.
+pub(crate) const TRANSLATED: &str = "translated";
 
 /// The first priority that a NAT chain may have, so that no translation of the pod's own ends the flow's way first.
 const FIRST_NAT: i32 = -199;
@@ -28,11 +30,22 @@ pub(crate) fn table_name(id: u16) -> String {
 }
 
 /// The table, which the kernel removes when the agent dies. With no `answer_log`, no DNS answer is copied.
-pub(crate) fn ruleset(id: u16, answer_log: Option<u16>) -> Ruleset {
+/// `uplink` is the index of the pod's link to its node.
+pub(crate) fn ruleset(id: u16, uplink: Option<u32>, answer_log: Option<u16>) -> Ruleset {
     let comment = "goes when the agent does".into();
     let mut ruleset =
         Ruleset::from(Table { name: table_name(id), comment, owned: true, ..Table::default() });
-    ruleset.counters = vec![OUTBOUND.into(), INBOUND.into()];
+    ruleset.counters = vec![OUTBOUND.into(), INBOUND.into(), TRANSLATED.into()];
+    let count_translated = |ruleset: &mut Ruleset, chain| {
+        let Some(uplink) = uplink else { return };
+        let count = Extension::Count(TRANSLATED.into(), CountedBy::Source);
+        ruleset.lead(
+            chain,
+            &[Match::Opening],
+            &[Extension::ArrivedBy(uplink), Extension::Translated, count],
+            Action::Accept,
+        );
+    };
 
     // By postrouting, a flow that the agent takes is on loopback, and an excluded address has become its alias.
     ruleset.table.chains.push(Chain::new(OUTBOUND, Hook::NatPostrouting, FIRST_NAT, Vec::new()));
@@ -42,6 +55,7 @@ pub(crate) fn ruleset(id: u16, answer_log: Option<u16>) -> Ruleset {
         ruleset.lead(OUTBOUND, &passed, &[], Action::Accept);
     }
     ruleset.lead(OUTBOUND, &[], &[Extension::Priority(AGENT_PRIORITY)], Action::Accept);
+    count_translated(&mut ruleset, OUTBOUND);
     let count = [Extension::Count(OUTBOUND.into(), CountedBy::Destination)];
     for protocol in [TCP, UDP] {
         ruleset.lead(OUTBOUND, &[Match::Protocol(protocol)], &count, Action::Accept);
@@ -53,6 +67,7 @@ pub(crate) fn ruleset(id: u16, answer_log: Option<u16>) -> Ruleset {
     for passed in NOT_PLAINTEXT {
         ruleset.lead(INBOUND, &[passed], &[], Action::Accept);
     }
+    count_translated(&mut ruleset, INBOUND);
     let count = [Extension::Count(INBOUND.into(), CountedBy::Source)];
     ruleset.lead(INBOUND, &[Match::Opening], &count, Action::Accept);
 

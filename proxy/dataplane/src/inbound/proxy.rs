@@ -186,15 +186,17 @@ impl InboundProxy {
     /// A meter for this task's connection, once that has been let in.
     fn meter(&self, client: &Socket) -> Option<ConnectionMeter> {
         let connections = self.connections.borrow();
-        let Admitted { source, ports: [_, port], .. } =
+        let Admitted { source, ports: [dialled, delivered], .. } =
             connections.get(&task::id())?.admitted.as_ref()?;
-        let (address, identity) = (source.ip().to_canonical(), client.peer().cloned());
-        Some(self.workload.calls.meter(Peer::Caller {
-            address,
-            port: *port,
-            identity,
-            was_routed: true,
-        }))
+        let meter = |port| {
+            let (address, identity) = (source.ip().to_canonical(), client.peer().cloned());
+            self.workload.calls.meter(Peer::Caller { address, port, identity, was_routed: true })
+        };
+        // Where the pod's own NAT changes the port, a policy has to allow the caller on both.
+        if dialled != delivered {
+            drop(meter(*dialled).opened());
+        }
+        Some(meter(*delivered))
     }
 
     /// Carries a connection that has been let in, for as long as its caller stays authenticated.

@@ -58,10 +58,13 @@ struct Policy {
     selector: Labels,
     /// None for the policy that closes all other ports.
     port: Option<u16>,
-    watched_seconds: f64,
+    /// On the node of its pods that has watched it for the least time, and on any that has for the longest.
+    watched_seconds: [f64; 2],
     /// Each has the callers that it is there for.
     service_accounts: BTreeMap<SmolStr, BTreeSet<SmolStr>>,
     addresses: BTreeMap<IpAddr, String>,
+    /// Whether it has callers that are not pods, and so may get others like them.
+    has_outsiders: bool,
     /// Why enforcing it would not be safe. With any, it only audits.
     doubts: BTreeSet<String>,
 }
@@ -74,6 +77,7 @@ struct Caller {
     open_sources: BTreeSet<IpAddr>,
     open_plaintext: u64,
     stays_plaintext: bool,
+    needs_exemption: bool,
 }
 
 type Callers<'a> = BTreeMap<&'a SmolStr, Caller>;
@@ -94,16 +98,20 @@ impl Plan {
             watched_seconds: [f64::MAX, 0.0],
         };
         for workload in workloads.values().filter(|workload| is_wanted(workload)) {
-            let [shortest, longest] = &mut plan.watched_seconds;
-            (*shortest, *longest) =
-                (shortest.min(workload.watched_seconds), longest.max(workload.watched_seconds));
+            let watched = [least_watched(pages, workload), workload.watched_seconds];
+            let [shortest, longest] = plan.watched_seconds;
+            plan.watched_seconds = [shortest.min(watched[0]), longest.max(watched[1])];
             let no_ports = BTreeMap::new();
             let ports = callers.get(&workload.name).unwrap_or(&no_ports);
             plan.strict_cuts.extend(strict_cuts(workload, ports));
             match selector::choose(workload, workloads.values()) {
-                Some(selection) => {
-                    plan.policies.extend(policies(workload, &selection, ports, is_complete))
-                }
+                Some(selection) => plan.policies.extend(policies(
+                    workload,
+                    &selection,
+                    ports,
+                    watched,
+                    is_complete,
+                )),
                 None => plan.unlabelled.push(workload.name.clone()),
             }
         }
@@ -111,6 +119,21 @@ impl Plan {
         plan.policies.sort_by_key(|policy| policy.port.is_none());
         plan
     }
+
+    /// The sentence that comes before [`Self::strict_cuts`].
+    pub fn strict_heading(&self) -> &'static str {
+        match self.strict_cuts.is_empty() {
+            true => "Strict mode would cut none of these calls.",
+            false => "Strict mode would cut these calls. Before you turn it on:",
+        }
+    }
+}
+
+/// The pods of a StatefulSet need not have the same callers, so one node's long watch does not speak for another's.
+fn least_watched(pages: &[EdgesPage], workload: &Workload) -> f64 {
+    let on_nodes = pages.iter().flat_map(|page| &page.workloads);
+    let with_pods = on_nodes.filter(|other| other.name == workload.name && other.has_pod);
+    with_pods.map(|other| other.watched_seconds).fold(workload.watched_seconds, f64::min)
 }
 
 fn join_workloads(pages: &[EdgesPage]) -> BTreeMap<&SmolStr, Workload> {
@@ -142,6 +165,7 @@ fn join_callers(pages: &[EdgesPage]) -> BTreeMap<&SmolStr, BTreeMap<u16, Callers
             caller.open_sources.extend(&edge.open_sources);
             caller.open_plaintext += edge.total.open;
             caller.stays_plaintext |= edge.stays_plaintext;
+            caller.needs_exemption |= edge.needs_exemption;
         }
     }
     joined
@@ -151,6 +175,7 @@ fn policies(
     workload: &Workload,
     selection: &Selection,
     ports: &BTreeMap<u16, Callers<'_>>,
+    watched_seconds: [f64; 2],
     is_complete: bool,
 ) -> Vec<Policy> {
     let doubts = [
@@ -162,7 +187,8 @@ fn policies(
         workload: workload.name.clone(),
         selector: selection.labels.clone(),
         port,
-        watched_seconds: workload.watched_seconds,
+        watched_seconds,
+        has_outsiders: false,
         service_accounts: BTreeMap::new(),
         addresses: BTreeMap::new(),
         doubts: doubts.iter().flatten().cloned().collect(),
@@ -189,6 +215,7 @@ impl Policy {
         let mut allow_addresses = |addresses: &BTreeSet<IpAddr>, note: String| {
             self.addresses.extend(addresses.iter().map(|address| (*address, note.clone())));
         };
+        self.has_outsiders |= Party::of(name).namespace().is_none();
         match Party::of(name) {
             Party::Host(OTHER_HOSTS) => {
                 self.doubts.insert(
@@ -230,8 +257,8 @@ fn strict_cuts(workload: &Workload, ports: &BTreeMap<u16, Callers<'_>>) -> Vec<S
         cut.filter(|(.., caller)| caller.stays_plaintext || caller.open_plaintext > 0),
     );
     // One annotation has to name every port that stays open.
-    let for_outsiders = cut.iter().filter(|(_, from, _)| Party::of(from).namespace().is_none());
-    let to_open = BTreeSet::from_iter(for_outsiders.map(|(port, ..)| port.to_string()));
+    let to_exempt = cut.iter().filter(|(.., caller)| caller.needs_exemption);
+    let to_open = BTreeSet::from_iter(to_exempt.map(|(port, ..)| port.to_string()));
     let kept = Some(open_ports.to_string()).filter(|ports| !ports.is_empty());
     let annotation = Vec::from_iter(kept.into_iter().chain(to_open)).join(",");
     let describe = |(port, from, caller): (u16, &SmolStr, &Caller)| StrictCut {
@@ -241,7 +268,7 @@ fn strict_cuts(workload: &Workload, ports: &BTreeMap<u16, Callers<'_>>) -> Vec<S
         open_connections: caller.open_plaintext,
         stays_plaintext: caller.stays_plaintext,
         fix: match Party::of(from) {
-            Party::Workload { namespace, kind, name } => {
+            Party::Workload { namespace, kind, name } if !caller.needs_exemption => {
                 let enrol = format!(
                     "kubectl label namespace {namespace} rhumb.dev/mesh=enabled --overwrite"
                 );

@@ -16,16 +16,20 @@ pub fn span(seconds: f64) -> String {
     format!("{:.0} {unit}", (seconds / length).floor())
 }
 
+fn spans(shortest_and_longest: [f64; 2]) -> String {
+    match shortest_and_longest.map(span) {
+        [shortest, longest] if shortest == longest => longest,
+        [shortest, longest] => format!("{shortest} to {longest}"),
+    }
+}
+
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [shortest, longest] = self.watched_seconds;
         if shortest > longest {
             return comment(f, "No enrolled or observed workload matches, so there is no policy.");
         }
-        let period = match [shortest, longest].map(span) {
-            [shortest, longest] if shortest == longest => longest,
-            [shortest, longest] => format!("{shortest} to {longest}"),
-        };
+        let period = spans(self.watched_seconds);
         comment(
             f,
             &format!("These policies let in the callers that were seen over the last {period}."),
@@ -40,10 +44,7 @@ impl fmt::Display for Plan {
             )?;
         }
         comment(f, "")?;
-        match self.strict_cuts.is_empty() {
-            true => comment(f, "Strict mode would cut none of these calls.")?,
-            false => comment(f, "Strict mode would cut these calls. Before you turn it on:")?,
-        }
+        comment(f, self.strict_heading())?;
         for cut in &self.strict_cuts {
             comment(f, &format!("- {cut}"))?;
             cut.fix.iter().try_for_each(|command| comment(f, &format!("    {command}")))?;
@@ -81,8 +82,15 @@ impl fmt::Display for Policy {
         };
         comment(
             f,
-            &format!("{}, {ports}, watched for {}", self.workload, span(self.watched_seconds)),
+            &format!("{}, {ports}, watched for {}", self.workload, spans(self.watched_seconds)),
         )?;
+        if self.has_outsiders {
+            comment(
+                f,
+                "It allows only the addresses that were seen. If others may call, as from the",
+            )?;
+            comment(f, "internet or through a new node, widen cidrs before you apply it.")?;
+        }
         if !self.doubts.is_empty() {
             comment(f, "It only audits, because:")?;
         }

@@ -1,4 +1,4 @@
-//! Every link of the last week, and the workloads whose pods they were seen in. Policies are written from these.
+//! Every link of the last eight days, and the workloads whose pods they were seen in. Policies are written from these.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -36,6 +36,8 @@ const SWEEP_SECONDS: f64 = 60.0;
 pub(super) struct Edges {
     records: HashMap<Link, Record>,
     workloads: BTreeMap<SmolStr, (Workload, Seen)>,
+    /// When a caller of each workload may last have gone unrecorded. That matters for as long as its edge would.
+    missed_at: HashMap<SmolStr, f64>,
     /// What each of the node's workloads has on each side.
     usage: HashMap<(SmolStr, Side), Usage>,
     /// The links that had a connection open at the last collection.
@@ -69,13 +71,18 @@ struct Record {
 impl Edges {
     /// It also renames the hosts that are over their limit, for the other parts of the store.
     pub(super) fn add(&mut self, now: f64, calls: &mut [Named], workloads: Vec<Workload>) {
-        self.added_at = now;
+        let previous = std::mem::replace(&mut self.added_at, now);
         if now - self.swept_at >= SWEEP_SECONDS {
             self.sweep(now);
         }
-        workloads
-            .into_iter()
-            .for_each(|workload| self.note_workload(workload, Seen { first: now, last: now }));
+        for workload in workloads {
+            // The time in which it had no pod here was not watched.
+            let known = self.workloads.get_mut(&workload.name).map(|(_, seen)| seen);
+            if let Some(seen) = known.filter(|seen| seen.last < previous) {
+                seen.first += now - seen.last;
+            }
+            self.note_workload(workload, Seen { first: now, last: now });
+        }
         for link in self.open.drain(..) {
             if let Some(record) = self.records.get_mut(&link) {
                 (record.total.open, record.open_sources) = Default::default();
@@ -114,10 +121,15 @@ impl Edges {
                 sources: record.sources.clone(),
                 open_sources: record.open_sources.clone(),
                 stays_plaintext,
+                needs_exemption: stays_plaintext
+                    && (record.details.ignored_mtls || !can_enrol(&link.from, snapshot)),
             }
         });
         let workloads = (self.workloads.values()).map(|(workload, seen)| Workload {
-            watched_seconds: now - seen.first,
+            watched_seconds: (seen.last - seen.first)
+                .min(IDLE_SECONDS - (now - seen.last))
+                .max(0.0),
+            may_lack_callers: self.missed_at.contains_key(&workload.name),
             has_pod: seen.last == self.added_at,
             ..workload.clone()
         });
@@ -160,6 +172,8 @@ impl Edges {
         match has_mtls {
             Some(false) => true,
             Some(true) => record.details.ignored_mtls && !has_used_mtls_since,
+            // A pod with no controller does not come back, as a CronJob's does.
+            None if matches!(Party::of(&link.from), Party::Workload { kind: "pod", .. }) => false,
             None => !has_used_mtls_since,
         }
     }
@@ -187,23 +201,21 @@ impl Edges {
         self.records.get_mut(link)
     }
 
-    fn note_workload(&mut self, mut workload: Workload, mut seen: Seen) {
+    fn note_workload(&mut self, workload: Workload, mut seen: Seen) {
         match self.workloads.get(&workload.name) {
-            Some((known, before)) => {
-                workload.may_lack_callers |= known.may_lack_callers;
-                seen.first = seen.first.min(before.first);
-            }
+            Some((_, before)) => seen.first = seen.first.min(before.first),
             None if self.workloads.len() >= MAX_WORKLOADS => return,
             None => {}
+        }
+        if workload.may_lack_callers {
+            self.missed_at.insert(workload.name.clone(), seen.last);
         }
         self.workloads.insert(workload.name.clone(), (workload, seen));
     }
 
     fn note_missing(&mut self, link: &Link) {
-        if let Some((workload, _)) =
-            self.workloads.get_mut(&link.to).filter(|_| link.side == Side::Server)
-        {
-            workload.may_lack_callers = true;
+        if link.side == Side::Server && self.workloads.contains_key(&link.to) {
+            self.missed_at.insert(link.to.clone(), self.added_at);
         }
     }
 
@@ -212,6 +224,8 @@ impl Edges {
         let is_crowded = self.records.len() >= MAX_EDGES || self.workloads.len() >= MAX_WORKLOADS;
         let limit = if is_crowded { CROWDED_IDLE_SECONDS } else { IDLE_SECONDS };
         self.workloads.retain(|_, (_, seen)| now - seen.last < limit);
+        self.missed_at
+            .retain(|name, at| now - *at < IDLE_SECONDS && self.workloads.contains_key(name));
         let expired = self.records.extract_if(|_, record| now - record.seen.last >= limit);
         let expired = Vec::from_iter(expired.map(|(link, _)| link));
         expired.iter().filter(|_| is_crowded).for_each(|link| self.note_missing(link));
@@ -272,4 +286,11 @@ fn all_have_mtls(
         .filter(|pod| pod.workload() == party)
         .map(|pod| pod.addresses.iter().copied().any(&accepts_mtls))
         .reduce(|all, one| all && one)
+}
+
+/// Whether labelling a party's namespace would enrol it, and override nobody's choice.
+fn can_enrol(party: &str, snapshot: &Snapshot) -> bool {
+    let Some(namespace) = Party::of(party).namespace() else { return false };
+    let label = snapshot.namespace(namespace).and_then(|known| known.labels.get("rhumb.dev/mesh"));
+    !label.is_some_and(|value| value == "enabled" || value == "disabled")
 }

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`recent`] | pod, route and status, for ten minutes | `rhumb stat` |
 //! | [`series`] | workload, route and status | Prometheus |
-//! | [`edges`] | workload, for a week | `rhumb edges` |
+//! | [`edges`] | workload, for eight days | `rhumb edges` |
 //!
 //! Times are seconds since any fixed moment.
 
@@ -53,7 +53,8 @@ impl Store {
     }
 
     /// The selected calls of the last `seconds`.
-    pub fn calls(&self, seconds: f64, filter: &CallFilter) -> CallsPage {
+    pub fn calls(&self, seconds: f64, filter: &CallFilter, snapshot: &Snapshot) -> CallsPage {
+        let filter = filter.with_backends(snapshot);
         let (seconds, calls) = self.recent.sum(seconds, |call| {
             filter.selects(&call.link, &call.from_pod, &call.to_pod).then_some(call)
         });
@@ -73,8 +74,12 @@ impl Store {
     ) -> EdgesPage {
         let (recent_seconds, mut recent) =
             self.recent.sum(RECENT_SECONDS, |call| Some(call.link.clone()));
-        let (mut edges, workloads) = self.edges.list(now, snapshot, accepts_mtls);
+        let (mut edges, mut workloads) = self.edges.list(now, snapshot, accepts_mtls);
         let filter = filter.for_workloads(snapshot);
+        let filter = filter.with_backends(snapshot);
+        for workload in &mut workloads {
+            workload.is_selected = filter.selects_server(&workload.name);
+        }
         edges.retain(|edge| filter.selects(&edge.link, "", ""));
         for edge in &mut edges {
             edge.recent = recent.remove(&edge.link).unwrap_or_default();

@@ -64,7 +64,7 @@ fn series_are_capped_for_each_workload_and_for_the_node_and_no_request_is_lost()
     store.add(1.0, calls(0).collect(), Vec::new());
     assert_eq!((store.series().count(), requests_in_series(&store)), (251, 400));
     store.add(2.0, (1..10).flat_map(calls).collect(), Vec::new());
-    assert_eq!((store.series().count(), requests_in_series(&store)), (1001, 4000));
+    assert_eq!((store.series().count(), requests_in_series(&store)), (1000, 4000));
 
     let mut store = Store::new(0.0);
     store.add(
@@ -85,7 +85,7 @@ fn calls_last_ten_minutes_series_an_hour_and_edges_a_week_unless_they_are_open()
     store.add(5.0, vec![request("a/deploy/c", DB, 200)], db());
     let mut left_at = |now: f64| {
         store.add(now, open(), db());
-        let calls = store.calls(f64::MAX, &CallFilter::default()).calls.len();
+        let calls = store.calls(f64::MAX, &CallFilter::default(), &Snapshot::default()).calls.len();
         [calls, store.series().count(), store.history(now).edges.len()]
     };
     let times = [600.0, 610.0, HOUR + 10.0, 7.0 * 24.0 * HOUR, 9.0 * 24.0 * HOUR];
@@ -131,6 +131,7 @@ fn a_policy_selects_by_labels_that_outlast_a_rollout_and_says_how_long_it_has_wa
         vec![connection("shop/deploy/api", "shop/api", [0; 4], 0)],
         vec![workload(DB, &labels)],
     );
+    store.add(72.0 * HOUR, Vec::new(), vec![workload(DB, &labels)]);
     let yaml = policies(&store, 72.0 * HOUR, true);
     assert!(
         yaml.contains("matchLabels:\n      \"tier\": \"data\"\n  ports: [80]\n  mode: enforce"),
@@ -141,4 +142,40 @@ fn a_policy_selects_by_labels_that_outlast_a_rollout_and_says_how_long_it_has_wa
     let mut successor = Store::new(0.0);
     successor.adopt(0.0, store.history(72.0 * HOUR));
     assert_eq!(policies(&successor, 0.0, true), yaml);
+}
+
+#[test]
+fn a_policy_claims_no_longer_a_watch_than_its_edges_cover() {
+    // Each step is a day, and whether the workload has a pod then.
+    let node = |steps: &[(u8, bool)]| {
+        let (mut store, mut now) = (Store::new(0.0), 0.0);
+        for (day, has_pod) in steps {
+            now = f64::from(*day) * 24.0 * HOUR;
+            store.add(now, Vec::new(), if *has_pod { db() } else { Vec::new() });
+        }
+        store.history(now)
+    };
+    let daily = Vec::from_iter((0..=40).map(|day| (day, true)));
+    for (pages, watched) in [
+        (vec![node(&daily)], "8 d"),
+        (vec![node(&daily), node(&[(40, true)])], "0 s to 8 d"),
+        (vec![node(&[(0, true), (2, true), (3, false), (6, true), (7, true)])], "3 d"),
+    ] {
+        let yaml = Plan::new(&pages, |_| true, true).to_string();
+        assert!(yaml.contains(&format!("watched for {watched}\n")), "{watched}: {yaml}");
+    }
+}
+
+#[test]
+fn a_doubt_lasts_only_as_long_as_the_edge_that_it_may_hide() {
+    let mut store = Store::new(0.0);
+    store.add(0.0, Vec::new(), vec![Workload { may_lack_callers: true, ..db().remove(0) }]);
+    let mut audits_on = |day: f64| {
+        store.add(day * 24.0 * HOUR, Vec::new(), db());
+        policies(&store, day * 24.0 * HOUR, true).contains("mode: audit")
+    };
+    assert_eq!([7.0, 9.0].map(&mut audits_on), [true, false]);
+
+    store.add(HOUR * 300.0, vec![connection("shop/pod/debug", "", [10, 2, 0, 1], 0)], db());
+    assert!(!policies(&store, HOUR * 300.0, true).contains("mode: audit"), "a pod that has gone");
 }
