@@ -90,7 +90,7 @@ case_service_semantics() {
   done
   for name in remote unready foreign headless by-name; do
     is "$(who other/plain $name.default)" who shop/test $name.default
-    is 0 metric node1 "default/$name\""
+    is 0 metric node1 "[{]service=\"default/$name\""
   done
   is 'dropped refused foo foo' who shop/test {remote,unready,headless,by-name}.default
   has '^spot-[12]$' everyone shop/test sticky.default
