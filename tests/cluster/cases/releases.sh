@@ -1,11 +1,11 @@
 # shellcheck shell=bash
 # From the last release and back to it. It starts with rhumb uninstalled, and ends so.
 
-# What users and the release have stored.
+# What users and the release have stored. It has no ResolvedRefs condition, which this one adds.
 stored() {
   k get secrets -n rhumb-system rhumb-issuer rhumb-destination -o json | jq -c '.items[] | [.metadata.uid, .data]'
   k get outboundpolicies,authorizationpolicies -A -o json |
-    jq -c '.items[] | [.metadata.uid, .spec, (.status.conditions[] | .type, .status)]'
+    jq -c '.items[] | [.metadata.uid, .spec, (.status.conditions[] | select(.type != "ResolvedRefs") | .type, .status)]'
 }
 
 # The exclusion, strict mode and the policy are all in force.
