@@ -14,6 +14,7 @@ use std::{
 };
 
 use fastrand::Rng;
+use socket2::SockRef;
 
 use super::{SETUPS, Stage, in_setups};
 use crate::support::{abort, read_head};
@@ -132,8 +133,12 @@ fn converse(
         thread::sleep(*pause_before);
         let path = format!("/{n}.{i}/{manner}/{body_bytes}");
         let head = format!("{method} {path} HTTP/1.1\r\nContent-Length: {body_bytes}\r\n\r\n");
+        let half_closes = client.half_closes && i + 1 == client.requests.len();
+        // The FIN goes with the request's end. After the reply, it would say that the client has left, and what
+        // the server sent next would have nobody to go to.
+        let _ = SockRef::from(&stream).set_tcp_cork(half_closes);
         let _ = stream.write_all(&[head.as_bytes(), &vec![b'.'; *body_bytes]].concat());
-        if client.half_closes && i + 1 == client.requests.len() {
+        if half_closes {
             let _ = stream.shutdown(Shutdown::Write);
         }
         owed += reply(&path, manner).len() as u64;
