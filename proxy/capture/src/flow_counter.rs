@@ -12,11 +12,11 @@ use crate::{
     error::Error,
     netlink::{nflog::AnswerLog, request::address, route::uplink_index, socket::Socket},
     nft::{
-        message::{MAX_COUNTERS, inet},
+        message::inet,
         nftables::Nftables,
         table::{Family, TCP},
     },
-    rules::flow_counts::{INBOUND, OUTBOUND, TRANSLATED, ruleset, table_name},
+    rules::flow_counts::{INBOUND, MAX_COUNTERS, OUTBOUND, TRANSLATED, ruleset, table_name},
 };
 
 // From `linux/netfilter/nf_tables.h`.
@@ -30,7 +30,7 @@ const NFTA_COUNTER_PACKETS: u16 = 2;
 /// The hop limit that Linux gives the packets that it sends itself.
 const DEFAULT_HOP_LIMIT: u8 = 64;
 /// A set that lists this many keys may be full, since expired ones take room until they are freed.
-const NEARLY_FULL: usize = MAX_COUNTERS * 3 / 4;
+const NEARLY_FULL: usize = MAX_COUNTERS as usize * 3 / 4;
 
 /// One pod's counters, and its DNS answers.
 #[derive(Debug)]

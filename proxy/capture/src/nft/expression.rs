@@ -65,6 +65,10 @@ impl Rule {
             Match::To(net) | Match::OriginallyTo(net) | Match::SeenIn(net) => Some(net.addr()),
             _ => None,
         });
+        let fixed = fixed.or(extensions.iter().find_map(|extension| match extension {
+            Extension::From(net) => Some(net.addr()),
+            _ => None,
+        }));
         let fixed = fixed.or(match action {
             Action::Redirect(to)
             | Action::Take(to, _)

@@ -19,8 +19,6 @@ use crate::netlink::request::{Request, octets};
 /// Keeps one message's elements under an attribute's 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 1000;
 
-/// The most keys in a set of counters. The kernel makes the hash table for that many at once, and this fills 8 KiB.
-pub(crate) const MAX_COUNTERS: usize = 768;
 const COUNTER_TIMEOUT_MILLISECONDS: u64 = 60_000;
 /// How often the kernel frees the expired keys of a set. Until then they take up its room.
 const COUNTER_SWEEP_MILLISECONDS: u32 = 10_000;
@@ -66,6 +64,18 @@ pub(crate) fn transaction(messages: &[Request]) -> Request {
 pub(crate) enum SetEdit {
     Add,
     Delete,
+}
+
+/// What a set holds.
+#[derive(Clone, Copy)]
+enum SetKind {
+    Keys,
+    /// Unless it is empty, such a set takes 16 KiB in a recent kernel, however few its ranges.
+    Ranges,
+    /// The kernel makes the hash table for `max_keys` at once.
+    Counters {
+        max_keys: u32,
+    },
 }
 
 /// One element of a set.
@@ -178,7 +188,7 @@ impl<'a> Edits<'a> {
         for family in Family::BOTH {
             let set = family.set(name);
             let key_type = family.pick(TYPE_IPV4_ADDRESS, TYPE_IPV6_ADDRESS);
-            self.add_set(&set, SetFlags::Interval as u32, key_type, family.pick(4, 16));
+            self.add_set(&set, SetKind::Ranges, key_type, family.pick(4, 16));
             // A range is its first address, and an end mark on the address after its last.
             let mut bounds = Vec::new();
             for range in ranges.iter().filter(|range| Family::of(*range.start()) == family) {
@@ -192,21 +202,21 @@ impl<'a> Edits<'a> {
 
     /// Adds an empty set whose keys are an address, a protocol and a port.
     pub(crate) fn add_port_set(&mut self, name: &str) {
-        self.add_port_set_with(name, 0);
+        self.add_port_set_as(name, SetKind::Keys);
     }
 
     /// Adds a set that the rules fill, and from which a key goes when it has not been counted for a while.
     ///
     /// `nft` has no type for a hop limit in a key, so it prints one as the protocol with that number.
-    pub(crate) fn add_counter_set(&mut self, name: &str) {
-        self.add_port_set_with(name, (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT) as u32);
+    pub(crate) fn add_counter_set(&mut self, name: &str, max_keys: u32) {
+        self.add_port_set_as(name, SetKind::Counters { max_keys });
     }
 
-    fn add_port_set_with(&mut self, name: &str, flags: u32) {
+    fn add_port_set_as(&mut self, name: &str, kind: SetKind) {
         for family in Family::BOTH {
             let address = family.pick(TYPE_IPV4_ADDRESS, TYPE_IPV6_ADDRESS);
             let key_type = (address << TYPE_BITS | TYPE_PROTOCOL) << TYPE_BITS | TYPE_PORT;
-            self.add_set(&family.set(name), flags, key_type, family.pick(12, 24));
+            self.add_set(&family.set(name), kind, key_type, family.pick(12, 24));
         }
     }
 
@@ -230,7 +240,12 @@ impl<'a> Edits<'a> {
         }
     }
 
-    fn add_set(&mut self, name: &str, flags: u32, key_type: u32, key_bytes: u32) {
+    fn add_set(&mut self, name: &str, kind: SetKind, key_type: u32, key_bytes: u32) {
+        let flags = match kind {
+            SetKind::Keys => 0,
+            SetKind::Ranges => SetFlags::Interval as u32,
+            SetKind::Counters { .. } => (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT) as u32,
+        };
         // The kernel wants an id that no other new set of the transaction has.
         let id = self.messages.len() as u32;
         let mut op = nftables::Request::new().set_create().op_newset_do(&inet());
@@ -243,12 +258,12 @@ impl<'a> Edits<'a> {
             .push_key_len(key_bytes)
             .push_id(id)
             .end_nested();
-        if flags & libc::NFT_SET_EVAL as u32 != 0 {
+        if let SetKind::Counters { max_keys } = kind {
             let mut limits = Request::default();
             limits.bytes(NFTA_SET_TIMEOUT, &COUNTER_TIMEOUT_MILLISECONDS.to_be_bytes());
             limits.bytes(NFTA_SET_GC_INTERVAL, &COUNTER_SWEEP_MILLISECONDS.to_be_bytes());
             limits.nested(NFTA_SET_DESC, |description| {
-                description.bytes(NFTA_SET_DESC_SIZE, &(MAX_COUNTERS as u32).to_be_bytes())
+                description.bytes(NFTA_SET_DESC_SIZE, &max_keys.to_be_bytes())
             });
             set.extend(limits.as_bytes());
         }

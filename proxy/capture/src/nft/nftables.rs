@@ -220,7 +220,7 @@ impl Nftables {
         let table = &ruleset.table;
         table.ranges.iter().for_each(|(name, ranges)| edits.add_range_set(name, ranges));
         table.ports.iter().for_each(|(name, _)| edits.add_port_set(name));
-        ruleset.counters.iter().for_each(|name| edits.add_counter_set(name));
+        ruleset.counters.iter().for_each(|(name, max_keys)| edits.add_counter_set(name, *max_keys));
         edits.add_chains(ruleset);
         let atomic = edits.messages.len();
         table

@@ -21,8 +21,8 @@ pub struct Ruleset {
     pub(crate) programs: Programs,
     /// A condition for each rule that hands a packet to the agent.
     pub(crate) while_alive: Option<Program>,
-    /// The sets that [`Extension::Count`] fills.
-    pub(crate) counters: Vec<String>,
+    /// The sets that [`Extension::Count`] fills, each with the most keys that it holds.
+    pub(crate) counters: Vec<(String, u32)>,
     /// The [`super::Hook::FilterInput`] chains that are made NAT chains, and so see only a flow's first packet.
     pub(crate) nat_input: Vec<String>,
 }

@@ -20,6 +20,11 @@ pub(crate) const INBOUND: &str = "inbound";
 /// The set of the callers that the pod's own NAT sends on, to another port or to a guest.
 pub(crate) const TRANSLATED: &str = "translated";
 
+/// The most keys in [`OUTBOUND`] or [`INBOUND`], for each family. A hash table for that many takes 16 KiB.
+pub(crate) const MAX_COUNTERS: u32 = 768;
+/// All that matters of [`TRANSLATED`] is whether it is empty.
+const MAX_TRANSLATED: u32 = 24;
+
 /// The first priority that a NAT chain may have, so that no translation of the pod's own ends the flow's way first.
 const FIRST_NAT: i32 = -199;
 /// After the pod's own firewall, so that a response which it drops names nothing.
@@ -35,16 +40,18 @@ pub(crate) fn ruleset(id: u16, uplink: Option<u32>, answer_log: Option<u16>) -> 
     let comment = "goes when the agent does".into();
     let mut ruleset =
         Ruleset::from(Table { name: table_name(id), comment, owned: true, ..Table::default() });
-    ruleset.counters = vec![OUTBOUND.into(), INBOUND.into(), TRANSLATED.into()];
+    ruleset.counters = vec![
+        (OUTBOUND.into(), MAX_COUNTERS),
+        (INBOUND.into(), MAX_COUNTERS),
+        (TRANSLATED.into(), MAX_TRANSLATED),
+    ];
     let count_translated = |ruleset: &mut Ruleset, chain| {
         let Some(uplink) = uplink else { return };
         let count = Extension::Count(TRANSLATED.into(), CountedBy::Source);
-        ruleset.lead(
-            chain,
-            &[Match::Opening],
-            &[Extension::ArrivedBy(uplink), Extension::Translated, count],
-            Action::Accept,
-        );
+        let counted = [Extension::ArrivedBy(uplink), Extension::Translated, count];
+        ruleset.lead(chain, &[Match::Opening], &counted, Action::Accept);
+        // For when the set is full.
+        ruleset.lead(chain, &[Match::Opening], &counted[..2], Action::Accept);
     };
 
     // By postrouting, a flow that the agent takes is on loopback, and an excluded address has become its alias.

@@ -53,7 +53,7 @@ pub struct PodNetwork {
     pub(crate) uplink: Option<u32>,
     /// Its own addresses.
     local: Arc<Ranges>,
-    /// What it does not route to its node.
+    /// What it does not route to its node, if that is more than its own addresses.
     diverted: Arc<[Diverted]>,
 }
 
@@ -71,8 +71,11 @@ impl PodNetwork {
     pub fn current() -> Result<Self, Error> {
         let uplink = uplink_index();
         let routing = own_addresses().and_then(|own| Routing::read(&own)).map_err(Error::Route)?;
-        let diverted = uplink.map(|link| routing.not_by(link)).unwrap_or_default();
-        Ok(Self { uplink, local: routing.local().into(), diverted: diverted.into() })
+        let local = routing.local();
+        let mut diverted = uplink.map(|link| routing.not_by(link)).unwrap_or_default();
+        // A plain pod diverts only its own addresses, which have a rule already. Each set costs kernel memory.
+        diverted.retain(|entry| entry.destinations.iter().any(|range| !local.contains(range)));
+        Ok(Self { uplink, local: local.into(), diverted: diverted.into() })
     }
 
     /// A plain table, with the set by which its rules know the pod's own addresses.
@@ -259,22 +262,19 @@ impl PodNetwork {
     /// Undoes a `notrack` of the pod's own for excluded addresses. With no conntrack there is no NAT, and
     /// those would reach the Service. Giving a packet a zone has it tracked again, and zero is the usual one.
     fn track_exclusions(&self, ruleset: &mut Ruleset, aliases: &[Aliases]) {
-        let ranges =
-            aliases.iter().map(|range| range.external.network()..=range.external.broadcast());
-        let mut ranges: Vec<_> = ranges.collect();
-        ranges.sort_by_key(|range| *range.start());
-        ruleset.table.ranges.push(("aliases".into(), ranges));
         let calls = vec![
             Rule(vec![Match::Mark(LOOPBACK_MARK)], Action::Accept),
             Rule(vec![Match::ToSet("bypass".into())], Action::Zone(0)),
         ];
-        let replies = vec![Rule(vec![Match::FromSet("aliases".into())], Action::Zone(0))];
         for (name, hook, rules) in [
             ("track", Hook::FilterOutput, calls),
-            ("track_replies", Hook::FilterPrerouting, replies),
+            ("track_replies", Hook::FilterPrerouting, Vec::new()),
         ] {
             ruleset.lead(name, &[], &[Extension::Tracked], Action::Accept);
             ruleset.table.chains.push(Chain::new(name, hook, BEFORE_CONNTRACK, rules));
+        }
+        for &Aliases { external, .. } in aliases {
+            ruleset.lead("track_replies", &[], &[Extension::From(external)], Action::Zone(0));
         }
     }
 }
