@@ -7,14 +7,16 @@ use std::{
     collections::HashSet,
     fmt,
     str::FromStr,
-    sync::{Arc, LazyLock, Mutex, PoisonError},
+    sync::{LazyLock, Mutex, PoisonError},
 };
+
+use arcstr::ArcStr;
 
 use crate::domain::Domain;
 
 /// A ServiceAccount, written `namespace/name`. Equal ones share their text.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Identity(Arc<str>);
+pub struct Identity(ArcStr);
 
 /// Whether traffic between pods uses mTLS, from the weakest to the strongest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,19 +73,19 @@ pub(crate) fn is_name(text: &str) -> bool {
         && text.chars().all(|c| is_plain(c) || c == '-' || c == '.')
 }
 
-fn interned(text: &str) -> Arc<str> {
-    static ALL: LazyLock<Mutex<HashSet<Arc<str>>>> = LazyLock::new(Mutex::default);
+fn interned(text: &str) -> ArcStr {
+    static ALL: LazyLock<Mutex<HashSet<ArcStr>>> = LazyLock::new(Mutex::default);
     let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(known) = all.get(text) {
         return known.clone();
     }
     // Those that nobody holds go when the table is full, and it is left at least half empty.
     if all.len() == all.capacity() {
-        all.retain(|known| Arc::strong_count(known) > 1);
+        all.retain(|known| ArcStr::strong_count(known) > Some(1));
         let held = all.len();
         all.reserve(held);
     }
-    let new = Arc::<str>::from(text);
+    let new = ArcStr::from(text);
     all.insert(new.clone());
     new
 }
@@ -134,7 +136,7 @@ mod tests {
         let (domain, web) = ("cluster.local".parse().unwrap(), Identity::new("sa", "web").unwrap());
         assert_eq!(web.uri(&domain), "spiffe://cluster.local/ns/sa/sa/web");
         let parsed = Identity::from_uri(&web.uri(&domain), &domain).unwrap();
-        assert!(Arc::ptr_eq(&parsed.0, &web.0));
+        assert!(ArcStr::ptr_eq(&parsed.0, &web.0));
         for uri in [
             "spiffe://cluster.local.example/ns/shop/sa/web",
             "spiffe://other/ns/shop/sa/web",

@@ -3,11 +3,16 @@
 //! A [`Name`] is the key of every object in the snapshot. A [`Uid`] tells a new object from an older
 //! one of the same name.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, str::FromStr};
+
+use arcstr::ArcStr;
 
 /// An object's name: `namespace/name`, or just `name` where the kind has no namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name(Arc<str>);
+pub struct Name(
+    // One word, since an agent holds four of these for every pod of the cluster.
+    ArcStr,
+);
 
 impl Name {
     /// The name of an object in a namespace.

@@ -3,8 +3,9 @@
 //! Metrics are labelled by it, so that their series outlast any one pod. It is worked out from the pod alone, by the
 //! names that Kubernetes' controllers give, so no ReplicaSet or Job has to be watched.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, str::FromStr};
 
+use arcstr::ArcStr;
 use rhumb_policy::Labels;
 
 use crate::name::Name;
@@ -30,7 +31,7 @@ const KINDS: [(&str, &[&str]); 12] = [
 
 /// A workload within its namespace, such as `deploy/api`. Both parts are safe in a metric's label or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Owner(Arc<str>);
+pub struct Owner(ArcStr);
 
 /// The short name of a kind that kubectl knows by this word, such as `deploy` for `Deployment`.
 pub fn short_kind(word: &str) -> Option<&'static str> {
