@@ -3,7 +3,7 @@
 //! It asks every agent for its `/edges` page. `rhumb_traffic::graph` joins them, and `rhumb_traffic::policy` writes
 //! the policies.
 
-use std::{io::Write, time::Duration};
+use std::io::Write;
 
 use rhumb_destination::check::pluralize;
 use rhumb_traffic::{
@@ -17,13 +17,12 @@ use serde_json::json;
 use crate::{
     admin_client::{
         calls::CallFlags,
-        fan_out::{answered, ask_all},
+        fan_out::{Gathered, gather},
         flags::AgentFlags,
     },
     columns::{Columns, terminal_size},
     error::bad_input,
-    runtime::block_on,
-    terminal::{Progress, wrap, wrap_command},
+    terminal::{wrap, wrap_command},
 };
 
 /// An edge that was seen this lately is shown as in use.
@@ -68,14 +67,16 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             "a policy for one caller would lock the others out; leave out --from",
         ));
     }
-    let (asked, nodes, mut pages) = ask(&args.agents, &args.calls)?;
+    let ask = |calls: &CallFlags| gather::<EdgesPage>(&args.agents, &calls.page("/edges", &[]));
+    let Gathered { asked, nodes, mut pages } = ask(&args.calls)?;
     let workloads = pages.iter().flat_map(|page| &page.workloads);
     let selected = Vec::from_iter(workloads.filter(|workload| workload.is_selected).cloned());
-    let mut is_complete = pages.len() == asked && !args.agents.is_one_node();
+    let mut is_complete = pages.len() == asked
+        && (!args.agents.names_one_agent() || pages.iter().all(|page| page.is_only_node));
     // A policy needs all of its workload's callers, and a Service selects only those of some ports.
     if args.output == Output::Policy && filter.to.is_some() {
         let whole = CallFlags { namespace: filter.namespace, ..CallFlags::default() };
-        (_, _, pages) = ask(&args.agents, &whole)?;
+        pages = ask(&whole)?.pages;
         is_complete &= pages.len() == asked;
     }
     let mut edges = graph::edges(&pages);
@@ -113,19 +114,6 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-/// How many agents were asked, the nodes of those that answered, and their pages.
-fn ask(
-    agents: &AgentFlags,
-    calls: &CallFlags,
-) -> anyhow::Result<(usize, Vec<String>, Vec<EdgesPage>)> {
-    block_on(async {
-        let ((agents, _), page) = (agents.find(None).await?, calls.page("/edges", &[]));
-        let answers = answered(ask_all(&agents, (&page, Duration::ZERO), &Progress::new()).await)?;
-        let (nodes, pages) = answers.into_iter().unzip();
-        Ok((agents.len(), nodes, pages))
-    })
 }
 
 fn table(mut edges: Vec<Edge>) -> Columns {

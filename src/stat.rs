@@ -2,7 +2,7 @@
 //!
 //! It asks every agent for its `/calls` page. `rhumb_traffic::stat` adds them up.
 
-use std::{fmt::Write as _, io::Write, str::FromStr, time::Duration};
+use std::{fmt::Write as _, io::Write, str::FromStr};
 
 use anstyle::Style;
 use rhumb_destination::{check::pluralize, short_kind};
@@ -16,14 +16,13 @@ use serde_json::json;
 use crate::{
     admin_client::{
         calls::CallFlags,
-        fan_out::{answered, ask_all},
+        fan_out::{Gathered, gather},
         flags::AgentFlags,
     },
     columns::{Columns, bytes, percent, rate, terminal_size, time},
     error::bad_input,
     flags::Output,
-    runtime::block_on,
-    terminal::{Progress, wrap},
+    terminal::wrap,
 };
 
 /// How many groups of failed calls are described, without `--all`.
@@ -102,12 +101,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     }
     let calls = CallFlags { to: only.or(args.calls.to.clone()), ..args.calls.clone() };
     let page = calls.page("/calls", &[("seconds", args.seconds.to_string())]);
-    let (nodes, pages): (Vec<_>, Vec<CallsPage>) = block_on(async {
-        let (agents, _) = args.agents.find(None).await?;
-        Ok(answered(ask_all(&agents, (&page, Duration::ZERO), &Progress::new()).await)?
-            .into_iter()
-            .unzip())
-    })?;
+    let Gathered { nodes, pages, .. } = gather::<CallsPage>(&args.agents, &page)?;
     let seconds = pages.iter().map(|page| page.seconds).fold(0.0, f64::max);
     let (rows, failures, mut out) = (rows(&pages, by), failures(&pages), anstream::stdout().lock());
     if args.output == Output::Json {

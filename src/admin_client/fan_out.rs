@@ -1,6 +1,6 @@
 //! Asks or follows many agents at once.
 //!
-//! `status`, `tap` and `top` use it to cover the whole cluster.
+//! `status`, `stat`, `edges`, `tap` and `top` use it to cover the whole cluster.
 
 use std::time::Duration;
 
@@ -11,9 +11,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::conn::Agent;
+use super::{conn::Agent, flags::AgentFlags};
 use crate::{
     error::bad_input,
+    runtime::block_on,
     terminal::{Progress, warn},
 };
 
@@ -21,6 +22,25 @@ use crate::{
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many agents are asked at once, and how many may be followed.
 const MAX_CONCURRENT_AGENTS: usize = 64;
+
+/// One page from each agent that answered.
+pub struct Gathered<T> {
+    /// How many agents were asked.
+    pub asked: usize,
+    /// The node of each page.
+    pub nodes: Vec<String>,
+    pub pages: Vec<T>,
+}
+
+/// Finds the agents, and waits for a page from each.
+pub fn gather<T: DeserializeOwned>(agents: &AgentFlags, page: &str) -> anyhow::Result<Gathered<T>> {
+    block_on(async {
+        let (agents, _) = agents.find(None).await?;
+        let answers = answered(ask_all(&agents, (page, Duration::ZERO), &Progress::new()).await)?;
+        let (nodes, pages) = answers.into_iter().unzip();
+        Ok(Gathered { asked: agents.len(), nodes, pages })
+    })
+}
 
 /// Asks each agent for one line, and returns their names and answers in order.
 pub async fn ask_all<T: DeserializeOwned>(

@@ -40,9 +40,9 @@ impl AgentFlags {
         Self { agent: Some(address), ..Self::default() }
     }
 
-    /// Whether the cluster's other agents are left out.
-    pub fn is_one_node(&self) -> bool {
-        self.node.is_some()
+    /// Whether any other agents that the cluster has are left out.
+    pub fn names_one_agent(&self) -> bool {
+        self.node.is_some() || self.agent.is_some()
     }
 
     pub fn is_given(&self) -> bool {

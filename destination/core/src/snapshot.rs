@@ -161,6 +161,14 @@ impl Snapshot {
         self.pods_by_address.0.iter().map(|(address, _)| *address)
     }
 
+    /// Whether nothing in it shows a second node. Manifests need not have any Node.
+    pub fn has_one_node(&self) -> bool {
+        let mut of_pods =
+            self.pods.values().filter(|pod| !pod.addresses.is_empty()).map(|pod| &pod.node);
+        self.nodes.len() <= 1
+            && of_pods.next().is_none_or(|first| of_pods.all(|node| node == first))
+    }
+
     /// Every namespace.
     pub fn namespaces(&self) -> impl Iterator<Item = &Arc<Namespace>> {
         self.namespaces.values()

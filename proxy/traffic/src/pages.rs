@@ -34,6 +34,8 @@ pub struct EdgesPage {
     pub recent_seconds: f64,
     pub edges: Vec<Edge>,
     pub workloads: Vec<Workload>,
+    /// Whether the cluster has no other node, so that this page has every caller.
+    pub is_only_node: bool,
 }
 
 /// All that has been seen of one link.

@@ -125,6 +125,26 @@ fn a_refused_caller_earns_no_place_in_a_policy() {
 }
 
 #[test]
+fn one_agent_of_several_writes_policies_that_only_audit() {
+    let pair = Pair::new();
+    let agent = pair.enrol(&["--mtls=permissive"]);
+    assert!(is_answered(&pair.client, &pair.app, 7000));
+    let policies =
+        || Operator(&pair.cluster, &agent).ask(&["edges", "--to=default/app", "-o", "policy"]).1;
+    assert!(policies().contains("mode: enforce"), "{}", policies());
+    let remote = "{apiVersion: v1, kind: Pod, metadata: {name: remote, namespace: default},
+        spec: {nodeName: other}, status: {phase: Running, podIP: 10.224.99.9}}";
+    let nodes = "{apiVersion: v1, kind: Node, metadata: {name: one}}\n---\n\
+        {apiVersion: v1, kind: Node, metadata: {name: other}}";
+    for elsewhere in [remote, nodes] {
+        pair.write(&agent, elsewhere);
+        let policies = policies();
+        assert!(policies.contains("not every agent was asked"), "{policies}");
+        assert!(!policies.contains("mode: enforce"), "{policies}");
+    }
+}
+
+#[test]
 fn an_upgrade_keeps_the_edges() {
     let (shop, mut old, _pool) = shop();
     shop.call_everything(false).unwrap();

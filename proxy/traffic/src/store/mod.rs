@@ -84,7 +84,7 @@ impl Store {
         for edge in &mut edges {
             edge.recent = recent.remove(&edge.link).unwrap_or_default();
         }
-        EdgesPage { recent_seconds, edges, workloads }
+        EdgesPage { recent_seconds, edges, workloads, is_only_node: snapshot.has_one_node() }
     }
 
     /// What Prometheus is told.
@@ -95,7 +95,7 @@ impl Store {
     /// The edges and the workloads as of `now`, for a successor to [adopt](Self::adopt).
     pub fn history(&self, now: f64) -> EdgesPage {
         let (edges, workloads) = self.edges.list(now, &Snapshot::default(), |_| false);
-        EdgesPage { recent_seconds: 0.0, edges, workloads }
+        EdgesPage { edges, workloads, ..EdgesPage::default() }
     }
 
     /// Takes over an earlier agent's [history](Self::history).
