@@ -133,7 +133,9 @@ impl ReloadState {
         if let Some(problem) = config.problems.first() {
             return Err(Error { file: None, line: None, cause: problem.to_string() });
         }
-        for namespace in namespaces_with_policy_mistakes(&next, None) {
+        for namespace in
+            namespaces_with_policy_mistakes(&next, |policy| next.policy_mistakes(policy, None))
+        {
             next.apply(Change::Put(Object::Namespace(namespace.into())));
         }
         let changes = self.good.changes_to(&next);

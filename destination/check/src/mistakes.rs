@@ -18,7 +18,8 @@ pub(crate) fn findings(inventory: &Inventory, settings: &Settings) -> Vec<Findin
         .then_some(&inventory.service_accounts);
     // Without the pods, every policy would seem to select none.
     if inventory.has_all("Pod", "pods") {
-        for namespace in namespaces_with_policy_mistakes(&snapshot, accounts) {
+        let mistakes_of = |policy: &_| snapshot.policy_mistakes(policy, accounts);
+        for namespace in namespaces_with_policy_mistakes(&snapshot, mistakes_of) {
             snapshot.apply(Change::Put(Object::Namespace(Arc::new(namespace))));
         }
     }

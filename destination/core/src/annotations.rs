@@ -84,7 +84,8 @@ impl Membership {
         }
     }
 
-    pub(crate) fn chosen_by(labels: &Labels) -> Option<Self> {
+    /// What these labels ask for, if anything.
+    pub fn chosen_by(labels: &Labels) -> Option<Self> {
         match labels.get(MESH_LABEL)?.as_str() {
             "enabled" => Some(Self::Enrolled),
             "observe" => Some(Self::Observe),

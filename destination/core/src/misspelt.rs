@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use rhumb_policy::{Labels, route::CallAnnotations};
 use serde_json::Value;
 
+use crate::annotations::MESH_LABEL;
+
 /// How alike two words must be, from 0 to 1, for one to be taken as a slip for the other.
 const MIN_LIKENESS: f64 = 0.6;
 /// One is enough to act on, and an object can have thousands of keys.
@@ -83,10 +85,8 @@ pub(crate) fn faults(
     let of_keys = keys.filter_map(|(key, form)| {
         fault_of_key(holder, key, form).filter(|_| form == Label || !is_checked(&key.into()))
     });
-    let mesh = labels
-        .get("rhumb.dev/mesh")
-        .filter(|_| holder != Service)
-        .and_then(|value| fault_of_mesh(value));
+    let mesh =
+        labels.get(MESH_LABEL).filter(|_| holder != Service).and_then(|value| fault_of_mesh(value));
     mesh.into_iter().chain(of_keys).take(MAX_PER_OBJECT).collect()
 }
 

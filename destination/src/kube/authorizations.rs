@@ -160,6 +160,11 @@ impl Authorizations {
         }
     }
 
+    /// What [`Self::find_mistakes`] last found in a policy.
+    pub(crate) fn mistakes_of(&self, policy: &AuthorizationPolicy) -> Vec<PolicyMistake> {
+        self.0.get(&policy.name).and_then(|stored| stored.mistakes.clone()).unwrap_or_default()
+    }
+
     /// The statuses that differ from what the API has.
     pub(crate) fn due(&self, settings: &Settings, snapshot: &Snapshot) -> Vec<(Key, Value)> {
         let outdated = self.0.values().filter_map(|stored| {

@@ -335,7 +335,8 @@ impl State<'_> {
         if !self.are_mistakes_stale {
             return;
         }
-        for namespace in namespaces_with_policy_mistakes(&self.snapshot, accounts) {
+        let mistakes_of = |policy: &_| self.authorizations.mistakes_of(policy);
+        for namespace in namespaces_with_policy_mistakes(&self.snapshot, mistakes_of) {
             self.put(Object::Namespace(namespace.into()));
         }
         self.are_mistakes_stale = false;

@@ -11,7 +11,7 @@ use rhumb_dataplane::{Finding, Hung};
 use rhumb_destination::{EnrolmentStatus, Explanation};
 use serde::{Deserialize, Serialize};
 
-/// The problem of an agent that gets no updates. The command knows it by this text.
+/// The problem of an agent that gets no updates. Commands of other releases know it by this text, so it stays.
 pub(crate) const STALE_PROBLEM: &str = "it gets no updates, and routes by an old copy of the cluster's state: no replica of \
     the destination service answers, or the API server does not";
 

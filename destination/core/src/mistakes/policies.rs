@@ -12,7 +12,7 @@ use crate::{
 
 /// A policy can list thousands of callers.
 const MAX_PER_POLICY: usize = 5;
-/// How a namespace's fault starts, if it is a mistake in one of its policies.
+/// How a namespace's fault starts, if it is a mistake in one of its policies. Agents of other releases know it by this.
 const FAULT_PREFIX: &str = "AuthorizationPolicy ";
 
 /// One mistake in a policy.
@@ -144,10 +144,10 @@ impl Snapshot {
 /// The namespaces whose faults do not list the mistakes in their policies as those are now, put right.
 ///
 /// That is how the mistakes reach the agents, which have too little of the cluster to find them. The policy's own
-/// struct is released, and has no room.
+/// struct is released, and has no room. `mistakes_of` gives what [`Snapshot::policy_mistakes`] finds.
 pub fn namespaces_with_policy_mistakes(
     snapshot: &Snapshot,
-    accounts: Option<&BTreeSet<Name>>,
+    mistakes_of: impl Fn(&AuthorizationPolicy) -> Vec<PolicyMistake>,
 ) -> Vec<Namespace> {
     let of_policies = snapshot
         .objects_of(Kind::AuthorizationPolicy)
@@ -162,7 +162,7 @@ pub fn namespaces_with_policy_mistakes(
         let mut overrides = Overrides::clone(&old.annotations);
         overrides.faults.retain(|fault| !is_of_policy(fault));
         for policy in snapshot.authorizations_in(old.name.as_str()) {
-            let mistakes = snapshot.policy_mistakes(policy, accounts).into_iter();
+            let mistakes = mistakes_of(policy).into_iter();
             overrides.faults.extend(
                 mistakes
                     .map(|mistake| format!("{FAULT_PREFIX}{}: {}", policy.name, mistake.message)),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
-use rhumb_destination_core::Snapshot;
+use rhumb_destination_core::{Membership, Snapshot};
 use smol_str::SmolStr;
 
 use crate::{
@@ -291,6 +291,7 @@ fn all_have_mtls(
 /// Whether labelling a party's namespace would enrol it, and override nobody's choice.
 fn can_enrol(party: &str, snapshot: &Snapshot) -> bool {
     let Some(namespace) = Party::of(party).namespace() else { return false };
-    let label = snapshot.namespace(namespace).and_then(|known| known.labels.get("rhumb.dev/mesh"));
-    !label.is_some_and(|value| value == "enabled" || value == "disabled")
+    let chosen =
+        snapshot.namespace(namespace).and_then(|known| Membership::chosen_by(&known.labels));
+    matches!(chosen, None | Some(Membership::Observe))
 }
