@@ -15,7 +15,7 @@ use rhumb_policy::{
 };
 use serde_json::Value;
 
-use crate::{misspelt::closest, owner::Owner};
+use crate::{owner::Owner, suggestion::closest};
 
 pub(crate) const MESH_LABEL: &str = "rhumb.dev/mesh";
 /// The annotation with a digest of the exclusions that a pod's rules are for. A pod with no exclusion has none.

@@ -34,6 +34,7 @@ mod settings;
 mod snapshot;
 mod socket_balancer;
 mod status;
+mod suggestion;
 
 pub use alias::{AliasError, AliasPrefixes, AliasRange, overlap};
 pub use annotations::{Annotations, EXCLUSIONS_ANNOTATION, Membership, Overrides, Routing};

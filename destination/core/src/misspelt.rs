@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 use rhumb_policy::{Labels, route::CallAnnotations};
 use serde_json::Value;
 
-use crate::annotations::MESH_LABEL;
+use crate::{annotations::MESH_LABEL, suggestion::closest};
 
-/// How alike two words must be, from 0 to 1, for one to be taken as a slip for the other.
-const MIN_LIKENESS: f64 = 0.6;
 /// One is enough to act on, and an object can have thousands of keys.
 const MAX_PER_OBJECT: usize = 3;
 const MAX_SHOWN_CHARACTERS: usize = 100;
@@ -54,21 +52,6 @@ const MESH_VALUES: [(&str, &[&str]); 3] = [
     ("observe", &["audit", "dry-run"]),
     ("disabled", &["false", "no", "off"]),
 ];
-
-/// The candidate that `word` is most likely a slip for.
-pub(crate) fn closest<'a>(
-    word: &str,
-    candidates: impl IntoIterator<Item = &'a str>,
-) -> Option<&'a str> {
-    let word = word[..word.floor_char_boundary(MAX_SHOWN_CHARACTERS)].to_lowercase();
-    let rated = candidates
-        .into_iter()
-        .map(|candidate| (strsim::normalized_damerau_levenshtein(&word, candidate), candidate));
-    rated
-        .filter(|(likeness, _)| *likeness >= MIN_LIKENESS)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, candidate)| candidate)
-}
 
 /// What is wrong with an object's keys, and with its value of `rhumb.dev/mesh`.
 pub(crate) fn faults(

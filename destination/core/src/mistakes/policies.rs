@@ -4,10 +4,10 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use crate::{
     annotations::{Annotations, Overrides},
-    misspelt::closest,
     name::Name,
     object::{AuthorizationPolicy, Kind, Namespace, Pod, Protocol},
     snapshot::Snapshot,
+    suggestion::closest,
 };
 
 /// A policy can list thousands of callers.
