@@ -163,10 +163,11 @@ impl Snapshot {
 
     /// Whether nothing in it shows a second node. Manifests need not have any Node.
     pub fn has_one_node(&self) -> bool {
-        let mut of_pods =
-            self.pods.values().filter(|pod| !pod.addresses.is_empty()).map(|pod| &pod.node);
+        let running = self.pods.values().filter(|pod| !pod.addresses.is_empty());
+        // An agent's copy has no details for a pod of another node.
+        let mut nodes = running.map(|pod| Some(&pod.details.as_ref()?.node));
         self.nodes.len() <= 1
-            && of_pods.next().is_none_or(|first| of_pods.all(|node| node == first))
+            && nodes.next().is_none_or(|first| first.is_some() && nodes.all(|node| node == first))
     }
 
     /// Every namespace.

@@ -73,7 +73,7 @@ impl PodNetwork {
         let routing = own_addresses().and_then(|own| Routing::read(&own)).map_err(Error::Route)?;
         let local = routing.local();
         let mut diverted = uplink.map(|link| routing.not_by(link)).unwrap_or_default();
-        // A plain pod diverts only its own addresses, which have a rule already. Each set costs kernel memory.
+        // The pod's own addresses have a rule already, and are often all that is diverted. Each set costs kernel memory.
         diverted.retain(|entry| entry.destinations.iter().any(|range| !local.contains(range)));
         Ok(Self { uplink, local: local.into(), diverted: diverted.into() })
     }
