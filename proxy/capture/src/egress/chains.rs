@@ -1,7 +1,7 @@
 //! The egress table's chains and sets, and the conditions that its rules share.
 //!
-//! Every packet that a node forwards meets three or four of these chains. So each starts with the rules for the packets of
-//! open flows, and has those for first packets and for faults after them.
+//! Every packet that a node forwards meets three or four of these chains. So each deals with the packets of open flows first,
+//! and with first packets and faults after them.
 
 use super::{
     mark::{EgressMark, MarkKind},
@@ -50,7 +50,7 @@ pub(super) fn in_cluster() -> [Match; 2] {
 }
 
 pub(super) fn tunnel_port() -> [Match; 2] {
-    [Match::Protocol(UDP), Match::Port(TUNNEL_PORT)]
+    [Match::Port(TUNNEL_PORT), Match::Protocol(UDP)]
 }
 
 pub(super) fn from_tunnel() -> Extension {

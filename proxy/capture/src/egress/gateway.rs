@@ -29,7 +29,7 @@ use crate::{
 pub(super) fn serve(rules: &EgressRules, ruleset: &mut Ruleset, has_earlier_flows: bool) {
     if has_earlier_flows || rules.served().next().is_some() {
         LEAVE.add_to(ruleset);
-        ruleset.lead(LEAVE.0, &[], &[Extension::AnsweredOrUntracked], Action::Accept);
+        ruleset.run_only_for(LEAVE.0, Extension::Also(Match::New));
         pass_kube_proxy(rules, ruleset);
     }
     admit(rules, ruleset);
@@ -54,17 +54,18 @@ pub(super) fn serve(rules: &EgressRules, ruleset: &mut Ruleset, has_earlier_flow
     guard_sources(rules, ruleset);
 }
 
+/// Lets in the packets of the flows that [`admit`] has marked.
+pub(super) fn admit_open_flows(rules: &EgressRules, ruleset: &mut Ruleset) {
+    for (policy, _) in rules.served() {
+        let served = [flow_has(policy.mark(MarkKind::Served)), by_own_tunnel(policy)];
+        ruleset.lead(STEER.0, &[], &served, Action::Accept);
+    }
+}
+
 /// Decides on all but the replies that come out of a tunnel. What is not served is dropped and not refused, since this node
 /// may be only a moment behind the caller's in hearing of a policy, and a SYN is sent again.
 fn admit(rules: &EgressRules, ruleset: &mut Ruleset) {
-    let by_own_tunnel = |policy: &PolicyRules| Extension::ArrivedByName(tunnel_name(policy.number));
     for (policy, _) in rules.served() {
-        ruleset.lead(
-            STEER.0,
-            &[],
-            &[flow_has(policy.mark(MarkKind::Served)), by_own_tunnel(policy)],
-            Action::Accept,
-        );
         // Another policy's flow had the same ports a moment ago, and has that policy's source address.
         ruleset.lead(
             STEER.0,
@@ -175,6 +176,10 @@ fn guard_sources(rules: &EgressRules, ruleset: &mut Ruleset) {
             );
         }
     }
+}
+
+fn by_own_tunnel(policy: &PolicyRules) -> Extension {
+    Extension::ArrivedByName(tunnel_name(policy.number))
 }
 
 fn hosts_set(policy: &PolicyRules) -> String {

@@ -10,7 +10,7 @@ use super::{
     },
     gateway,
     mark::{self, MarkKind, OWN_BITS},
-    plan::{EGRESS_TABLE, EgressRules, PolicyRules},
+    plan::{EGRESS_TABLE, EgressRules, PolicyRules, TUNNEL_PORT},
 };
 use crate::{
     nft::{
@@ -59,6 +59,8 @@ impl EgressRules {
 
     /// Gives each packet its flow's mark for the route lookup, and takes it off again. None of this depends on a policy.
     fn carry_open_flows(&self, ruleset: &mut Ruleset, has_earlier_flows: bool) {
+        // These are the tunnels' own packets, which no later rule would touch.
+        ruleset.lead(STEER.0, &[Match::Port(TUNNEL_PORT)], &[Extension::Untracked], Action::Accept);
         for (kind, is_reply) in
             ROUTED.into_iter().filter(|(kind, _)| has_earlier_flows || self.has_flows_of(*kind))
         {
@@ -68,6 +70,7 @@ impl EgressRules {
             // The node's own packets in such a flow are ICMP errors, and a gateway's answers to probes.
             ruleset.lead(STEER_OWN.0, &[], &marked, Action::Accept);
         }
+        gateway::admit_open_flows(self, ruleset);
         ruleset.lead(STEER.0, &[], &[Extension::IsReply(true)], Action::Accept);
         // The node would answer such a packet with a reset, from its own address and by its usual route.
         ruleset.lead(STEER.0, &[], &[Extension::HasNoFlow, from_tunnel()], Action::Drop);
@@ -109,12 +112,17 @@ impl EgressRules {
             ruleset.lead(
                 RECEIVE.0,
                 &to_tunnel,
-                &[Extension::FromHost(NODES.into())],
-                Action::Untrack(0),
+                &[Extension::FromHost(NODES.into()), Extension::Untrack],
+                Action::Accept,
             );
         }
+        ruleset.run_only_for(INPUT.0, Extension::Tracked);
         ruleset.lead(INPUT.0, &tunnel_port(), &[], Action::Drop);
 
+        // In IPVS mode this chain also refuses calls, whose packets have no mark.
+        if !self.is_ipvs {
+            ruleset.run_only_for(ENCAPSULATE.0, Extension::MarkIs(mark::ANY));
+        }
         // A packet's mark is also that of the tunnel's packet around it, which must not be routed into the tunnel.
         // Another program's mark can look like ours. A probe has no marked flow, and only a probe is known here by its link.
         for is_ours in [Extension::FlowMarkIs(mark::ANY), into_tunnel()] {
@@ -271,7 +279,7 @@ fn guard_tunnel_port(ruleset: &mut Ruleset) {
     ruleset.lead(SEND.0, &[], &Vec::from_iter(from_tunnel), Action::Untrack(0));
     ruleset.lead(SEND.0, &[], &Vec::from_iter(by_program), Action::Drop);
     ruleset.lead(SEND.0, &[], &[Extension::FromProgram], Action::Accept);
-    ruleset.lead(SEND.0, &tunnel_port(), &[], Action::Untrack(0));
+    ruleset.lead(SEND.0, &tunnel_port(), &[Extension::Untrack], Action::Accept);
 }
 
 /// A new flow for one of the node's own addresses is not steered. That includes one for a ClusterIP in IPVS mode, which

@@ -64,13 +64,21 @@ pub(crate) fn add(socket: &Socket, route: &MarkRoute) -> io::Result<bool> {
     Ok(is_new)
 }
 
-/// Has the main table answer the kernel's check of a marked packet's source, which asks how a packet with that mark would
-/// be routed if it came in by `link`. The check uses the mark only with `src_valid_mark`, which WireGuard's tools set.
+/// Adds two rules for the kernel's check of a packet's source, which asks how an answer to it would be routed.
+///
+/// For a marked packet on its way to `link`, the first has the main table say. The check uses the mark only with
+/// `src_valid_mark`, which WireGuard's tools set. A packet from `link` passes the loose check at its first lookup, but the
+/// kernel then looks for a route back by `link` too, and ignores a failure. The second rule cuts that search short.
 pub(crate) fn add_source_check(socket: &Socket, route: &MarkRoute, link: &str) -> io::Result<()> {
-    let mut rule =
-        rt_rule::Request::new().set_create().set_excl().op_newrule_do(&rule_header(route.family));
-    describe_source_check(rule.encode().push_iifname_bytes(link.as_bytes()), route);
-    socket.call_unless(&Request::of(&rule), &[libc::EEXIST]).map(drop)
+    let new_rule = |header| rt_rule::Request::new().set_create().set_excl().op_newrule_do(&header);
+    let mut to_link = new_rule(rule_header(route.family));
+    describe_source_check(to_link.encode().push_iifname_bytes(link.as_bytes()), route);
+    let mut from_link = new_rule(unreachable_header(route.family));
+    describe_unreachable(from_link.encode().push_oifname_bytes(link.as_bytes()), route);
+    for rule in [to_link, from_link] {
+        socket.call_unless(&Request::of(&rule), &[libc::EEXIST])?;
+    }
+    Ok(())
 }
 
 /// Removes the route and then the rule, by which [`list`] would find it again.
@@ -83,7 +91,10 @@ pub(crate) fn remove(socket: &Socket, route: &MarkRoute) -> io::Result<()> {
     describe_rule(rule.encode(), route);
     let mut source_check = rt_rule::Request::new().op_delrule_do(&rule_header(route.family));
     describe_source_check(source_check.encode(), route);
-    for request in [Request::of(&default), Request::of(&source_check), Request::of(&rule)] {
+    let mut unreachable = rt_rule::Request::new().op_delrule_do(&unreachable_header(route.family));
+    describe_unreachable(unreachable.encode(), route);
+    let rules = [source_check, unreachable, rule].map(|rule| Request::of(&rule));
+    for request in [Request::of(&default)].into_iter().chain(rules) {
         socket.call_unless(&request, &[libc::ENOENT, libc::ESRCH])?;
     }
     Ok(())
@@ -105,6 +116,10 @@ pub(super) fn rule_header(family: u8) -> FibRuleHdr {
     FibRuleHdr { family, action: FrAct::ToTbl as u8, ..FibRuleHdr::new() }
 }
 
+fn unreachable_header(family: u8) -> FibRuleHdr {
+    FibRuleHdr { action: FrAct::Unreachable as u8, ..rule_header(family) }
+}
+
 fn describe_rule(attributes: PushFibRuleAttrs<&mut Vec<u8>>, route: &MarkRoute) {
     describe_mark(attributes.push_table(route.mark).push_priority(route.priority), route);
 }
@@ -114,6 +129,14 @@ fn describe_source_check(attributes: PushFibRuleAttrs<&mut Vec<u8>>, route: &Mar
         attributes.push_table(libc::RT_TABLE_MAIN.into()).push_priority(route.priority - 1),
         route,
     );
+}
+
+/// The kernel never consults this rule's table, which only tells it from another route's.
+fn describe_unreachable(attributes: PushFibRuleAttrs<&mut Vec<u8>>, route: &MarkRoute) {
+    attributes
+        .push_table(route.mark)
+        .push_priority(route.priority + 1)
+        .push_protocol(libc::RTPROT_KERNEL);
 }
 
 fn describe_mark(attributes: PushFibRuleAttrs<&mut Vec<u8>>, route: &MarkRoute) {

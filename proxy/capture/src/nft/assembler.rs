@@ -97,6 +97,8 @@ const IPV4_CHECKSUM: Field = Field::network(10, 2);
 pub(crate) const SOURCE_PORT: Field = Field::transport(0, 2);
 pub(crate) const DESTINATION_PORT: Field = Field::transport(2, 2);
 pub(crate) const TCP_FLAGS: Field = Field::transport(13, 1);
+/// The four bytes that have the flags as their second.
+pub(crate) const TCP_FLAGS_WORD: Field = Field::transport(12, 4);
 pub(crate) const TCP_WINDOW: Field = Field::transport(14, 2);
 const TCP_CHECKSUM: Field = Field::transport(16, 2);
 pub(crate) const ICMP_TYPE: Field = Field::transport(0, 1);
@@ -417,6 +419,17 @@ impl<'a> Assembler<'a> {
             .nested_data()
             .nested_verdict()
             .push_code(code as u32);
+        self
+    }
+
+    pub(crate) fn go_to(&mut self, chain: &str) -> &mut Self {
+        self.expression()
+            .nested_data_immediate()
+            .push_dreg(Registers::RegVerdict as u32)
+            .nested_data()
+            .nested_verdict()
+            .push_code(VerdictCode::Goto as u32)
+            .push_chain_bytes(chain.as_bytes());
         self
     }
 

@@ -2,6 +2,9 @@
 //!
 //! One rule may become several: one for each address family that it needs, and one for each way of
 //! refusing. [`super::assembler`] writes the single expressions.
+//!
+//! The kernel runs a load of up to four header bytes, a mask of four and a comparison in line. Every other expression is a
+//! call, and costs several times as much. So a rule that every packet meets should start with a port, if it has one.
 
 use std::{collections::BTreeSet, os::fd::AsRawFd};
 
@@ -11,7 +14,7 @@ use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictC
 use super::{
     assembler::{
         Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, ICMP_TYPE, REGISTER, SOURCE_PORT, TCP_FLAGS,
-        TCP_WINDOW, TRAFFIC_CLASS,
+        TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
     },
     ruleset::{Bits, CountedBy, Extension, LOCAL_SET, Programs, Ruleset},
     table::{Action, Family, Hook, Lookup, Match, Rule, TCP, UDP},
@@ -120,6 +123,19 @@ impl Rule {
     }
 }
 
+impl Match {
+    fn is_same_in_both_families(&self) -> bool {
+        matches!(
+            self,
+            Self::Protocol(_)
+                | Self::Port(_)
+                | Self::Mark(_)
+                | Self::FlowMark(_)
+                | Self::ReplyInZone(_)
+        )
+    }
+}
+
 impl Hook {
     /// Whether the packet has been given the interface that it is to leave by.
     pub(crate) fn is_leaving(self) -> bool {
@@ -157,10 +173,11 @@ impl Ruleset {
 }
 
 impl Variant<'_> {
-    /// Appends the rule's expressions to `out`.
+    /// Appends the rule's expressions to `out`. `is_last` says that no rule follows it in its chain.
     pub(crate) fn compile(
         self,
         Ruleset { programs, while_alive, .. }: &Ruleset,
+        is_last: bool,
         out: &mut Vec<u8>,
     ) {
         let family = self.family.unwrap_or(Family::V4);
@@ -170,15 +187,13 @@ impl Variant<'_> {
             family,
             local_test: self.local_test,
             seen_in: None,
+            is_family_untested: self.family.is_some(),
         };
-        if self.family.is_some() {
-            compiler.code.load_meta(MetaKeys::Nfproto, REGISTER).equals(&[family.number()]);
+        for condition in &self.rule.0 {
+            compiler.condition(condition);
         }
         if self.reset {
             compiler.condition(&Match::Protocol(TCP));
-        }
-        for condition in &self.rule.0 {
-            compiler.condition(condition);
         }
         let is_for_agent = matches!(
             self.rule.1,
@@ -190,7 +205,14 @@ impl Variant<'_> {
         for extension in self.extensions {
             compiler.extension(extension);
         }
-        compiler.action(&self.rule.1, self.reset);
+        compiler.test_family();
+        let has_left =
+            matches!(self.extensions, [.., Extension::GoTo(_) | Extension::TranslateSource(_)]);
+        // A chain accepts what runs off its end.
+        let is_implied = is_last && self.rule.1 == Action::Accept;
+        if !has_left && !is_implied {
+            compiler.action(&self.rule.1, self.reset);
+        }
     }
 }
 
@@ -201,11 +223,23 @@ struct Compiler<'a> {
     local_test: LocalTest,
     /// The network of the rule's [`Match::SeenIn`], once that has been passed.
     seen_in: Option<IpNet>,
+    /// Whether the rule is for one family, and has yet to test for it.
+    is_family_untested: bool,
 }
 
 impl Compiler<'_> {
+    /// This comes as late as it can, since an earlier condition turns most packets away.
+    fn test_family(&mut self) {
+        if std::mem::take(&mut self.is_family_untested) {
+            self.code.load_meta(MetaKeys::Nfproto, REGISTER).equals(&[self.family.number()]);
+        }
+    }
+
     fn condition(&mut self, condition: &Match) {
-        let Self { code, programs, family, local_test, seen_in } = self;
+        if !condition.is_same_in_both_families() {
+            self.test_family();
+        }
+        let Self { code, programs, family, local_test, seen_in, .. } = self;
         let family = *family;
         if let Some(program) = condition.lookup(family, *seen_in).and_then(|key| programs.get(&key))
         {
@@ -280,6 +314,9 @@ impl Compiler<'_> {
     }
 
     fn extension(&mut self, extension: &Extension) {
+        if !matches!(extension, Extension::Also(_) | Extension::FromProgram) {
+            self.test_family();
+        }
         let code = &mut self.code;
         _ = match extension {
             Extension::Also(condition) => return self.condition(condition),
@@ -303,6 +340,9 @@ impl Compiler<'_> {
             }
             Extension::TcpOption(kind) => code.load_has_tcp_option(*kind).equals(&[1]),
             Extension::Tracked => ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).equals(&[0; 4]),
+            Extension::Untracked => {
+                ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).differs(&[0; 4])
+            }
             Extension::Translated => ct_bits(code, CtKeys::Status, CT_STATUS_DNAT).differs(&[0; 4]),
             Extension::SourceTranslated => {
                 ct_bits(code, CtKeys::Status, CT_STATUS_SNAT).differs(&[0; 4])
@@ -330,10 +370,10 @@ impl Compiler<'_> {
                 code.load(DESTINATION_PORT, after_address + 1).count_in(set)
             }
             Extension::DnsAnswer => code
-                .load_meta(MetaKeys::L4Proto, REGISTER)
-                .equals(&[UDP])
                 .load(SOURCE_PORT, REGISTER)
                 .equals(&53u16.to_be_bytes())
+                .load_meta(MetaKeys::L4Proto, REGISTER)
+                .equals(&[UDP])
                 .load(DNS_ANSWER_COUNT, REGISTER)
                 .differs(&[0; 2]),
             Extension::SetFlowMark(mark) => code.set_ct_mark(*mark),
@@ -358,9 +398,8 @@ impl Compiler<'_> {
             Extension::HasNoFlow => {
                 ct_bits(code, CtKeys::State, CT_STATE_INVALID | CT_STATE_UNTRACKED).differs(&[0; 4])
             }
-            Extension::AnsweredOrUntracked => {
-                ct_bits(code, CtKeys::State, CT_STATE_ESTABLISHED_OR_RELATED | CT_STATE_UNTRACKED)
-                    .differs(&[0; 4])
+            Extension::NotEstablished => {
+                ct_bits(code, CtKeys::State, CT_STATE_ESTABLISHED_OR_RELATED).equals(&[0; 4])
             }
             // The rule ends here for a packet that has no owner.
             Extension::FromProgram => code.load_meta(MetaKeys::Skuid, REGISTER).differs(&[0xff; 4]),
@@ -376,8 +415,15 @@ impl Compiler<'_> {
                 with_bits(code.load_ct(CtKeys::Mark), *bits).store_ct_mark()
             }
             Extension::MarkFromFlow(mask) => ct_bits(code, CtKeys::Mark, *mask).store_mark(),
-            Extension::HasSynFlag => syn_and_ack(code).mask(&[TCP_SYN], &[0]).differs(&[0]),
+            Extension::HasSynFlag => code
+                .load(TCP_FLAGS_WORD, REGISTER)
+                .mask(&[0, TCP_SYN, 0, 0], &[0; 4])
+                .differs(&[0; 4])
+                .load_meta(MetaKeys::L4Proto, REGISTER)
+                .equals(&[TCP]),
+            Extension::Untrack => code.notrack(),
             Extension::ClampSegmentSize => code.clamp_segment_size(),
+            Extension::GoTo(chain) => code.go_to(chain),
             Extension::CountAs(counter) => code.count_as(counter),
             Extension::TranslateSource(address) => code.snat_to(*address),
         };

@@ -11,7 +11,8 @@ use netlink_bindings::{
 };
 
 use super::{
-    ruleset::{ExtendedRule, Ruleset},
+    expression::Variant,
+    ruleset::{ExtendedRule, Ruleset, rules_chain},
     table::{Chain, Family, Hook, Port, Table},
 };
 use crate::netlink::request::{Request, octets};
@@ -163,19 +164,33 @@ impl<'a> Edits<'a> {
             .push_priority(chain.priority);
         self.push(&op);
         let local_test = ruleset.local_test(chain.hook);
-        let leading = ruleset.leading.iter().filter(|(name, _)| *name == chain.name);
-        let leading = leading.flat_map(|(_, ExtendedRule { rule, extensions })| {
-            rule.variants(extensions, local_test)
+        let [entries, mut rules] = [&ruleset.entries, &ruleset.leading].map(|listed| {
+            let own = listed.iter().filter(|(name, _)| *name == chain.name);
+            Vec::from_iter(own.flat_map(|(_, ExtendedRule { rule, extensions })| {
+                rule.variants(extensions, local_test)
+            }))
         });
-        for variant in
-            leading.chain(chain.rules.iter().flat_map(|rule| rule.variants(&[], local_test)))
-        {
+        rules.extend(chain.rules.iter().flat_map(|rule| rule.variants(&[], local_test)));
+        if entries.is_empty() {
+            return self.add_rules(&chain.name, &rules, ruleset);
+        }
+        let name = rules_chain(&chain.name);
+        let mut op = nftables::Request::new().set_create().op_newchain_do(&inet());
+        op.encode().push_table_bytes(self.table).push_name_bytes(name.as_bytes());
+        self.push(&op);
+        self.add_rules(&name, &rules, ruleset);
+        self.add_rules(&chain.name, &entries, ruleset);
+    }
+
+    fn add_rules(&mut self, chain: &str, rules: &[Variant<'_>], ruleset: &Ruleset) {
+        for (number, variant) in (1..).zip(rules) {
             let mut op = nftables::Request::new().set_create().set_append().op_newrule_do(&inet());
             variant.compile(
                 ruleset,
+                number == rules.len(),
                 op.encode()
                     .push_table_bytes(self.table)
-                    .push_chain_bytes(name)
+                    .push_chain_bytes(chain.as_bytes())
                     .nested_expressions()
                     .as_vec_mut(),
             );

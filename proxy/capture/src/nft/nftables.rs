@@ -352,7 +352,7 @@ fn same_but_for_ports(old: &Ruleset, new: &Ruleset) -> bool {
     let (a, b) = (&old.table, &new.table);
     let names =
         |table: &Table| table.ports.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
-    old.leading == new.leading
+    (&old.leading, &old.entries) == (&new.leading, &new.entries)
         && (&old.programs, &old.while_alive) == (&new.programs, &new.while_alive)
         && a.chains == b.chains
         && a.ranges == b.ranges

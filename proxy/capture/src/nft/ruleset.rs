@@ -24,6 +24,8 @@ pub struct Ruleset {
     pub(crate) table: Table,
     /// Each has the name of its chain. They keep their order.
     pub(crate) leading: Vec<(String, ExtendedRule)>,
+    /// What [`Self::run_only_for`] has added, each with the name of its chain.
+    pub(crate) entries: Vec<(String, ExtendedRule)>,
     pub(crate) programs: Programs,
     /// A condition for each rule that hands a packet to the agent.
     pub(crate) while_alive: Option<Program>,
@@ -86,6 +88,8 @@ pub(crate) enum Extension {
     TcpOption(u8),
     /// No rule has hidden it from conntrack.
     Tracked,
+    /// One has.
+    Untracked,
     /// Its flow's destination has been translated.
     Translated,
     /// Its flow's source has been translated.
@@ -121,8 +125,8 @@ pub(crate) enum Extension {
     HasNoFlow,
     /// This holds too. It is for a condition that should come after a cheaper one.
     Also(Match),
-    /// Its flow has been answered, or a rule has hidden it from conntrack.
-    AnsweredOrUntracked,
+    /// It is not [established](Match::Established).
+    NotEstablished,
     /// A program has sent it, and not the kernel itself.
     FromProgram,
     /// Its source is in this set of ports, as a [host](super::Port::host).
@@ -137,14 +141,18 @@ pub(crate) enum Extension {
     SetFlowMarkBits(Bits),
     /// Always holds, and gives it those bits of its flow's mark that are in this mask, and no other.
     MarkFromFlow(u32),
-    /// It has TCP's SYN flag.
+    /// It has TCP's SYN flag, with or without ACK.
     HasSynFlag,
     /// Always holds, and lowers a SYN's maximum segment size to what its routes carry.
     ClampSegmentSize,
+    /// Always holds, and hides it from conntrack.
+    Untrack,
     /// Always holds, and adds to this named counter.
     CountAs(String),
     /// Translates its flow's source to this address, which ends the chain.
     TranslateSource(IpAddr),
+    /// Goes on in this other chain, and does not come back.
+    GoTo(String),
 }
 
 impl Ruleset {
@@ -157,6 +165,16 @@ impl Ruleset {
     pub(crate) fn counter(&mut self, name: String) -> Extension {
         self.named_counters.insert(name.clone());
         Extension::CountAs(name)
+    }
+
+    /// Has a chain's rules run only for the packets that meet this condition, or one from another call.
+    ///
+    /// It is for a chain that every packet meets and few concern. The rules move to [a chain of their own](rules_chain), and
+    /// the other packets just run off the end of this one, which is quicker than a rule that accepts them.
+    pub(crate) fn run_only_for(&mut self, chain: &str, condition: Extension) {
+        let extensions = vec![condition, Extension::GoTo(rules_chain(chain))];
+        let entry = ExtendedRule { rule: Rule(Vec::new(), Action::Accept), extensions };
+        self.entries.push((chain.into(), entry));
     }
 
     /// Adds a rule to a chain, ahead of the table's own rules.
@@ -172,11 +190,16 @@ impl Ruleset {
     }
 }
 
+/// Where the kernel holds the rules of a chain that [runs only for](Ruleset::run_only_for) some packets.
+pub(crate) fn rules_chain(chain: &str) -> String {
+    format!("{chain}_rules")
+}
+
 impl From<Table> for Ruleset {
     fn from(table: Table) -> Self {
-        let (leading, programs, while_alive, counters, nat_input, named_counters) =
+        let (leading, entries, programs, while_alive, counters, nat_input, named_counters) =
             Default::default();
-        Self { table, leading, programs, while_alive, counters, nat_input, named_counters }
+        Self { table, leading, entries, programs, while_alive, counters, nat_input, named_counters }
     }
 }
 

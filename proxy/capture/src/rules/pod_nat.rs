@@ -104,10 +104,14 @@ impl PodNetwork {
         // What is addressed to a guest, and what the guest sends back to the caller, are both for the agent.
         let (taken, divert) = (Match::FlowMark(TRANSLATED_MARK), Action::Mark(LOOPBACK_MARK));
         let to_guest = [taken.clone(), Match::NotLocal];
-        let from_guest = [Match::ReplyInZone(DELIVERY_ZONE), Match::NotLocal];
+        let to_agent = Match::ReplyInZone(DELIVERY_ZONE);
+        let from_guest = [to_agent.clone(), Match::NotLocal];
         ruleset.lead(chain, &[&to_guest[..], &[Match::MidStream]].concat(), &[], divert.clone());
         ruleset.lead(chain, &from_guest, &[], divert.clone());
         add_filter_chain(&mut ruleset, chain, Hook::FilterPrerouting, AFTER_NAT);
+        for flow in [taken.clone(), to_agent] {
+            ruleset.run_only_for(chain, Extension::Also(flow));
+        }
 
         // The packet's mark takes it past the plaintext filters. The flow's would do so with no agent too.
         let mark_packet = [Extension::SetMark(LOOPBACK_MARK)];
@@ -137,7 +141,8 @@ impl PodNetwork {
 
 /// Adds a chain whose later rules see only the SYNs that no agent has taken.
 fn add_filter_chain(ruleset: &mut Ruleset, name: &str, hook: Hook, priority: i32) {
-    ruleset.table.chains.push(Chain::new(name, hook, priority, Vec::new()));
+    ruleset.add_chain(name, hook, priority);
+    ruleset.run_only_for(name, Extension::HasSynFlag);
     for passed in NOT_PLAINTEXT {
         ruleset.lead(name, &[passed], &[], Action::Accept);
     }
