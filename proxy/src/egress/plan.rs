@@ -277,11 +277,14 @@ impl PolicyPlan {
 
 impl Numbers {
     fn take(&mut self, text: &str) -> u32 {
-        let mut number = Uid::from(text).0 as u32 % EgressMark::NUMBERS;
-        while !self.0.insert(number) {
-            number = (number + 1) % EgressMark::NUMBERS;
+        let mut attempt = 0;
+        loop {
+            let number = Uid::from(&*format!("{attempt} {text}")).0 as u32 % EgressMark::NUMBERS;
+            if !EgressMark::is_reserved(number) && self.0.insert(number) {
+                return number;
+            }
+            attempt += 1;
         }
-        number
     }
 }
 

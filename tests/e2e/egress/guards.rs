@@ -45,6 +45,24 @@ fn another_programs_mark_that_looks_like_rhumbs_is_left_alone() {
     }
 }
 
+#[test]
+fn no_mark_of_rhumbs_is_one_that_ciliums_routing_rules_take() {
+    let policies = Vec::from_iter((0..40).map(|number| {
+        let mut policy = shop(&["node2"]);
+        policy["metadata"]["name"] = json!(format!("shop{number}"));
+        policy["spec"]["to"] = json!([format!("10.1.{number}.0/24")]);
+        policy
+    }));
+    let rig = Rig::start(&policies);
+    for node in [1, 2] {
+        let routes = shell(rig.node(node), "ip route add local default dev lo table 2004
+            for magic in 2 a b d e; do ip rule add priority 9 fwmark 0x${magic}00/0xf00 table 2004; done
+            for mark in $(ip rule list priority 102 | grep -o '0x7[0-9a-f]*'); do ip -o route get 10.1.0.2 mark $mark; done");
+        assert_eq!(routes.matches("dev rhumb-eg").count(), policies.len(), "{routes}");
+    }
+    assert_eq!(seen(&rig.network.client, Tcp, ONPREM.into()), source(2)[0]);
+}
+
 /// A frame for node2's tunnel with a UDP datagram in it, as node1 would send it.
 fn frame(rig: &Rig, to: [u8; 4], source_port: u8) -> Vec<u8> {
     let link = shell(rig.node(2), "ip -j -d link show type vxlan");

@@ -10,6 +10,9 @@ pub(super) const OWN_BITS: u32 = !0xc080;
 pub(super) const ANY: Bits = Bits { mask: 0xf800_0000, value: 0x7000_0000 };
 /// A packet that has none of these marks.
 pub(super) const NONE: Bits = Bits { mask: OWN_BITS, value: 0 };
+/// Cilium routes a packet to its proxy or to IPsec if the mark has one of these under the mask. Its rules come before ours.
+const CILIUM_MARKS: [u32; 5] = [0x200, 0xa00, 0xb00, 0xd00, 0xe00];
+const CILIUM_MASK: u32 = 0xf00;
 const KIND_SHIFT: u32 = 24;
 
 /// What a mark says of its flow.
@@ -53,6 +56,11 @@ impl MarkKind {
 impl EgressMark {
     /// How many numbers there are.
     pub const NUMBERS: u32 = 1 << 21;
+
+    /// Whether another program's routing rules would take the marks that have this number.
+    pub fn is_reserved(number: u32) -> bool {
+        CILIUM_MARKS.contains(&(MarkKind::Tunnel.with(number).0 & CILIUM_MASK))
+    }
 
     /// None if a mark from the kernel is not one of these.
     pub(super) fn parse(mark: u32) -> Option<Self> {
