@@ -95,6 +95,7 @@ fn flushed_or_edited_rules_are_restored_and_logged() {
         (client, "flush ruleset"),
         (client, "flush set inet rhumb_base bypass_v4"),
         (&cluster.node, "flush chain inet rhumb_node unalias"),
+        (&cluster.node, "flush chain inet rhumb_node guard_rules"),
         (&cluster.node, "add table inet rhumb_node { flags dormant; }"),
     ];
     for (host, edit) in edits {

@@ -277,14 +277,13 @@ impl PolicyPlan {
 
 impl Numbers {
     fn take(&mut self, text: &str) -> u32 {
-        let mut attempt = 0;
-        loop {
-            let number = Uid::from(&*format!("{attempt} {text}")).0 as u32 % EgressMark::NUMBERS;
-            if !EgressMark::is_reserved(number) && self.0.insert(number) {
-                return number;
-            }
+        let draw = |text: &str| Uid::from(text).0 as u32 % EgressMark::NUMBERS;
+        let (mut number, mut attempt) = (draw(text), 0);
+        while EgressMark::is_reserved(number) || !self.0.insert(number) {
             attempt += 1;
+            number = draw(&format!("{attempt} {text}"));
         }
+        number
     }
 }
 

@@ -98,6 +98,8 @@ fn a_table_that_cannot_be_written_fails_only_the_selected_pods() {
 
     drop(owner);
     becomes(|| status("shop/test"), "enrolled");
+    // No probe could pass without the table, so the gateway may have been given up meanwhile.
+    rig.wait_for_paths(2);
     assert_eq!(seen(&rig.network.client, Tcp, ONPREM.into()), source(2)[0]);
     assert!(!rig.problems(1).contains("EgressPolicies"));
 }

@@ -65,6 +65,11 @@ fn no_mark_of_rhumbs_is_one_that_ciliums_routing_rules_take() {
 
 /// A frame for node2's tunnel with a UDP datagram in it, as node1 would send it.
 fn frame(rig: &Rig, to: [u8; 4], source_port: u8) -> Vec<u8> {
+    frame_with(rig, to, [0x900 + u16::from(source_port), 9], &[])
+}
+
+fn frame_with(rig: &Rig, to: [u8; 4], ports: [u16; 2], data: &[u8]) -> Vec<u8> {
+    let length = 8 + data.len() as u8;
     let link = shell(rig.node(2), "ip -j -d link show type vxlan");
     let link = &serde_json::from_str::<serde_json::Value>(&link).unwrap()[0];
     let vni = link["linkinfo"]["info_data"]["id"].as_u64().unwrap() as u32;
@@ -75,7 +80,8 @@ fn frame(rig: &Rig, to: [u8; 4], source_port: u8) -> Vec<u8> {
             .split(':')
             .map(|byte| u8::from_str_radix(byte, 16).unwrap()),
     );
-    let mut ip = [&[0x45, 0, 0, 28, 0, 0, 0, 0, 64, 17, 0, 0, 10, 224, 90, 11][..], &to].concat();
+    let mut ip =
+        [&[0x45, 0, 0, 20 + length, 0, 0, 0, 0, 64, 17, 0, 0, 10, 224, 90, 11][..], &to].concat();
     let sum: u32 = ip.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1])).sum();
     ip[10..12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
     [
@@ -84,7 +90,9 @@ fn frame(rig: &Rig, to: [u8; 4], source_port: u8) -> Vec<u8> {
         &mac,
         &[2, 0, 0, 0, 0, 1, 8, 0],
         &ip,
-        &[9, source_port, 0, 9, 0, 8, 0, 0],
+        ports.map(u16::to_be_bytes).as_flattened(),
+        &[0, length, 0, 0],
+        data,
     ]
     .concat()
 }
@@ -143,7 +151,10 @@ fn no_other_pod_or_host_gets_a_call_out_with_the_gateways_address() {
     guessed[13] ^= 1;
     let mut broadcast = frame(&rig, ONPREM, 21);
     broadcast[8..14].fill(0xff);
-    for frame in [guessed, broadcast, frame(&rig, [10, 2, 0, 2], 22), frame(&rig, ONPREM, 23)] {
+    let nested = frame_with(&rig, [10, 224, 90, 12], [9, 8473], &frame(&rig, ONPREM, 24));
+    for frame in
+        [guessed, broadcast, nested, frame(&rig, [10, 2, 0, 2], 22), frame(&rig, ONPREM, 23)]
+    {
         send(&frame);
     }
     becomes(|| rig.captured(), BTreeSet::from([source(2)[0]]));

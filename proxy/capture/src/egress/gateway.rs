@@ -29,7 +29,7 @@ use crate::{
 pub(super) fn serve(rules: &EgressRules, ruleset: &mut Ruleset, has_earlier_flows: bool) {
     if has_earlier_flows || rules.served().next().is_some() {
         LEAVE.add_to(ruleset);
-        ruleset.run_only_for(LEAVE.0, Extension::Also(Match::New));
+        ruleset.run_only_for(LEAVE.0, &[Match::New], &[]);
         pass_kube_proxy(rules, ruleset);
     }
     admit(rules, ruleset);

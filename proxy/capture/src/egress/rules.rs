@@ -10,7 +10,7 @@ use super::{
     },
     gateway,
     mark::{self, MarkKind, OWN_BITS},
-    plan::{EGRESS_TABLE, EgressRules, PolicyRules, TUNNEL_PORT},
+    plan::{EGRESS_TABLE, EgressRules, PolicyRules, TUNNEL_PORT, TUNNELS},
 };
 use crate::{
     nft::{
@@ -57,10 +57,10 @@ impl EgressRules {
         ruleset
     }
 
-    /// Gives each packet its flow's mark for the route lookup, and takes it off again. None of this depends on a policy.
+    /// Gives each packet its flow's mark for the route lookup, and takes it off again. This holds for the flows of a policy that has gone too.
     fn carry_open_flows(&self, ruleset: &mut Ruleset, has_earlier_flows: bool) {
-        // These are the tunnels' own packets, which no later rule would touch.
-        ruleset.lead(STEER.0, &[Match::Port(TUNNEL_PORT)], &[Extension::Untracked], Action::Accept);
+        let outer = [Extension::Untracked, Extension::NotArrivedByName(TUNNELS.into())];
+        ruleset.lead(STEER.0, &[Match::Port(TUNNEL_PORT)], &outer, Action::Accept);
         for (kind, is_reply) in
             ROUTED.into_iter().filter(|(kind, _)| has_earlier_flows || self.has_flows_of(*kind))
         {
@@ -82,21 +82,11 @@ impl EgressRules {
         ruleset.lead(FORWARD.0, &[], &is_answered, Action::Accept);
         if self.can_rewrite {
             // Path MTU discovery works too, but only if the company's firewalls let its ICMP through.
-            let steps = [
-                Extension::HasSynFlag,
-                Extension::MarkIs(mark::ANY),
-                into_tunnel(),
-                Extension::ClampSegmentSize,
-                UNMARK,
-            ];
+            let steps = [Extension::HasSynFlag, into_tunnel(), Extension::ClampSegmentSize, UNMARK];
             ruleset.lead(FORWARD.0, &[], &steps, Action::Accept);
         }
-        ruleset.lead(
-            FORWARD.0,
-            &[],
-            &[Extension::MarkIs(mark::ANY), into_tunnel(), UNMARK],
-            Action::Accept,
-        );
+        // Only a mark routes a packet there.
+        ruleset.lead(FORWARD.0, &[], &[into_tunnel(), UNMARK], Action::Accept);
     }
 
     fn has_flows_of(&self, kind: MarkKind) -> bool {
@@ -116,12 +106,12 @@ impl EgressRules {
                 Action::Accept,
             );
         }
-        ruleset.run_only_for(INPUT.0, Extension::Tracked);
+        ruleset.run_only_for(INPUT.0, &[], &[Extension::Tracked]);
         ruleset.lead(INPUT.0, &tunnel_port(), &[], Action::Drop);
 
         // In IPVS mode this chain also refuses calls, whose packets have no mark.
         if !self.is_ipvs {
-            ruleset.run_only_for(ENCAPSULATE.0, Extension::MarkIs(mark::ANY));
+            ruleset.run_only_for(ENCAPSULATE.0, &[], &[Extension::MarkIs(mark::ANY)]);
         }
         // A packet's mark is also that of the tunnel's packet around it, which must not be routed into the tunnel.
         // Another program's mark can look like ours. A probe has no marked flow, and only a probe is known here by its link.
@@ -271,15 +261,13 @@ fn choose_path(ruleset: &mut Ruleset, chain: &str, call: &[Match], policy: &Poli
 fn guard_tunnel_port(ruleset: &mut Ruleset) {
     let to_node = [&tunnel_port()[..], &[Match::ToHost(NODES.into())]].concat();
     ruleset.lead(FORWARD.0, &to_node, &[], Action::Drop);
-    let from_tunnel = [Extension::MarkIs(MarkKind::Encapsulated.bits())]
-        .into_iter()
-        .chain(tunnel_port().map(Extension::Also));
-    let by_program =
-        [Extension::FromProgram].into_iter().chain(to_node.into_iter().map(Extension::Also));
-    ruleset.lead(SEND.0, &[], &Vec::from_iter(from_tunnel), Action::Untrack(0));
-    ruleset.lead(SEND.0, &[], &Vec::from_iter(by_program), Action::Drop);
-    ruleset.lead(SEND.0, &[], &[Extension::FromProgram], Action::Accept);
-    ruleset.lead(SEND.0, &tunnel_port(), &[Extension::Untrack], Action::Accept);
+    ruleset.run_only_for(SEND.0, &[Match::Port(TUNNEL_PORT)], &[Extension::FromProgram]);
+    // The tunnel's packet around a program's own, such as a probe, counts as that program's.
+    let encapsulated = Extension::MarkIs(MarkKind::Encapsulated.bits());
+    ruleset.lead(SEND.0, &tunnel_port(), &[encapsulated], Action::Untrack(0));
+    ruleset.lead(SEND.0, &to_node, &[], Action::Drop);
+    // It has the marks of the packet inside it too, which the node's filters must not judge it by.
+    ruleset.add_entry(SEND.0, &tunnel_port(), &[Extension::SetMark(0), Extension::Untrack]);
 }
 
 /// A new flow for one of the node's own addresses is not steered. That includes one for a ClusterIP in IPVS mode, which

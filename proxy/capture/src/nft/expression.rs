@@ -314,7 +314,7 @@ impl Compiler<'_> {
     }
 
     fn extension(&mut self, extension: &Extension) {
-        if !matches!(extension, Extension::Also(_) | Extension::FromProgram) {
+        if !matches!(extension, Extension::Also(_)) {
             self.test_family();
         }
         let code = &mut self.code;
@@ -387,6 +387,9 @@ impl Compiler<'_> {
             }
             Extension::ArrivedByName(start) => {
                 code.load_meta(MetaKeys::Iifname, REGISTER).equals(start.as_bytes())
+            }
+            Extension::NotArrivedByName(start) => {
+                code.load_meta(MetaKeys::Iifname, REGISTER).differs(start.as_bytes())
             }
             Extension::LeavingByName(start) => {
                 code.load_meta(MetaKeys::Oifname, REGISTER).equals(start.as_bytes())

@@ -197,7 +197,7 @@ impl Nftables {
     }
 
     /// Replaces the rules and sets but keeps the chains. Deleting a chain and adding it again,
-    /// even in one transaction, lets a packet pass between the two.
+    /// even in one transaction, lets a packet pass between the two. A chain with no hook has no such gap, and is made anew.
     fn rewrite(&self, ruleset: &Ruleset) -> io::Result<()> {
         let table = &ruleset.table;
         let mut edits = Edits::new(&table.name);

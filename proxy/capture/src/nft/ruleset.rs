@@ -24,7 +24,7 @@ pub struct Ruleset {
     pub(crate) table: Table,
     /// Each has the name of its chain. They keep their order.
     pub(crate) leading: Vec<(String, ExtendedRule)>,
-    /// What [`Self::run_only_for`] has added, each with the name of its chain.
+    /// The rules that stay in a chain when [`Self::run_only_for`] moves the others out, each with its name.
     pub(crate) entries: Vec<(String, ExtendedRule)>,
     pub(crate) programs: Programs,
     /// A condition for each rule that hands a packet to the agent.
@@ -115,7 +115,9 @@ pub(crate) enum Extension {
     DnsAnswer,
     /// It came in on an interface whose name starts so.
     ArrivedByName(String),
-    /// It is routed to such an interface.
+    /// It came in on another.
+    NotArrivedByName(String),
+    /// It is routed to an interface whose name starts so.
     LeavingByName(String),
     /// It is routed to another next hop than this.
     NextHopIsNot(IpAddr),
@@ -167,14 +169,18 @@ impl Ruleset {
         Extension::CountAs(name)
     }
 
-    /// Has a chain's rules run only for the packets that meet this condition, or one from another call.
+    /// Has a chain's rules run only for the packets that meet all of these conditions, or those of another call.
     ///
     /// It is for a chain that every packet meets and few concern. The rules move to [a chain of their own](rules_chain), and
     /// the other packets just run off the end of this one, which is quicker than a rule that accepts them.
-    pub(crate) fn run_only_for(&mut self, chain: &str, condition: Extension) {
-        let extensions = vec![condition, Extension::GoTo(rules_chain(chain))];
-        let entry = ExtendedRule { rule: Rule(Vec::new(), Action::Accept), extensions };
-        self.entries.push((chain.into(), entry));
+    pub(crate) fn run_only_for(&mut self, chain: &str, when: &[Match], extensions: &[Extension]) {
+        self.add_entry(chain, when, &[extensions, &[Extension::GoTo(rules_chain(chain))]].concat());
+    }
+
+    /// Adds a rule for the packets that [`Self::run_only_for`] has not sent on. It accepts them.
+    pub(crate) fn add_entry(&mut self, chain: &str, when: &[Match], extensions: &[Extension]) {
+        let rule = Rule(when.into(), Action::Accept);
+        self.entries.push((chain.into(), ExtendedRule { rule, extensions: extensions.into() }));
     }
 
     /// Adds a rule to a chain, ahead of the table's own rules.

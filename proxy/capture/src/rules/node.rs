@@ -96,7 +96,7 @@ impl NodeRules {
         let (aliases, asks_pods) = (self.aliases.clone(), self.sets_window && are_filters_current);
         let (table, not_masqueraded) = self.build(asks_pods);
         let mut ruleset = Ruleset::from(table);
-        ruleset.run_only_for("guard", Extension::NotEstablished);
+        ruleset.run_only_for("guard", &[], &[Extension::NotEstablished]);
         if is_ipvs {
             route_by_alias(&mut ruleset, &aliases, not_masqueraded);
         }

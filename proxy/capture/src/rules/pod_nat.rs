@@ -110,7 +110,7 @@ impl PodNetwork {
         ruleset.lead(chain, &from_guest, &[], divert.clone());
         add_filter_chain(&mut ruleset, chain, Hook::FilterPrerouting, AFTER_NAT);
         for flow in [taken.clone(), to_agent] {
-            ruleset.run_only_for(chain, Extension::Also(flow));
+            ruleset.run_only_for(chain, &[flow], &[]);
         }
 
         // The packet's mark takes it past the plaintext filters. The flow's would do so with no agent too.
@@ -142,7 +142,7 @@ impl PodNetwork {
 /// Adds a chain whose later rules see only the SYNs that no agent has taken.
 fn add_filter_chain(ruleset: &mut Ruleset, name: &str, hook: Hook, priority: i32) {
     ruleset.add_chain(name, hook, priority);
-    ruleset.run_only_for(name, Extension::HasSynFlag);
+    ruleset.run_only_for(name, &[], &[Extension::HasSynFlag]);
     for passed in NOT_PLAINTEXT {
         ruleset.lead(name, &[passed], &[], Action::Accept);
     }
