@@ -9,6 +9,7 @@ use std::{
 
 use rhumb_capture::{Netns, cni::Installation};
 use rhumb_destination::{Name, kube, manifests};
+use rhumb_policy::PortRange;
 use rhumb_proxy::{ExtraOptions, OtlpEndpoint, Supervised};
 
 use crate::{
@@ -62,6 +63,9 @@ pub struct Args {
     /// The most connections that one pod may have open through the agent, in each direction
     #[arg(long, value_name = "N", default_value = "100000")]
     max_connections_per_pod: NonZero<usize>,
+    /// Service ports that stay in the proxy even if they are plain TCP, such as 5432,8000-8100
+    #[arg(long, value_name = "PORTS", value_delimiter = ',')]
+    proxied_ports: Vec<PortRange>,
     /// Threads that carry traffic [default: one for each CPU, up to 4]
     #[arg(long, value_name = "N")]
     workers: Option<NonZero<usize>>,
@@ -109,6 +113,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn run_agent(args: Args, supervised: Option<Supervised>) -> anyhow::Result<()> {
     let mut extra = ExtraOptions::default();
     extra.otlp_endpoint = args.otlp_endpoint;
+    extra.proxied_ports = args.proxied_ports.into_iter().collect();
     extra.is_supervised = supervised.is_some();
     extra.is_stopping = supervised.as_ref().is_some_and(|supervised| supervised.is_stopping);
     let (files, settings) = (args.source.files.manifests.as_ref(), args.policy.settings()?);

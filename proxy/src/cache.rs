@@ -13,14 +13,17 @@ use rhumb_dataplane::{
     ClusterState, PeerMap, Peers, PortOptions, Publisher, ServiceTable, Subscriber,
 };
 use rhumb_destination::{
-    Change, Config, EndpointSlice, HandledBy, Membership, Name, Object, Pod, Protocol, Service,
-    Settings, Uid,
+    AppProtocol, Change, Config, EndpointSlice, HandledBy, Membership, Name, Object, Pod, Protocol,
+    Service, Settings, Uid,
 };
+
+use rhumb_policy::PortSet;
 
 use crate::{
     metrics::Metrics,
     plan::{
         Planner,
+        declared::DeclaredPorts,
         ports::{ServicePorts, SetEdit},
     },
     policies::PolicyCache,
@@ -31,6 +34,11 @@ pub(crate) struct ClusterCache {
     pub(crate) state: ClusterState,
     published: Publisher<ClusterState>,
     ports: ServicePorts,
+    declared: DeclaredPorts,
+    /// The Service ports that are kept off the kernel path, whatever their annotations.
+    pub(crate) proxied_ports: PortSet,
+    /// The ClusterIPs and pod addresses that the last update touched.
+    pub(crate) changed: BTreeSet<IpAddr>,
     policies: PolicyCache,
     node: String,
     /// The pods that are this node's whatever the snapshot says.
@@ -79,6 +87,9 @@ impl ClusterCache {
             published: Publisher::default(),
             announced: PeerMap::default(),
             ports: ServicePorts::default(),
+            declared: DeclaredPorts::default(),
+            proxied_ports: PortSet::default(),
+            changed: BTreeSet::new(),
             policies: PolicyCache::default(),
             node: node.into(),
             named,
@@ -106,7 +117,7 @@ impl ClusterCache {
 
     pub(crate) fn planner(&self) -> Planner<'_> {
         let ClusterState { snapshot, config, policies } = &self.state;
-        Planner { snapshot, config, ports: &self.ports, policies }
+        Planner { snapshot, config, ports: &self.ports, declared: &self.declared, policies }
     }
 
     /// The edits that the shared sets need for the changes since the last call.
@@ -200,13 +211,14 @@ impl ClusterCache {
             .extend(changed_services.iter().flat_map(|service| &service.cluster_ips));
         self.refresh_peers(&mut touched);
         old_services.iter().for_each(|old| self.remove_balancers(old));
-        for address in touched.cluster_ips {
+        for &address in &touched.cluster_ips {
             self.put_balancers(address);
             let changed = self.ports.refresh(&self.state.snapshot, address, &self.node);
             touched.rules |= changed.base
                 || (changed.any && self.policies.excludes(address))
                 || (changed.empty && self.policies.has_cloak());
         }
+        self.changed = &touched.cluster_ips | &touched.peers;
         self.published.publish(self.state.clone());
         touched.rules || touched.config || self.state.snapshot.missing_slices() != lacked_slices
     }
@@ -323,7 +335,9 @@ impl ClusterCache {
                 if namespace.annotations.mtls.is_some() {
                     touched.modes_in.insert(namespace.name.to_string());
                 }
-                if namespace.annotations.opaque_ports.is_some() {
+                if namespace.annotations.opaque_ports.is_some()
+                    || namespace.annotations.proxied_ports().is_some()
+                {
                     touched.namespaces.insert(namespace.name.to_string());
                 }
             }
@@ -354,7 +368,8 @@ impl ClusterCache {
         }
     }
 
-    fn put_balancers(&self, address: IpAddr) {
+    fn put_balancers(&mut self, address: IpAddr) {
+        self.declared.forget(address);
         let Some(service) =
             self.state.snapshot.service_at(address).filter(|s| s.steward == HandledBy::Mesh)
         else {
@@ -365,16 +380,18 @@ impl ClusterCache {
                 self.state.snapshot.backends(service, address, port, Some(&self.node));
             // Connections that are open already must not dial these either.
             backends.retain(|backend| !self.state.snapshot.is_contested(backend));
-            self.services.put(
-                SocketAddr::new(address, port.number),
-                &service.name,
-                PortOptions {
-                    app: self.state.snapshot.app_protocol(service, port, &backends),
-                    affinity: service.affinity,
-                },
-                &backends,
-            );
-            self.services.put_routes(SocketAddr::new(address, port.number), service, port);
+            let options = PortOptions {
+                app: self.state.snapshot.app_protocol(service, port, &backends),
+                affinity: service.affinity,
+                is_proxied: self.proxied_ports.contains(port.number)
+                    || self.state.snapshot.is_kept_in_proxy(service, port.number),
+            };
+            let address = SocketAddr::new(address, port.number);
+            self.services.put(address, &service.name, options, &backends);
+            self.services.put_routes(address, service, port);
+            if options.app == AppProtocol::Opaque && !options.is_proxied {
+                self.declared.insert(address, service.name.namespace());
+            }
         }
     }
 }

@@ -9,9 +9,7 @@ use prometheus_client::{
     metrics::{counter::Counter, gauge::Gauge},
     registry::Registry,
 };
-use rhumb_dataplane::{
-    DnsMetrics, FindingSender, Handover, PodCollector, PodRecords, ServiceCollector, ServiceTable,
-};
+use rhumb_dataplane::{DnsMetrics, FindingSender, Handover, PodCollector, PodRecords};
 
 /// The agent's own metrics.
 #[derive(Clone, Default)]
@@ -34,7 +32,6 @@ pub(crate) struct Metrics {
 impl Metrics {
     pub(crate) fn registry(
         &self,
-        services: Arc<ServiceTable>,
         records: Arc<PodRecords>,
         findings: &FindingSender,
         handover: &Handover,
@@ -91,7 +88,6 @@ impl Metrics {
             "For how long the snapshot may have been out of date",
             age,
         );
-        registry.register_collector(Box::new(ServiceCollector(services)));
         registry.register_collector(Box::new(PodCollector(records)));
         registry
     }

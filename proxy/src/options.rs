@@ -12,6 +12,7 @@ use rhumb_destination::{
     grpc::{DestinationClient, DnsRelays},
     kube::Access,
 };
+use rhumb_policy::PortSet;
 use tokio::sync::watch;
 
 use crate::spans::OtlpEndpoint;
@@ -66,6 +67,8 @@ pub struct ExtraOptions {
     pub destination: Option<DestinationClient>,
     /// Where to send a span for each request that is part of a sampled trace.
     pub otlp_endpoint: Option<OtlpEndpoint>,
+    /// The Service ports that stay in the proxy even if they are plain TCP.
+    pub proxied_ports: PortSet,
 }
 
 /// Why the agent cannot run.

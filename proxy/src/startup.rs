@@ -4,12 +4,12 @@ use std::{sync::Arc, time::Instant};
 
 use rhumb_capture::{LeaderLock, Netns, picks_sockets_too_early};
 use rhumb_dataplane::{
-    DnsReporting, FindingLog, Handover, NodeQuota, PodRecords, RequestWatchers, ServiceTable, Taps,
-    Tracer, WorkerContext, Workers,
+    DnsReporting, FindingLog, Handover, NodeQuota, PodRecords, RequestWatchers, ServiceCollector,
+    ServiceTable, Taps, Tracer, WorkerContext, Workers,
 };
 use rhumb_destination::{Feed, grpc::DnsRelays, kube::Access};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 
 use crate::{
     admin::{handlers::AdminHandlers, server::AdminServer},
@@ -59,15 +59,17 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         ClusterCache::new(&options.node, options.pods.keys().cloned().collect(), services.clone());
     // The CNI plugin then holds only the pods that a policy must protect, wherever they are about to start.
     cache.follows_every_policy = !node.platform.can_enrol();
+    cache.proxied_ports = extra.proxied_ports.clone();
     let taps = Arc::new(Taps::new(cache.subscribe()));
     let traffic = Collector::start(cache.subscribe(), cache.peers.clone())?;
     let (findings, finding_sender) = FindingLog::new();
     let metrics = Metrics::default();
 
-    let mut registry =
-        metrics.registry(services.clone(), records.clone(), &finding_sender, &handover);
+    let mut registry = metrics.registry(records.clone(), &finding_sender, &handover);
     feed.signer.register(&mut registry);
     registry.register_collector(Box::new(TrafficMetrics(traffic.clone())));
+    // It comes after that one, which reads the kernel path's counters.
+    registry.register_collector(Box::new(ServiceCollector(services.clone())));
     registry.register_collector(Box::new(egress.metrics()));
     let (tracer, spans) = extra.otlp_endpoint.as_ref().map(|_| Tracer::new()).unzip();
     let dropped_spans = tracer.as_ref().map(|tracer| tracer.dropped.clone()).unwrap_or_default();
@@ -109,6 +111,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
     });
 
     let (collision_tx, collision_rx) = mpsc::channel(64);
+    let kernel_news = Arc::<Notify>::default();
     let worker_context = WorkerContext {
         host_netns: host_netns.clone(),
         services,
@@ -118,6 +121,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         handover: handover.clone(),
         watchers: RequestWatchers { taps: taps.clone(), tracer },
         histories: history_tx,
+        kernel_news: kernel_news.clone(),
     };
     let workers = Workers::start(options.workers.get(), worker_context)?;
     workers.spawn_on_each(|thread| watchdog.watch(thread).keep_beating())?;
@@ -135,6 +139,7 @@ pub fn run_with(options: Options, feed: Feed, extra: ExtraOptions) -> Result<(),
         trust: watch::Sender::default(),
         certificate_changed: Arc::default(),
         routes_changed: Arc::default(),
+        kernel_news,
         refuse_lookups: options.refuse_lookups,
         hides_source_ports: picks_sockets_too_early() && node.platform.can_set_window,
         dns_relays: DnsRelays::new(),

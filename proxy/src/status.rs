@@ -140,7 +140,8 @@ impl StatusView<'_> {
                     pod.mode == EnrolmentMode::Enrolled && !pod.lifecycle.is_enrolling()
                 }),
         };
-        Some(PodLookup { source, workload: pod.map(|pod| pod.workload.clone()) })
+        let kernel_ports = pod.map(ManagedPod::kernel_ports).unwrap_or_default();
+        Some(PodLookup { source, workload: pod.map(|pod| pod.workload.clone()), kernel_ports })
     }
 
     /// The `/status` page, less what the admin thread reads from the kernel itself.

@@ -13,6 +13,7 @@ mod fidelity;
 mod handover;
 mod http1;
 mod http2;
+mod kernel_path;
 mod lifecycle;
 mod limits;
 mod masquerade;

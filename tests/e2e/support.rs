@@ -20,6 +20,9 @@ pub fn rhumb() -> Command {
     Command::new(env!("CARGO_BIN_EXE_rhumb"))
 }
 
+/// For a test of the proxy itself, which plain TCP would otherwise go past.
+pub const PROXY_EVERY_PORT: &str = "--proxied-ports=1-65535";
+
 pub fn overlap(mode: KubeProxy) -> Overlap {
     seal().unwrap();
     Overlap::new(mode).unwrap()
@@ -30,7 +33,7 @@ pub fn enrol(network: &Overlap, flags: &[&str]) -> Agent {
     Agent::start(rhumb(), &network.cluster, &[&network.client], flags).unwrap()
 }
 
-/// An enrolled pod, and a Service whose backends the test writes.
+/// An enrolled pod whose calls are all proxied, and a Service whose backends the test writes.
 pub struct Rig {
     pub cluster: Cluster,
     pub client: Host,
@@ -49,9 +52,13 @@ impl Rig {
             .services
             .push(Service { port_name: port_name.into(), ..Service::new("app", APP, &backends) });
         cluster.publish().unwrap();
-        let agent =
-            Agent::start(rhumb(), &cluster, &[&client], &["--workers=1", "--log-connections"])
-                .unwrap();
+        let agent = Agent::start(
+            rhumb(),
+            &cluster,
+            &[&client],
+            &["--workers=1", "--log-connections", PROXY_EVERY_PORT],
+        )
+        .unwrap();
         Self { cluster, client, backends, agent }
     }
 

@@ -102,6 +102,9 @@ agent:
   maxConnectionsPerPod: 100000
   # When a pod leaves the mesh, its aliases work until this long after it was last given one.
   aliasGraceSeconds: 300
+  # Service ports that stay in the proxy even if they are plain TCP, such as [5432, 8000-8100].
+  # [1-65535] turns the kernel path off.
+  proxiedPorts: []
   # Logs one line when each proxied connection ends.
   logConnections: false
   # Where the agent serves /metrics, on the node's network. Prometheus needs 0.0.0.0. Any pod can

@@ -24,6 +24,7 @@ pub const EXCLUSIONS_ANNOTATION: &str = "rhumb.dev/exclusions";
 pub(crate) const EXCLUSIONS_KEY: &str = "rhumb.dev/annotations/exclusions";
 const MTLS: &str = "rhumb.dev/mtls";
 const PLAINTEXT: [&str; 1] = ["rhumb.dev/plaintext-ports"];
+const PROXIED: [&str; 1] = ["rhumb.dev/proxied-ports"];
 /// Each setting's keys. Where an object has both, the first counts.
 const SKIP_OUTBOUND: [&str; 2] =
     ["rhumb.dev/skip-outbound-ports", "config.linkerd.io/skip-outbound-ports"];
@@ -41,9 +42,9 @@ pub enum Membership {
     Enrolled,
 }
 
-/// What is kept of an object's metadata: its [`Overrides`], to which this dereferences, a Service's [`Routing`],
-/// a pod's [`Owner`], and the [`EgressPolicy`] that a Namespace may carry. The objects' own structs are released, and so
-/// have no room for the last three.
+/// What is kept of an object's metadata: its [`Overrides`], to which this dereferences, the ports that stay in the
+/// proxy, a Service's [`Routing`], a pod's [`Owner`], and the [`EgressPolicy`] that a Namespace may carry. The objects' own
+/// structs and `Overrides` are released, and so have no room for the rest.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Annotations {
     /// Most objects have none of this, and pay one word.
@@ -54,6 +55,7 @@ pub struct Annotations {
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Written {
     overrides: Overrides,
+    proxied_ports: Option<PortSet>,
     routing: Routing,
     egress: Option<Arc<EgressPolicy>>,
 }
@@ -111,13 +113,7 @@ impl Overrides {
     ) -> Self {
         let mut faults = Vec::new();
         let mut ports = |keys: &[&str], named: &dyn Fn(&str) -> Option<u16>| {
-            let (key, value) = keys.iter().find_map(|key| annotations.get_key_value(*key))?;
-            let (set, bad) = PortSet::read(&text(value), named);
-            // One is enough to act on, and an annotation can be 256 KiB of them.
-            faults.extend(bad.first().map(|error| {
-                format!("{key}: {}; it is ignored", &error[..error.floor_char_boundary(200)])
-            }));
-            Some(set)
+            read_ports(annotations, keys, named, &mut faults)
         };
         Self {
             skip_outbound_ports: ports(&SKIP_OUTBOUND, &|_| None),
@@ -146,6 +142,22 @@ impl Overrides {
     }
 }
 
+/// The list of ports under the first of these keys that there is. What is wrong with it goes into `faults`.
+fn read_ports(
+    annotations: &BTreeMap<String, Value>,
+    keys: &[&str],
+    named: &dyn Fn(&str) -> Option<u16>,
+    faults: &mut Vec<String>,
+) -> Option<PortSet> {
+    let (key, value) = keys.iter().find_map(|key| annotations.get_key_value(*key))?;
+    let (set, bad) = PortSet::read(&text(value), named);
+    // One is enough to act on, and an annotation can be 256 KiB of them.
+    faults.extend(bad.first().map(|error| {
+        format!("{key}: {}; it is ignored", &error[..error.floor_char_boundary(200)])
+    }));
+    Some(set)
+}
+
 /// In a manifest, a lone port with no quotes is a number.
 fn text(value: &Value) -> String {
     match value {
@@ -156,6 +168,27 @@ fn text(value: &Value) -> String {
 }
 
 impl Annotations {
+    /// Those of a Service or a namespace, which alone can keep ports in the proxy.
+    pub(crate) fn of_callee(
+        mut overrides: Overrides,
+        annotations: &BTreeMap<String, Value>,
+        named: impl Fn(&str) -> Option<u16>,
+    ) -> Self {
+        let ports = read_ports(annotations, &PROXIED, &named, &mut overrides.faults);
+        Self::from(overrides).with_proxied_ports(ports)
+    }
+
+    /// The Service ports that are kept off the kernel path. If it is None, its namespace's apply.
+    pub fn proxied_ports(&self) -> Option<&PortSet> {
+        self.written.as_deref()?.proxied_ports.as_ref()
+    }
+
+    /// The same overrides, with these ports kept off the kernel path.
+    pub fn with_proxied_ports(self, proxied_ports: Option<PortSet>) -> Self {
+        let written = Written { proxied_ports, ..*self.written.unwrap_or_default() };
+        Self { written: written.boxed(), ..self }
+    }
+
     /// None if the object has no annotation of rhumb's.
     pub fn get(&self) -> Option<&Overrides> {
         self.written.as_deref().map(|written| &written.overrides)

@@ -52,7 +52,11 @@ impl Kind {
                 let overrides = Overrides::of_namespace(&metadata.annotations, &metadata.labels);
                 Object::Namespace(Arc::new(Namespace {
                     name: metadata.global()?,
-                    annotations: metadata.checked(Holder::Namespace, overrides).into(),
+                    annotations: Annotations::of_callee(
+                        metadata.checked(Holder::Namespace, overrides),
+                        &metadata.annotations,
+                        |_| None,
+                    ),
                     labels: metadata.labels,
                 }))
             }
@@ -284,7 +288,8 @@ fn service(Wire { metadata, spec, .. }: Wire<ServiceSpec>) -> Result<Service, Fi
     let routing =
         Routing { annotations: CallAnnotations::read(&metadata.annotations), routes: Vec::new() };
     overrides.faults.extend(routing.annotations.faults.first().cloned());
-    let annotations = Annotations::from(overrides).with_routing(routing);
+    let annotations =
+        Annotations::of_callee(overrides, &metadata.annotations, named).with_routing(routing);
     let ports = spec.ports.into_iter().enumerate().map(|(i, port)| {
         let missing = || field_error(&format!("spec.ports[{i}]"), "needs a port from 1 to 65535");
         Ok(ServicePort {

@@ -29,12 +29,13 @@ use Form::{Annotation, Label};
 use Holder::{Namespace, Pod, Service};
 
 /// Each key under `rhumb.dev/` that an operator writes, and where it counts.
-const KEYS: [(&str, &[Form], &[Holder]); 12] = [
+const KEYS: [(&str, &[Form], &[Holder]); 13] = [
     ("mesh", &[Label], &[Namespace, Pod]),
     ("mtls", &[Label, Annotation], &[Namespace]),
     ("plaintext-ports", &[Annotation], &[Namespace, Pod]),
     ("skip-outbound-ports", &[Annotation], &[Namespace, Pod]),
     ("opaque-ports", &[Annotation], &[Namespace, Pod, Service]),
+    ("proxied-ports", &[Annotation], &[Namespace, Service]),
     ("retry-http", &[Annotation], &[Service]),
     ("retry-grpc", &[Annotation], &[Service]),
     ("retry-limit", &[Annotation], &[Service]),

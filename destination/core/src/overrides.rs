@@ -56,6 +56,16 @@ impl Snapshot {
         }
     }
 
+    /// Whether an annotation keeps this port of a Service off the kernel path.
+    pub fn is_kept_in_proxy(&self, service: &Service, port: u16) -> bool {
+        let inherited = || self.namespace(service.name.namespace())?.annotations.proxied_ports();
+        service
+            .annotations
+            .proxied_ports()
+            .or_else(inherited)
+            .is_some_and(|ports| ports.contains(port))
+    }
+
     /// Whether the pod at this address serves the port as plain TCP.
     pub fn is_opaque_at(&self, address: SocketAddr) -> bool {
         let pod = self.pod_at(address.ip());

@@ -391,11 +391,13 @@ fn encode_annotations(annotations: &Annotations) -> Option<wire::Annotations> {
         plaintext_ports: text(&o.plaintext_ports),
         mtls: o.mtls.map(encode_mode),
         faults: o.faults.clone(),
+        proxied_ports: annotations.proxied_ports().map(PortSet::to_string),
     })
 }
 
 fn decode_annotations(annotations: Option<wire::Annotations>) -> Annotations {
     let ports = |text: Option<String>| text.map(|text| PortSet::read(&text, |_| None).0);
+    let proxied_ports = ports(annotations.as_ref().and_then(|o| o.proxied_ports.clone()));
     let overrides = annotations.map(|o| Overrides {
         skip_outbound_ports: ports(o.skip_outbound_ports),
         opaque_ports: ports(o.opaque_ports),
@@ -403,7 +405,7 @@ fn decode_annotations(annotations: Option<wire::Annotations>) -> Annotations {
         mtls: o.mtls.map(decode_mode),
         faults: o.faults,
     });
-    overrides.unwrap_or_default().into()
+    Annotations::from(overrides.unwrap_or_default()).with_proxied_ports(proxied_ports)
 }
 
 fn encode_mode(mode: MtlsMode) -> i32 {

@@ -96,3 +96,22 @@ fn a_service_its_namespace_or_its_pod_can_declare_a_port_opaque() {
         assert_eq!(got.collect::<Vec<_>>(), want, "{namespace} {service} {pod}");
     }
 }
+
+#[test]
+fn a_service_or_its_namespace_can_keep_a_port_in_the_proxy() {
+    let proxied = |ports| format!("annotations: {{rhumb.dev/proxied-ports: '{ports}'}}");
+    for (namespace, service, want) in [
+        ("", "", [false, false]),
+        (&*proxied("1-65535"), "", [true, true]),
+        (&proxied("80"), &*proxied("sql"), [false, true]),
+        (&proxied("1-65535"), &proxied(""), [false, false]),
+    ] {
+        let snapshot = cluster(["", "", namespace, service, ""]);
+        let says_so =
+            |port| explained(&snapshot, port).notes.concat().contains("keeps it in the proxy");
+        assert_eq!([80, 5432].map(says_so), want, "{namespace} {service}");
+    }
+    let snapshot = cluster(["", "", "", &proxied("5432,sequel"), ""]);
+    let notes = explained(&snapshot, 5432).notes.concat();
+    assert!(notes.contains("keeps it in the proxy") && notes.contains("sequel"), "{notes}");
+}

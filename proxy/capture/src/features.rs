@@ -59,7 +59,8 @@ impl MissingFeature {
 fn expressions() -> Vec<(MissingFeature, Chain)> {
     use Hook::{FilterOutput, FilterPrerouting, NatOutput, NatPostrouting};
     let tcp = || vec![Match::Protocol(TCP)];
-    let unreported = Some("observe mode, `rhumb tap` and the log of refused callers");
+    let unreported =
+        Some("observe mode, `rhumb tap`, the kernel path and the log of refused callers");
     let all = [
         ("nft_ct (CONFIG_NFT_CT)", None, FilterOutput, vec![Match::New], Action::Accept),
         (
@@ -93,6 +94,13 @@ fn expressions() -> Vec<(MissingFeature, Chain)> {
             FilterOutput,
             Vec::new(),
             Action::Log(0),
+        ),
+        (
+            "nft_numgen (CONFIG_NFT_NUMGEN)",
+            Some("the kernel path and egress gateways"),
+            FilterOutput,
+            vec![Match::OneIn(2)],
+            Action::Accept,
         ),
     ];
     let probe = |(index, (name, loss, hook, when, action))| {

@@ -2,30 +2,18 @@
 //!
 //! Nothing wakes the agent for a flow. It asks every few seconds, and gets what is new since it last did.
 
-use std::{collections::HashMap, io, net::IpAddr};
-
-use netlink_bindings::{
-    nftables, nftables::OpGetsetelemDump, traits::NetlinkRequest, utils::find_attr,
-};
+use std::{io, net::IpAddr};
 
 use crate::{
     error::Error,
-    netlink::{nflog::AnswerLog, request::address, route::uplink_index, socket::Socket},
+    netlink::{nflog::AnswerLog, request::address, route::uplink_index},
     nft::{
-        counter::NFTA_COUNTER_PACKETS,
-        message::inet,
+        counter_set::CounterSets,
         nftables::Nftables,
         table::{Family, TCP},
     },
     rules::flow_counts::{INBOUND, MAX_COUNTERS, OUTBOUND, TRANSLATED, ruleset, table_name},
 };
-
-// From `linux/netfilter/nf_tables.h`.
-const NFTA_SET_ELEM_KEY: u16 = 1;
-const NFTA_SET_ELEM_EXPIRATION: u16 = 5;
-const NFTA_SET_ELEM_EXPR: u16 = 7;
-const NFTA_DATA_VALUE: u16 = 1;
-const NFTA_EXPR_DATA: u16 = 2;
 
 /// The hop limit that Linux gives the packets that it sends itself.
 const DEFAULT_HOP_LIMIT: u8 = 64;
@@ -35,18 +23,9 @@ const NEARLY_FULL: usize = MAX_COUNTERS as usize * 3 / 4;
 /// One pod's counters, and its DNS answers.
 #[derive(Debug)]
 pub struct FlowCounter {
-    socket: Socket,
-    table: String,
+    sets: CounterSets,
     /// None on a kernel with no nfnetlink_log.
     answers: Option<AnswerLog>,
-    /// By set and key.
-    last: HashMap<(&'static str, Vec<u8>), Reading>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Reading {
-    count: u64,
-    milliseconds_left: u64,
 }
 
 /// What is new since the last reading.
@@ -82,7 +61,7 @@ impl FlowCounter {
     ///
     /// `id` numbers the table. Each of `log_groups` is tried in turn, since another agent or the pod may hold one.
     pub fn start(nftables: &mut Nftables, id: u16, log_groups: &[u16]) -> Result<Self, Error> {
-        let socket = Socket::netfilter().map_err(Error::Read)?;
+        let sets = CounterSets::open(table_name(id)).map_err(Error::Read)?;
         let uplink = uplink_index();
         let log = log_groups.iter().find_map(|&group| Some((group, AnswerLog::open(group).ok()?)));
         let answers = match log {
@@ -93,70 +72,31 @@ impl FlowCounter {
             }
             _ => nftables.apply_ruleset(ruleset(id, uplink, None)).map(|()| None)?,
         };
-        Ok(Self { socket, table: table_name(id), answers, last: HashMap::new() })
+        Ok(Self { sets, answers })
     }
 
     /// Stops counting.
     pub fn stop(self, nftables: &mut Nftables) -> Result<(), Error> {
-        nftables.remove(&self.table).map(drop)
+        nftables.remove(&self.sets.table).map(drop)
     }
 
     /// Asks the kernel.
     pub fn read(&mut self) -> io::Result<FlowCounts> {
-        let (mut counts, mut readings) = (FlowCounts::default(), HashMap::new());
-        for (set, family) in
-            [OUTBOUND, INBOUND].into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)))
-        {
-            let elements = self.elements(&family.set(set))?;
-            counts.may_lack_callers |= set == INBOUND && elements.len() >= NEARLY_FULL;
-            readings.extend(elements.into_iter().map(|(key, reading)| ((set, key), reading)));
-        }
+        let mut counts = FlowCounts::default();
         for family in Family::BOTH {
-            counts.may_lack_callers |= !self.elements(&family.set(TRANSLATED))?.is_empty();
+            for set in [OUTBOUND, INBOUND] {
+                let keys = self.sets.read(family.set(set))?;
+                counts.may_lack_callers |= set == INBOUND && keys.len() >= NEARLY_FULL;
+                let counted = keys.iter().filter(|(_, new)| new.packets > 0);
+                counts.flows.extend(
+                    counted.filter_map(|(key, new)| flow(set == INBOUND, key, new.packets)),
+                );
+            }
+            counts.may_lack_callers |= !self.sets.read(family.set(TRANSLATED))?.is_empty();
         }
-        for (entry @ (set, key), reading) in &readings {
-            let count = reading.since(self.last.get(entry));
-            counts.flows.extend(flow(*set == INBOUND, key, count).filter(|_| count > 0));
-        }
-        self.last = readings;
         counts.answers = self.answers.iter().flat_map(AnswerLog::read).flatten().collect();
         Ok(counts)
     }
-
-    fn elements(&self, set: &str) -> io::Result<Vec<(Vec<u8>, Reading)>> {
-        let mut dump = nftables::Request::new().op_getsetelem_dump(&inet());
-        dump.encode().push_table_bytes(self.table.as_bytes()).push_set_bytes(set.as_bytes());
-        let mut elements = Vec::new();
-        for reply in self.socket.execute(&dump)? {
-            let Ok(list) = OpGetsetelemDump::decode_reply(&reply).1.get_elements() else {
-                continue;
-            };
-            elements.extend(list.get_elem().filter_map(|listed| element(listed.get_buf())));
-        }
-        Ok(elements)
-    }
-}
-
-impl Reading {
-    /// How many flows have begun since the last reading of the same key.
-    fn since(self, last: Option<&Self>) -> u64 {
-        match last {
-            Some(last) if self.count > last.count => self.count - last.count,
-            // Only a flow renews a key. So one that has more time left has expired, and been made again.
-            Some(last) if self.milliseconds_left <= last.milliseconds_left => 0,
-            _ => self.count,
-        }
-    }
-}
-
-fn element(attributes: &[u8]) -> Option<(Vec<u8>, Reading)> {
-    let at = |path: &[u16]| path.iter().copied().try_fold(attributes, find_attr);
-    let number = |path: &[u16]| at(path)?.first_chunk().copied().map(u64::from_be_bytes);
-    let reading = Reading {
-        count: number(&[NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS])?,
-        milliseconds_left: number(&[NFTA_SET_ELEM_EXPIRATION]).unwrap_or_default(),
-    };
-    Some((at(&[NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE])?.into(), reading))
 }
 
 /// Each field of a key is padded to four bytes.
@@ -170,18 +110,4 @@ fn flow(is_inbound: bool, key: &[u8], count: u64) -> Option<CountedFlow> {
         was_routed: is_inbound && byte != DEFAULT_HOP_LIMIT,
         count,
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_key_that_expired_between_two_readings_is_counted_afresh() {
-        let at = |count, milliseconds_left| Reading { count, milliseconds_left };
-        assert_eq!(at(3, 60_000).since(None), 3);
-        assert_eq!(at(5, 58_000).since(Some(&at(3, 60_000))), 2);
-        assert_eq!(at(3, 55_000).since(Some(&at(3, 60_000))), 0);
-        assert_eq!(at(1, 59_000).since(Some(&at(1, 2_000))), 1);
-    }
 }

@@ -1,7 +1,7 @@
 //! The kernel side: network namespaces, nftables and CNI.
 //!
 //! It knows nothing of Kubernetes or policy, and takes a plain description of the rules wanted:
-//! [`BaseRules`], [`LiveRules`], [`DnsRules`] and [`InboundRules`] for a pod, and [`NodeRules`] for the
+//! [`BaseRules`], [`LiveRules`], [`KernelPathRules`], [`DnsRules`] and [`InboundRules`] for a pod, and [`NodeRules`] for the
 //! node. Each becomes an [`nft::Table`], which [`nft::Nftables`] writes into a [`Netns`]. What grows
 //! with the cluster is kept once for the node, in [`SharedPorts`]. [`EgressRules`] also give the node tunnels and routes.
 //!
@@ -16,6 +16,7 @@ mod egress;
 mod error;
 mod features;
 mod flow_counter;
+mod kernel_path;
 mod leader;
 mod legacy_iptables;
 mod marks;
@@ -40,6 +41,12 @@ pub use egress::{
 pub use error::Error;
 pub use features::MissingFeature;
 pub use flow_counter::{CountedFlow, FlowCounter, FlowCounts};
+pub use kernel_path::{
+    counts::{KernelCounter, KernelCounts},
+    flows::{KernelFlow, kernel_flows},
+    log::{KernelEvent, KernelLog, Logged},
+    rules::{KernelPathRules, Share},
+};
 pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{

@@ -17,3 +17,13 @@ pub const DELIVERY_MARK: u32 = 0x4000;
 
 /// The `SO_PRIORITY` that stands in for [`UPSTREAM_MARK`], on a socket that bears its application's own mark.
 pub const AGENT_PRIORITY: u32 = 0x7268_0000;
+
+/// What the conntrack mark of a flow on the [kernel path](crate::kernel_path) has. Its last byte is the flow's state.
+pub(crate) const KERNEL_PATH: Bits = Bits { mask: !0xff, value: 0x7000 };
+
+/// Some bits of a mark.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Bits {
+    pub(crate) mask: u32,
+    pub(crate) value: u32,
+}

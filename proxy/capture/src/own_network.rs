@@ -55,6 +55,11 @@ impl OwnNetwork {
         })
     }
 
+    /// Whether its own rules may stop a flow that rhumb has translated.
+    pub fn has_obstacles(&self) -> bool {
+        self.warning(std::iter::empty()).is_some()
+    }
+
     /// What the pod's owner has to change, if anything. `aliases` are the ranges that stand for outside hosts.
     pub fn warning(&self, aliases: impl Iterator<Item = IpNet>) -> Option<String> {
         let Obstacles { default_drops, untracking } = &self.obstacles;

@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `worker` | the threads, and what each runs for a pod |
 //! | `outbound`, `inbound`, `dns` | a pod's own calls, the mTLS calls that it accepts, and its lookups |
+//! | `kernel_path` | the shares, samples and counts of the plain TCP calls that the kernel balances |
 //! | `handover` | passing open connections to the next agent, and taking them from the last |
 //! | `telemetry` | metrics, taps, spans and observe mode |
 //! | `http1`, `http2`, `detect` | the protocols on the wire |
@@ -30,6 +31,7 @@ mod http1;
 mod http2;
 mod identity;
 mod inbound;
+mod kernel_path;
 mod local_notify;
 mod long_lived;
 mod net;
@@ -64,6 +66,7 @@ pub use inbound::{
     config::{InboundConfig, InboundPhase},
     deliver::DeliveryTableRequest,
 };
+pub use kernel_path::{ports::KernelPorts, sampler::SamplerHandle};
 pub use long_lived::LongLivedKind;
 pub use outbound::connection::CONNECTION_LOG;
 pub use pod_calls::PodCalls;

@@ -129,8 +129,17 @@ impl PodCalls {
 impl ConnectionMeter {
     /// Counts the connection as a new one. One that another agent has handed over is not.
     pub(crate) fn opened(self) -> Self {
-        self.0.opened.fetch_add(1, Relaxed);
+        self.add_opened(1);
         self
+    }
+
+    pub(crate) fn add_opened(&self, count: u64) {
+        self.0.opened.fetch_add(count, Relaxed);
+    }
+
+    pub(crate) fn add_bytes(&self, sent: u64, received: u64) {
+        self.0.sent.fetch_add(sent, Relaxed);
+        self.0.received.fetch_add(received, Relaxed);
     }
 
     pub(crate) fn failed(&self) {

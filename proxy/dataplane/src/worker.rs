@@ -14,13 +14,13 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::LocalBoxFuture};
-use rhumb_capture::{FlowLog, Netns, UPSTREAM_MARK};
+use rhumb_capture::{FlowLog, KernelLog, Netns, UPSTREAM_MARK};
 use rhumb_destination_core::Name;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    balance::table::ServiceTable,
+    balance::{picker::EndpointPicker, table::ServiceTable},
     cluster::ClusterState,
     dns::{
         lookups::{DnsReporting, Lookups},
@@ -33,6 +33,7 @@ use crate::{
     },
     http1::pool::Pool,
     inbound::{config::InboundConfig, deliver::DeliveryTableRequest, proxy::InboundProxy},
+    kernel_path::{ports::KernelPorts, sampler, sampler::SamplerHandle},
     net::{
         listener::{listen, loopbacks, set_transparent},
         tls::CLOSING,
@@ -41,7 +42,6 @@ use crate::{
     outbound::{
         backends::BackendCache,
         budget::RetryBudgets,
-        picker::EndpointPicker,
         pod::{Drain, OutboundPhase, WorkerPod},
     },
     quota::{PodQuota, Resource},
@@ -75,6 +75,8 @@ pub struct WorkerContext {
     pub watchers: RequestWatchers,
     /// Is given what an earlier agent remembered of who calls whom.
     pub histories: mpsc::Sender<String>,
+    /// Is notified when some pod's [`KernelPorts`] have news.
+    pub kernel_news: Arc<Notify>,
 }
 
 /// The pool of workers.
@@ -98,6 +100,8 @@ struct Owner {
 pub struct OutboundHandle {
     /// The listening address of each family that the pod has.
     pub listeners: Vec<SocketAddr>,
+    /// The pod's calls that need no worker.
+    pub kernel_ports: Arc<KernelPorts>,
     phase: watch::Sender<OutboundPhase>,
     accept_loops: TaskTracker,
 }
@@ -126,12 +130,20 @@ impl Workers {
 
     /// Has every worker take the pod's redirected connections, on its loopback interface.
     pub fn serve_outbound(&self, workload: &Arc<Workload>) -> io::Result<OutboundHandle> {
+        let (picker, budgets) = (Arc::new(EndpointPicker::new()), Arc::new(RetryBudgets::new()));
+        let WorkerContext { services, kernel_news, .. } = &self.context;
+        let kernel_ports = KernelPorts::new(
+            workload.clone(),
+            services.clone(),
+            picker.clone(),
+            kernel_news.clone(),
+        );
         let mut handle = OutboundHandle {
             listeners: loopbacks()?,
+            kernel_ports: kernel_ports.into(),
             phase: watch::Sender::default(),
             accept_loops: TaskTracker::new(),
         };
-        let (picker, budgets) = (Arc::new(EndpointPicker::new()), Arc::new(RetryBudgets::new()));
         let moved = self.context.handover.listen(workload.netns.id(), Direction::Outbound)?;
         for queue in &self.queues {
             let listeners: Vec<_> =
@@ -140,6 +152,7 @@ impl Workers {
             let (workload, picker, budgets) = (workload.clone(), picker.clone(), budgets.clone());
             let (services, cluster) = (self.context.services.clone(), self.context.cluster.clone());
             let (phase, moved) = (handle.phase.subscribe(), moved.clone());
+            let kernel_ports = handle.kernel_ports.clone();
             let (handover, watchers) =
                 (self.context.handover.clone(), self.context.watchers.clone());
             owner.spawn(queue, &handle.accept_loops, async move || {
@@ -149,6 +162,7 @@ impl Workers {
                     workload,
                     picker,
                     budgets,
+                    kernel_ports,
                     http1: Pool::default(),
                     backends: BackendCache::new(services.clone(), cluster.clone()).into(),
                     services,
@@ -247,6 +261,23 @@ impl Workers {
             FlowLogTask { log: FlowLog::open(id)?, workload, observer, inbound, cluster, stop };
         owner.spawn(self.any_queue(), &TaskTracker::new(), move || task.run())?;
         Ok(FlowLogHandle { _stop })
+    }
+
+    /// Has one of the workers read the log of the pod's kernel path, which is this group.
+    pub fn serve_kernel_log(
+        &self,
+        group: u16,
+        workload: &Workload,
+        ports: Arc<KernelPorts>,
+    ) -> io::Result<SamplerHandle> {
+        let (log, name, (_stop, stop)) =
+            (KernelLog::open(group)?, workload.name.clone(), oneshot::channel());
+        // The log, conntrack and the counters.
+        let owner = Owner { quota: workload.quota.clone(), descriptors: 3 };
+        owner.spawn(self.any_queue(), &TaskTracker::new(), async move || {
+            log_failure(&name, sampler::run(ports, log, stop).await)
+        })?;
+        Ok(SamplerHandle { _stop })
     }
 
     /// Has this agent's traffic counted by its successor too, from now on. `history` is a JSON object on one line.

@@ -21,15 +21,17 @@ pub(crate) fn list(
         let mut counts = BTreeMap::new();
         for ((dialled, kind), count) in workload.long_lived.counts() {
             let carrier = if kind == LongLivedKind::Http2 { Carrier::Http2 } else { Carrier::Tcp };
-            counts.insert((dialled, carrier), count);
+            counts.insert((dialled, carrier, false), count);
         }
-        for dialled in translated(workload, cluster, host_netns) {
-            *counts.entry((dialled, Carrier::Kernel)).or_default() += 1;
+        for (dialled, sent) in translated(workload, cluster, host_netns) {
+            let is_excluded =
+                config.aliases.iter().any(|range| range.external.contains(&sent.ip()));
+            *counts.entry((dialled, Carrier::Kernel, is_excluded)).or_default() += 1;
         }
-        all.extend(counts.into_iter().map(|((dialled, carrier), count)| {
+        all.extend(counts.into_iter().map(|((dialled, carrier, is_excluded), count)| {
             let unaliased = config.aliases.iter().find_map(|range| range.cluster_ip(dialled.ip()));
-            let proxied = (carrier != Carrier::Kernel).then_some(dialled.ip());
-            let service = unaliased.or(proxied).and_then(|address| snapshot.service_at(address));
+            let cluster_ip = Some(unaliased.unwrap_or(dialled.ip())).filter(|_| !is_excluded);
+            let service = cluster_ip.and_then(|address| snapshot.service_at(address));
             Connections {
                 pod: workload.name.to_string(),
                 target: dialled.to_string(),

@@ -4,16 +4,18 @@
 //! `rhumb-destination-core`.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     io::{Read, Write},
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
-use rhumb_capture::{Netns, UPSTREAM_MARK};
+use rhumb_capture::{Netns, Share, UPSTREAM_MARK};
 use rhumb_dataplane::{ClusterState, Subscriber, Workload};
 use rhumb_destination::{
-    Answer, ExplainTarget, Membership, Name, QueryAction, ResolvConf, Resolver,
+    Answer, Disposition, ExplainTarget, Explanation, Membership, Name, QueryAction, ResolvConf,
+    Resolver,
 };
 use rhumb_policy::Domain;
 use socket2::{Socket, Type};
@@ -56,7 +58,7 @@ impl ExplainRequest {
 
     pub(crate) fn explain(
         &self,
-        PodLookup { source, workload }: PodLookup,
+        PodLookup { source, workload, kernel_ports }: PodLookup,
         cluster: &Subscriber<ClusterState>,
         host_netns: &Netns,
     ) -> Result<Explained, HttpError> {
@@ -93,6 +95,7 @@ impl ExplainRequest {
             };
             format!("{} is {state}, so this is what would happen if it were enrolled", pod.name)
         }));
+        explanation.notes.extend(kernel_path_note(&explanation, &kernel_ports));
         if found.is_some() && from.is_some() && workload.is_none() {
             explanation
                 .notes
@@ -195,6 +198,32 @@ impl ExplainRequest {
             ),
         }))
     }
+}
+
+/// Says so if the kernel balances the pod's calls to what has been explained.
+fn kernel_path_note(
+    explained: &Explanation,
+    kernel_ports: &BTreeMap<SocketAddr, Vec<Share>>,
+) -> Option<String> {
+    if explained.path != Disposition::Balanced.to_string() {
+        return None;
+    }
+    let port = explained.target.parse::<SocketAddr>().ok()?.port();
+    let shares = kernel_ports.get(&SocketAddr::new(explained.address.parse().ok()?, port))?;
+    let each = shares.iter().filter(|share| !share.is_proxied && share.weight > 0.0);
+    let each = Vec::from_iter(
+        each.map(|share| format!("{:.1}% to {}", share.weight * 100.0, share.endpoint)),
+    );
+    let rest = match shares.iter().any(|share| share.is_proxied) {
+        true if each.is_empty() => {
+            return Some(
+                "a connect has just failed, so for now the proxy carries new connections".into(),
+            );
+        }
+        true => "; the rest go to the proxy, since a connect has failed",
+        false => "",
+    };
+    Some(format!("the kernel carries new connections, with no proxy: {}{rest}", each.join(", ")))
 }
 
 /// Asks over UDP, and again over TCP if the reply is cut short.

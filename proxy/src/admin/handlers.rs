@@ -154,6 +154,7 @@ impl AdminHandlers {
         let (sender, lines) = mpsc::channel(1);
         let mut meter = TrafficMeter::start(
             self.services.clone(),
+            self.traffic.clone(),
             self.cluster.clone(),
             query.one("namespace")?,
         );

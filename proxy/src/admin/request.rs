@@ -2,8 +2,9 @@
 //!
 //! The handlers send these down a channel, and the control loop answers between its other events.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
+use rhumb_capture::Share;
 use rhumb_dataplane::Workload;
 use rhumb_destination::Name;
 use tokio::sync::oneshot;
@@ -24,4 +25,6 @@ pub(crate) struct PodLookup {
     pub(crate) source: Source,
     /// None unless the pod is enrolled or observed.
     pub(crate) workload: Option<Arc<Workload>>,
+    /// How the kernel shares out the pod's new connections to each ClusterIP and port that it balances.
+    pub(crate) kernel_ports: BTreeMap<SocketAddr, Vec<Share>>,
 }

@@ -10,12 +10,14 @@ use rhumb_dataplane::{
 use rhumb_destination::{Name, Snapshot};
 
 use super::types::{EndpointReading, EndpointTraffic, Reading};
+use crate::traffic::collector::Collector;
 
 /// The most endpoints in one reading. The hung and the busiest are kept.
 const MAX_ENDPOINTS: usize = 2000;
 
 pub(crate) struct TrafficMeter {
     services: Arc<ServiceTable>,
+    traffic: Arc<Collector>,
     cluster: Subscriber<ClusterState>,
     /// Only this namespace's Services count.
     namespace: Option<String>,
@@ -36,17 +38,25 @@ struct CalledEndpoint {
 impl TrafficMeter {
     pub(crate) fn start(
         services: Arc<ServiceTable>,
+        traffic: Arc<Collector>,
         cluster: Subscriber<ClusterState>,
         namespace: Option<String>,
     ) -> Self {
-        let mut meter =
-            Self { services, cluster, namespace, last: HashMap::new(), read_at: Instant::now() };
+        let mut meter = Self {
+            services,
+            traffic,
+            cluster,
+            namespace,
+            last: HashMap::new(),
+            read_at: Instant::now(),
+        };
         meter.read();
         meter
     }
 
     /// The traffic since the last reading.
     pub(crate) fn read(&mut self) -> Reading {
+        self.traffic.read_kernel_path();
         let period = self.read_at.elapsed();
         self.read_at = Instant::now();
         let (last, snapshot) =

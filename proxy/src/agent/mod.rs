@@ -4,6 +4,7 @@
 //! Whatever takes time, such as a pod's certificate, is a state of that pod and ends in another event.
 
 mod new_pods;
+mod shares;
 mod stop;
 
 use std::{
@@ -23,7 +24,7 @@ use tokio::{
     time::{Interval, MissedTickBehavior, interval, sleep_until},
 };
 
-use self::stop::Stop;
+use self::{shares::ShareTimer, stop::Stop};
 use crate::{
     admin::{request::AdminRequest, router::Readiness},
     cache::ClusterCache,
@@ -99,6 +100,7 @@ impl Agent {
         let certificate_changed = self.reconciler.context.certificate_changed.clone();
         let routes_changed = self.reconciler.context.routes_changed.clone();
         let gateway_changed = self.reconciler.egress.health_changed();
+        let mut share_timer = ShareTimer::new(self.reconciler.context.kernel_news.clone());
         loop {
             // A pass that failed early leaves deadlines in the past. The drift check tries those again.
             let deadline =
@@ -112,6 +114,7 @@ impl Agent {
                 () = routes_changed.notified() => if self.reconciler.refresh_networks() { self.reconcile() },
                 Some(()) = changed(&mut self.extra.dns_relays), if self.progress.has_snapshot() => self.reconcile(),
                 () = gateway_changed.notified() => self.refresh_egress(),
+                cause = share_timer.due() => share_timer.restart(cause, self.follow_estimates(cause)),
                 () = at(deadline) => self.reconcile(),
                 _ = drift_poll.tick(), if self.progress.has_snapshot() => self.check_drift(),
                 _ = cni_poll.tick(), if self.cni.is_some() => self.check_cni(),
@@ -175,6 +178,7 @@ impl Agent {
         let tables_may_differ = self.cache.apply(&settings, changes);
         let are_sets_shared =
             self.reconciler.context.shared_sets.edit(&self.cache.take_set_edits());
+        self.follow_addresses();
         self.discovery.settings = settings;
         let has_lost_collision =
             self.collisions.has_lost_service(&self.cache.state.snapshot, &self.reconciler.pods);

@@ -3,20 +3,29 @@
 //! A [`Planner`] returns descriptions of tables. The reconciler decides when to write them, and
 //! `rhumb-capture` does the writing.
 
+pub(crate) mod declared;
 pub(crate) mod ports;
 
-use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use rhumb_capture::{
     Aliases, BaseRules, Cloaked, DataPlane, KubeProxyMode, LiveRules, NodeRules, PodGroup,
-    nft::{Port, Ports},
+    nft::{Port, Ports, TCP},
 };
 use rhumb_dataplane::PodPolicies;
 use rhumb_destination::{Config, Name, PodPolicy, PolicySet, Service, Snapshot};
 use rhumb_policy::IpSet;
 
-use self::ports::{ServicePorts, kernel_port};
+use self::{
+    declared::DeclaredPorts,
+    ports::{ServicePorts, kernel_port},
+};
 
 /// What one pod's policy comes to, inside the Service ranges.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,6 +75,7 @@ pub(crate) struct Planner<'a> {
     pub(crate) snapshot: &'a Snapshot,
     pub(crate) config: &'a Config,
     pub(crate) ports: &'a ServicePorts,
+    pub(crate) declared: &'a DeclaredPorts,
     pub(crate) policies: &'a PodPolicies,
 }
 
@@ -189,7 +199,7 @@ impl Planner<'_> {
         &self,
         plan: &PodPlan,
         id: u16,
-        listeners: &[std::net::SocketAddr],
+        listeners: &[SocketAddr],
         neighbours: Option<&Ports>,
     ) -> LiveRules {
         if plan.sidecar || plan.observed {
@@ -207,6 +217,22 @@ impl Planner<'_> {
                 .collect(),
             listeners: listeners.into(),
         }
+    }
+
+    /// Whether the pod's live table sends this ClusterIP and port to the agent.
+    pub(crate) fn balances(&self, plan: &PodPlan, address: SocketAddr) -> bool {
+        let port = Port { address: address.ip(), protocol: TCP, port: address.port() };
+        let is_skipped =
+            plan.skipped.iter().any(|&(first, last)| (first..=last).contains(&port.port));
+        !plan.sidecar && !plan.observed && !is_skipped && self.ports.balanced.contains(&port)
+    }
+
+    /// Whether the pod's rules might translate a call to this address. A flow can be translated only once.
+    pub(crate) fn may_translate(&self, address: IpAddr) -> bool {
+        let ranges = self.config.aliases.iter();
+        ranges
+            .flat_map(|range| [range.real, range.external, range.service])
+            .any(|range| range.contains(&address))
     }
 
     /// The node's rules, given each pod's addresses, its plan, and what its own table now bypasses.

@@ -137,7 +137,13 @@ impl Model {
             ports.refresh(&snapshot, address(i), NODE);
         }
         let policies = &PodPolicies::default();
-        let planner = Planner { snapshot: &snapshot, config: &config, ports: &ports, policies };
+        let planner = Planner {
+            snapshot: &snapshot,
+            config: &config,
+            ports: &ports,
+            declared: &Default::default(),
+            policies,
+        };
         let plan = planner.pod(&CALLER.into(), &mut CommonPlans::default());
         let addresses = POD.map(|a| a.parse().unwrap());
         let listeners: [SocketAddr; 2] = ["127.0.0.1:1", "[::1]:1"].map(|a| a.parse().unwrap());

@@ -31,6 +31,8 @@ pub(crate) struct NodeContext {
     pub(crate) certificate_changed: Arc<Notify>,
     /// Wakes the control loop when a pod has changed its links or routes.
     pub(crate) routes_changed: Arc<Notify>,
+    /// Wakes the control loop when the shares of some pod's kernel path may have changed.
+    pub(crate) kernel_news: Arc<Notify>,
     /// Whether a pod with an overlap rule is refused lookups while no agent runs.
     pub(crate) refuse_lookups: bool,
     /// Whether this kernel needs [`rhumb_capture::hide_source_ports`], and allows it.

@@ -54,8 +54,7 @@ pub(crate) fn check(reconciler: &mut Reconciler, service_aliases: &[IpAddr]) -> 
             pod.workload.addresses.store(addresses.into());
             drift.needs_reconcile = true;
         }
-        pod.inspect_own_network(context);
-        drift.needs_reconcile |= pod.own_network.is_sandboxed;
+        drift.needs_reconcile |= pod.inspect_own_network(context);
     }
     drift
 }

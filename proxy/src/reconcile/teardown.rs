@@ -85,7 +85,10 @@ pub(crate) fn remove_unwanted(
 /// Finishes with the terminating pods that have no connection or alias left, or no namespace.
 pub(crate) fn reap_drained(pods: &mut PodSet, is_leader: bool, node: &NodeContext) {
     let is_finished = |pod: &mut ManagedPod| {
-        (pod.all_drained() && !pod.lifecycle.holds_aliases()) || !pod.is_current()
+        !pod.is_current()
+            || (pod.all_drained()
+                && !pod.lifecycle.holds_aliases()
+                && !pod.has_kernel_connections(node))
     };
     let finished: Vec<_> = pods.terminating.extract_if(.., is_finished).collect();
     for pod in finished {

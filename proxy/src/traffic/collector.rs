@@ -19,7 +19,9 @@ use super::{departed::Departed, lock, pod::PodTraffic};
 const COLLECT_INTERVAL: Duration = Duration::from_secs(5);
 /// How often a pod's sockets are listed unasked.
 const SCAN_INTERVAL: Duration = Duration::from_secs(30);
-/// The most pods whose sockets are listed in one interval, unasked.
+/// How often they are listed at most, for the metrics and `rhumb top`.
+const MIN_KERNEL_SCAN_INTERVAL: Duration = Duration::from_secs(1);
+/// The most pods whose sockets are listed at once, for either reason.
 const SCANS_PER_INTERVAL: usize = 25;
 
 /// The node's traffic.
@@ -53,7 +55,7 @@ impl Collector {
         thread::Builder::new().name("traffic".into()).spawn(move || {
             loop {
                 thread::sleep(COLLECT_INTERVAL);
-                timed.scan(SCAN_INTERVAL, SCANS_PER_INTERVAL);
+                timed.scan(PodTraffic::scan_due_since, SCAN_INTERVAL, SCANS_PER_INTERVAL);
                 let before = timed.cluster.load().snapshot.clone();
                 timed.collect().earlier = before;
             }
@@ -101,6 +103,11 @@ impl Collector {
         }
     }
 
+    /// Brings the Services' and the endpoints' counters up to date with the kernel path.
+    pub(crate) fn read_kernel_path(&self) {
+        self.scan(PodTraffic::kernel_scan_due_since, MIN_KERNEL_SCAN_INTERVAL, SCANS_PER_INTERVAL);
+    }
+
     /// The store, with all that has been counted so far.
     pub(crate) fn collect(&self) -> MutexGuard<'_, Collected> {
         let mut collected = lock(&self.collected);
@@ -126,15 +133,20 @@ impl Collector {
 
     fn refresh(&self, is_fresh: bool) -> MutexGuard<'_, Collected> {
         if is_fresh {
-            self.scan(Duration::ZERO, usize::MAX);
+            self.scan(PodTraffic::scan_due_since, Duration::ZERO, usize::MAX);
         }
         self.collect()
     }
 
     /// Lists the sockets of at most `count` pods, among those that have not had that for `age`.
-    fn scan(&self, age: Duration, count: usize) {
+    fn scan(
+        &self,
+        due_since: fn(&PodTraffic) -> Option<Option<Instant>>,
+        age: Duration,
+        count: usize,
+    ) {
         let pods = lock(&self.pods).clone();
-        let due = pods.iter().filter_map(|pod| Some((pod.scan_due_since()?, pod)));
+        let due = pods.iter().filter_map(|pod| Some((due_since(pod)?, pod)));
         let mut due = Vec::from_iter(
             due.filter(|(since, _)| since.is_none_or(|since| since.elapsed() >= age)),
         );

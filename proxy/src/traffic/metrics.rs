@@ -28,6 +28,7 @@ impl fmt::Debug for TrafficMetrics {
 
 impl collector::Collector for TrafficMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        self.0.read_kernel_path();
         let collected = self.0.collect();
         let with_requests =
             collected.store.series().filter(|(.., series)| !series.responses.is_empty());

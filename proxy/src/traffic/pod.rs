@@ -1,21 +1,22 @@
-//! One pod's calls, from its three sources.
+//! One pod's calls, from each of its sources.
 //!
-//! The workers count what they carry. nftables counts the first packet of every other flow. A list of the pod's
+//! The workers count what they carry, and the kernel path what it balances. nftables counts the first packet of every other flow. A list of the pod's
 //! sockets shows which of those are still open, and the connections that are older than its rules.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
+    io,
     net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
 
 use rhumb_capture::{
-    CountedFlow, FlowCounter, Netns, OpenConnection, listening_ports,
+    CountedFlow, FlowCounter, Netns, OpenConnection, kernel_flows, listening_ports,
     nft::{Nftables, UDP},
     unproxied_connections,
 };
-use rhumb_dataplane::{InboundConfig, PodCalls, Subscriber, Workload};
+use rhumb_dataplane::{InboundConfig, KernelPorts, PodCalls, Subscriber, Workload};
 use rhumb_destination::{Name, Pod, Snapshot};
 use rhumb_traffic::{Counts, HostNames, Named, Namer, Peer, Sample, Transport, WatchedPod, pages};
 
@@ -31,6 +32,7 @@ pub(crate) struct PodTraffic {
     calls: Arc<PodCalls>,
     /// Weak, so that a deleted pod's namespace is not kept until the next collection.
     workload: Weak<Workload>,
+    kernel_ports: Weak<KernelPorts>,
     host_netns: Arc<Netns>,
     inbound: Subscriber<InboundConfig>,
     state: Mutex<State>,
@@ -65,6 +67,7 @@ impl PodTraffic {
     /// Starts the kernel's counters in the pod. Without them, only what the agent carries and what is open is seen.
     pub(crate) fn start(
         workload: &Arc<Workload>,
+        kernel_ports: &Arc<KernelPorts>,
         inbound: Subscriber<InboundConfig>,
         (nftables, table_id): (&mut Nftables, u16),
         host_netns: &Arc<Netns>,
@@ -82,6 +85,7 @@ impl PodTraffic {
             name: workload.name.clone(),
             calls: workload.calls.clone(),
             workload: Arc::downgrade(workload),
+            kernel_ports: Arc::downgrade(kernel_ports),
             host_netns: host_netns.clone(),
             inbound,
             state: state.into(),
@@ -116,11 +120,17 @@ impl PodTraffic {
             .then_some(state.scanned_at)
     }
 
+    /// The same, if connections on its kernel path may have opened or closed since.
+    pub(super) fn kernel_scan_due_since(&self) -> Option<Option<Instant>> {
+        let has_changed = self.kernel_ports.upgrade()?.read_counter();
+        has_changed.then(|| lock(&self.state).scanned_at)
+    }
+
     /// Lists the pod's open connections. The kernel reads through the whole machine's for that, so no lock is held.
     pub(super) fn scan(&self) {
         lock(&self.state).may_have_open = false;
         let Some(workload) = self.workload.upgrade() else { return };
-        let found = workload.netns.run_in(&self.host_netns, unproxied_connections);
+        let found = workload.netns.run_in(&self.host_netns, || self.list_connections());
         let state = &mut *lock(&self.state);
         state.scanned_at = Some(Instant::now());
         let Ok(Ok(found)) = found else {
@@ -200,7 +210,29 @@ impl PodTraffic {
         (calls, workload)
     }
 
+    /// Lists the connections that are open, in the pod's namespace. It gives the kernel path its own, and returns the rest.
+    fn list_connections(&self) -> io::Result<Vec<OpenConnection>> {
+        let mut found = BTreeSet::from_iter(unproxied_connections()?);
+        let Some(ports) = self.kernel_ports.upgrade().filter(|ports| !ports.called().is_empty())
+        else {
+            return Ok(found.into_iter().collect());
+        };
+        // Without conntrack's netlink module, they are counted like any other call that the agent does not carry.
+        let mut flows = kernel_flows().unwrap_or_default();
+        flows.retain(|flow| {
+            found.remove(&OpenConnection {
+                local: flow.client,
+                remote: flow.dialled,
+                is_inbound: false,
+            })
+        });
+        ports.set_open(&flows);
+        Ok(found.into_iter().collect())
+    }
+
     fn read_counter(&self, state: &mut State, now: Instant) {
+        state.may_have_open |=
+            self.kernel_ports.upgrade().is_some_and(|ports| ports.read_counter());
         let Some(Ok(mut counts)) = state.counter.as_mut().map(FlowCounter::read) else { return };
         state.may_lack_callers |= counts.may_lack_callers;
         counts.answers.iter().for_each(|response| state.host_names.note(response));

@@ -27,7 +27,7 @@ use std::{
 
 use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Service, raise_descriptor_limit, seal, twin};
 
-use crate::support::{applied, listen, rhumb};
+use crate::support::{PROXY_EVERY_PORT, applied, listen, rhumb};
 
 /// The cases that run at once in each set-up.
 const AT_ONCE: usize = 6;
@@ -36,7 +36,10 @@ const AT_ONCE: usize = 6;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Setup {
     NoMesh,
+    /// The client, with every port kept in the proxy.
     Client,
+    /// The client, with the kernel path as it is by default.
+    Kernel,
     Both,
 }
 
@@ -79,8 +82,10 @@ impl Stage {
         cluster.publish().unwrap();
         let enrolled: Vec<_> =
             [&client].into_iter().chain(backends.iter().filter(|_| setup == Setup::Both)).collect();
+        let mut flags = vec!["--workers=1"];
+        flags.extend((setup == Setup::Client).then_some(PROXY_EVERY_PORT));
         let agent = (setup != Setup::NoMesh)
-            .then(|| Agent::start(rhumb(), &cluster, &enrolled, &["--workers=1"]).unwrap());
+            .then(|| Agent::start(rhumb(), &cluster, &enrolled, &flags).unwrap());
         Self { setup, cluster, client, backends, agent }
     }
 
@@ -145,15 +150,23 @@ fn in_setups<T: Send, const N: usize>(
     port_names: &[&str],
     work: impl Fn(&mut Stage) -> T + Sync,
 ) -> [T; N] {
+    in_each(&setups, backends, port_names, work).try_into().ok().unwrap()
+}
+
+fn in_each<T: Send>(
+    setups: &[Setup],
+    backends: usize,
+    port_names: &[&str],
+    work: impl Fn(&mut Stage) -> T + Sync,
+) -> Vec<T> {
     thread::scope(|scope| {
         let work = &work;
-        setups
-            .map(|setup| {
-                let thread = thread::Builder::new().name(format!("{setup:?}"));
-                thread
-                    .spawn_scoped(scope, move || work(&mut Stage::new(setup, backends, port_names)))
-            })
-            .map(|thread| thread.unwrap().join().unwrap())
+        let start = |&setup: &Setup| {
+            let thread = thread::Builder::new().name(format!("{setup:?}"));
+            thread.spawn_scoped(scope, move || work(&mut Stage::new(setup, backends, port_names)))
+        };
+        let threads = Vec::from_iter(setups.iter().map(start));
+        threads.into_iter().map(|thread| thread.unwrap().join().unwrap()).collect()
     })
 }
 
@@ -167,7 +180,9 @@ fn compare<S: Sync, T: Debug + PartialEq + Send>(
     let runs: Vec<_> =
         cases.iter().flat_map(|case| port_names.iter().map(move |port| (case, *port))).collect();
     let ports: Vec<_> = runs.iter().map(|(_, port)| *port).collect();
-    let seen = in_setups(SETUPS, 1, &ports, |stage| {
+    let mut setups = SETUPS.to_vec();
+    setups.extend(port_names.contains(&"tcp").then_some(Setup::Kernel));
+    let seen = in_each(&setups, 1, &ports, |stage| {
         let mut seen: Vec<_> = runs.iter().map(|_| Vec::new()).collect();
         let queue = Mutex::new(seen.iter_mut().enumerate());
         let next = || queue.lock().unwrap().next();
@@ -188,7 +203,7 @@ fn compare<S: Sync, T: Debug + PartialEq + Send>(
     for (n, ((name, _), port)) in runs.iter().enumerate() {
         let (name, direct) = (name.as_ref(), &seen[0][n]);
         assert!(matches!(direct.last(), Some(Ok(_))), "{name} fails with no mesh: {direct:?}");
-        for (setup, seen) in SETUPS.iter().zip(&seen).skip(1) {
+        for (setup, seen) in setups.iter().zip(&seen).skip(1) {
             let length = direct.len().max(seen[n].len());
             if let Some(i) = (0..length).find(|&i| direct.get(i) != seen[n].get(i)) {
                 let [direct, meshed] = [direct, &seen[n]].map(|seen| format!("{:?}", seen.get(i)));

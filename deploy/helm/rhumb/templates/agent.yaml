@@ -58,6 +58,9 @@ spec:
             - --alias-grace-seconds={{ $agent.aliasGraceSeconds }}
             - --log-format={{ .Values.log.format }}
             - --log-level={{ .Values.log.level }}
+            {{- with $agent.proxiedPorts }}
+            - --proxied-ports={{ join "," . }}
+            {{- end }}
             {{- with $agent.workers }}
             - --workers={{ . }}
             {{- end }}

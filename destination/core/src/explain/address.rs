@@ -19,6 +19,8 @@ use crate::{
 const SOURCE_NOTE: &str =
     "the host sees the node's address, not the pod's, unless `keepPodAddress` is set";
 
+const PLAIN_TCP_NOTE: &str = "the port is declared as plain TCP, so it is balanced per connection";
+
 /// The calling pod is not in the snapshot.
 #[derive(Debug, thiserror::Error)]
 #[error("there is no pod {0}")]
@@ -114,10 +116,16 @@ pub fn explain(
         (Disposition::KubeProxy, ..) if is_skipped => Some(format!(
             "a skip-outbound-ports annotation on the pod or its namespace lists port {number}"
         )),
-        (Disposition::Balanced, Some(backends), Some(service)) => (service
-            .port(number, target.protocol))
-        .filter(|port| snapshot.app_protocol(service, port, backends) == AppProtocol::Opaque)
-        .map(|_| "the port is declared as plain TCP, so it is balanced per connection".into()),
+        (Disposition::Balanced, Some(backends), Some(service)) => {
+            let port = service.port(number, target.protocol);
+            let app = port.map(|port| snapshot.app_protocol(service, port, backends));
+            let kept = "a proxied-ports annotation keeps it in the proxy";
+            match (app == Some(AppProtocol::Opaque), snapshot.is_kept_in_proxy(service, number)) {
+                (true, true) => Some(format!("{PLAIN_TCP_NOTE}; {kept}")),
+                (true, false) => Some(format!("{PLAIN_TCP_NOTE}; with no mTLS, the kernel can do that")),
+                (false, is_kept) => is_kept.then(|| kept.into()),
+            }
+        }
         (Disposition::AsDialled | Disposition::Refused, None, Some(service)) => {
             Some(format!("{} has this address, but not this port", service.name))
         }

@@ -2,7 +2,7 @@
 //!
 //! A flow has its mark for life. A packet has it only for the route lookup, and loses it again before the node's filters run.
 
-use crate::nft::ruleset::Bits;
+use crate::marks::Bits;
 
 /// Every bit but kube-proxy's two and the one of AWS's network plugin, which must survive the route lookup.
 pub(super) const OWN_BITS: u32 = !0xc080;

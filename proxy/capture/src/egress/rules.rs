@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     nft::{
-        ruleset::{Extension, Ruleset},
+        ruleset::{Extension, Ruleset, tcp_flag},
         table::{Action, Match, Table},
     },
     rules::common::{EVERYTHING, everything_like},
@@ -82,7 +82,12 @@ impl EgressRules {
         ruleset.lead(FORWARD.0, &[], &is_answered, Action::Accept);
         if self.can_rewrite {
             // Path MTU discovery works too, but only if the company's firewalls let its ICMP through.
-            let steps = [Extension::HasSynFlag, into_tunnel(), Extension::ClampSegmentSize, UNMARK];
+            let steps = [
+                Extension::HasTcpFlag(tcp_flag::SYN),
+                into_tunnel(),
+                Extension::ClampSegmentSize,
+                UNMARK,
+            ];
             ruleset.lead(FORWARD.0, &[], &steps, Action::Accept);
         }
         // Only a mark routes a packet there.

@@ -226,6 +226,20 @@ pub(crate) fn dialled(socket: &Socket, translated: Ends) -> io::Result<Ends> {
     entries.first().and_then(ends).ok_or(io::ErrorKind::NotFound.into())
 }
 
+/// Deletes the connection that its server sees so, if its mark passes the test.
+pub(crate) fn delete_if(
+    socket: &Socket,
+    translated: Ends,
+    test: impl FnOnce(u32) -> bool,
+) -> io::Result<()> {
+    let entries = socket.call(&about(GET, translated, |m| m)?)?;
+    let entry = entries.first().ok_or(io::ErrorKind::NotFound)?;
+    if test(OpGetDump::decode_reply(entry).1.get_mark().unwrap_or_default()) {
+        socket.call(&about(DELETE, translated, |m| m)?)?;
+    }
+    Ok(())
+}
+
 /// Has conntrack start afresh when a new connection has the ports of this one, however this one ends. By itself it
 /// does that only after a FIN, or a reset from the client.
 pub(crate) fn prevent_reuse(socket: &Socket, translated: Ends) -> io::Result<()> {

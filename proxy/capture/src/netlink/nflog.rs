@@ -1,8 +1,9 @@
-//! Receives the packets that a pod's log rules copy out, and reads each as the start of a flow or as a DNS response.
+//! Receives the packets that a pod's log rules copy out, and reads each as the start of a flow, a TCP segment or a DNS response.
 //!
 //! netlink-bindings has no nfnetlink_log, so the numbers here are from `linux/netfilter/nfnetlink_log.h`.
 
 use std::{
+    ffi::CStr,
     io,
     net::SocketAddr,
     os::fd::{AsFd, AsRawFd, RawFd},
@@ -23,6 +24,7 @@ const NFULA_CFG_QTHRESH: u16 = 5;
 const NFULNL_COPY_PACKET: u8 = 2;
 const NFULA_PACKET_HDR: u16 = 1;
 const NFULA_PAYLOAD: u16 = 9;
+const NFULA_PREFIX: u16 = 10;
 
 /// Enough for an IP header and two ports.
 const FLOW_BYTES: u32 = 64;
@@ -31,6 +33,7 @@ const ANSWER_BYTES: u32 = 1500;
 /// The kernel passes responses on when it has this many, or a second after the first.
 const ANSWERS_PER_BATCH: u32 = 100;
 const UDP_HEADER_BYTES: usize = 8;
+const ICMP_HEADER_BYTES: usize = 8;
 
 /// Receives what [`crate::LogRules`] log.
 #[derive(Debug)]
@@ -55,6 +58,36 @@ impl FlowLog {
     /// What has been logged since the last call. What overflowed the socket is lost.
     pub fn read(&self) -> io::Result<Vec<LoggedFlow>> {
         Ok(self.0.receive_logged()?.iter().filter_map(|message| flow(message.get(4..)?)).collect())
+    }
+}
+
+/// Receives TCP segments, and ICMP errors about them, each as soon as it is logged.
+#[derive(Debug)]
+pub(crate) struct PacketLog(Socket);
+
+/// A logged segment. An ICMP error stands for a reply to the segment that it quotes, with no flags or bytes.
+pub(crate) struct Segment {
+    pub(crate) prefix: String,
+    pub(crate) source: SocketAddr,
+    pub(crate) destination: SocketAddr,
+    pub(crate) flags: u8,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl PacketLog {
+    pub(crate) fn open(id: u16, copied_bytes: u32) -> io::Result<Self> {
+        bind(id, copied_bytes, 1).map(Self)
+    }
+
+    /// The segments since the last call. What overflowed the socket is lost.
+    pub(crate) fn read_segments(&self) -> io::Result<Vec<Segment>> {
+        Ok(self.0.receive_logged()?.iter().filter_map(|logged| segment(logged.get(4..)?)).collect())
+    }
+}
+
+impl AsRawFd for PacketLog {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
     }
 }
 
@@ -105,14 +138,38 @@ impl AsRawFd for FlowLog {
 }
 
 fn flow(attributes: &[u8]) -> Option<LoggedFlow> {
-    let hook = *find_attr(attributes, NFULA_PACKET_HDR)?.get(2)?;
     let (protocol, addresses, transport) = split(find_attr(attributes, NFULA_PAYLOAD)?)?;
-    let (source, destination) = addresses.split_at(addresses.len() / 2);
-    let port = |at: usize| Some(u16::from_be_bytes(*transport.get(at..)?.first_chunk()?));
+    let [source, destination] = ends(addresses, transport)?;
+    let hook = *find_attr(attributes, NFULA_PACKET_HDR)?.get(2)?;
     Some(LoggedFlow {
         is_inbound: i32::from(hook) != libc::NF_INET_LOCAL_OUT,
         protocol,
-        source: SocketAddr::new(address(source)?, port(0)?),
-        destination: SocketAddr::new(address(destination)?, port(2)?),
+        source,
+        destination,
     })
+}
+
+fn segment(attributes: &[u8]) -> Option<Segment> {
+    let prefix = CStr::from_bytes_until_nul(find_attr(attributes, NFULA_PREFIX)?).ok()?;
+    let (protocol, mut addresses, mut transport) = split(find_attr(attributes, NFULA_PAYLOAD)?)?;
+    let (is_tcp, mut flags, mut bytes) = (i32::from(protocol) == libc::IPPROTO_TCP, 0, Vec::new());
+    if is_tcp {
+        flags = *transport.get(13)?;
+        bytes = transport.get(usize::from(transport[12] >> 4) * 4..)?.into();
+    } else {
+        (_, addresses, transport) = split(transport.get(ICMP_HEADER_BYTES..)?)?;
+    }
+    let [from, to] = ends(addresses, transport)?;
+    let (source, destination) = if is_tcp { (from, to) } else { (to, from) };
+    Some(Segment { prefix: prefix.to_str().ok()?.into(), source, destination, flags, bytes })
+}
+
+/// The source and the destination, from the parts that [`split`] gives.
+fn ends(addresses: &[u8], transport: &[u8]) -> Option<[SocketAddr; 2]> {
+    let (source, destination) = addresses.split_at(addresses.len() / 2);
+    let port = |at: usize| Some(u16::from_be_bytes(*transport.get(at..)?.first_chunk()?));
+    Some([
+        SocketAddr::new(address(source)?, port(0)?),
+        SocketAddr::new(address(destination)?, port(2)?),
+    ])
 }

@@ -96,6 +96,8 @@ const IPV6_HOP_LIMIT: Field = Field::network(7, 1);
 const IPV4_CHECKSUM: Field = Field::network(10, 2);
 pub(crate) const SOURCE_PORT: Field = Field::transport(0, 2);
 pub(crate) const DESTINATION_PORT: Field = Field::transport(2, 2);
+/// The byte whose upper half is the TCP header's length, in units of four bytes.
+pub(crate) const TCP_DATA_OFFSET: Field = Field::transport(12, 1);
 pub(crate) const TCP_FLAGS: Field = Field::transport(13, 1);
 /// The four bytes that have the flags as their second.
 pub(crate) const TCP_FLAGS_WORD: Field = Field::transport(12, 4);
@@ -111,6 +113,14 @@ const QUOTED_IPV6_SOURCE: Field = Field::transport(8 + 8, 16);
 pub(crate) const DNS_ANSWER_COUNT: Field = Field::transport(14, 2);
 
 impl Field {
+    pub(crate) fn source(family: Family) -> Self {
+        family.pick(IPV4_SOURCE, IPV6_SOURCE)
+    }
+
+    pub(crate) fn destination(family: Family) -> Self {
+        family.pick(IPV4_DESTINATION, IPV6_DESTINATION)
+    }
+
     const fn network(offset: u32, length: u32) -> Self {
         Self { header: PayloadBase::NetworkHeader, offset, length }
     }
@@ -151,12 +161,12 @@ impl<'a> Assembler<'a> {
     }
 
     pub(crate) fn load_destination(&mut self) -> &mut Self {
-        self.load(self.family.pick(IPV4_DESTINATION, IPV6_DESTINATION), REGISTER);
+        self.load(Field::destination(self.family), REGISTER);
         self
     }
 
     pub(crate) fn load_source(&mut self) -> &mut Self {
-        self.load(self.family.pick(IPV4_SOURCE, IPV6_SOURCE), REGISTER)
+        self.load(Field::source(self.family), REGISTER)
     }
 
     pub(crate) fn load_quoted_source(&mut self) -> &mut Self {
@@ -179,9 +189,13 @@ impl<'a> Assembler<'a> {
 
     /// Loads what conntrack has for the flow's original direction.
     pub(crate) fn load_original_ct(&mut self, key: CtKeys) -> &mut Self {
+        self.load_original_ct_into(key, REGISTER)
+    }
+
+    pub(crate) fn load_original_ct_into(&mut self, key: CtKeys, register: u32) -> &mut Self {
         self.expression()
             .nested_data_ct()
-            .push_dreg(REGISTER)
+            .push_dreg(register)
             .push_key(key as u32)
             .push_direction(CtDirection::Original as u8);
         self
@@ -214,18 +228,24 @@ impl<'a> Assembler<'a> {
         self.load_from_route(self.family.pick(NFT_RT_NEXTHOP4, NFT_RT_NEXTHOP6))
     }
 
-    /// Lowers a SYN's maximum segment size to what its routes carry. The kernel never raises it.
-    pub(crate) fn clamp_segment_size(&mut self) -> &mut Self {
-        let mut to_network_order = Request::default();
+    /// Turns the loaded number, of this many bytes, into one that compares by its size.
+    pub(crate) fn make_big_endian(&mut self, bytes: u32) -> &mut Self {
+        let mut data = Request::default();
         for (attribute, value) in [
             (NFTA_BYTEORDER_SREG, REGISTER),
             (NFTA_BYTEORDER_DREG, REGISTER),
             (NFTA_BYTEORDER_OP, libc::NFT_BYTEORDER_HTON as u32),
-            (NFTA_BYTEORDER_LEN, 2),
-            (NFTA_BYTEORDER_SIZE, 2),
+            (NFTA_BYTEORDER_LEN, bytes),
+            (NFTA_BYTEORDER_SIZE, bytes),
         ] {
-            to_network_order.bytes(attribute, &value.to_be_bytes());
+            data.bytes(attribute, &value.to_be_bytes());
         }
+        self.untyped(c"byteorder", data.as_bytes());
+        self
+    }
+
+    /// Lowers a SYN's maximum segment size to what its routes carry. The kernel never raises it.
+    pub(crate) fn clamp_segment_size(&mut self) -> &mut Self {
         let mut store = Request::default();
         store.bytes(NFTA_EXTHDR_TYPE, &[TCP_OPTION_MSS]);
         for (attribute, value) in [
@@ -236,8 +256,7 @@ impl<'a> Assembler<'a> {
         ] {
             store.bytes(attribute, &value.to_be_bytes());
         }
-        self.load_from_route(NFT_RT_TCPMSS);
-        self.untyped(c"byteorder", to_network_order.as_bytes());
+        self.load_from_route(NFT_RT_TCPMSS).make_big_endian(2);
         self.untyped(c"exthdr", store.as_bytes());
         self
     }
@@ -310,13 +329,12 @@ impl<'a> Assembler<'a> {
 
     /// Adds the loaded key to the set or renews it there, and counts the packet against it.
     pub(crate) fn count_in(&mut self, set: &str) -> &mut Self {
-        let mut data = Request::default();
-        data.text(NFTA_DYNSET_SET_NAME, &self.family.set(set));
-        data.bytes(NFTA_DYNSET_OP, &libc::NFT_DYNSET_OP_UPDATE.to_be_bytes());
-        data.bytes(NFTA_DYNSET_SREG_KEY, &REGISTER.to_be_bytes());
-        data.nested(NFTA_DYNSET_EXPR, |each| each.text(NFTA_EXPR_NAME, "counter"));
-        self.untyped(c"dynset", data.as_bytes());
-        self
+        self.update_in(set, "counter", &Request::default())
+    }
+
+    /// Adds or renews the loaded key likewise. The rule goes on at most this often for each key.
+    pub(crate) fn limit_in(&mut self, set: &str, per_second: u32) -> &mut Self {
+        self.update_in(set, "limit", &limit(per_second))
     }
 
     /// The rule goes on only if this BPF program does not return 0. The rule keeps the program loaded.
@@ -334,11 +352,7 @@ impl<'a> Assembler<'a> {
 
     /// The rule goes on at most this often.
     pub(crate) fn limit(&mut self, per_second: u32) -> &mut Self {
-        let mut data = Request::default();
-        data.bytes(NFTA_LIMIT_RATE, &u64::from(per_second).to_be_bytes());
-        data.bytes(NFTA_LIMIT_UNIT, &1u64.to_be_bytes());
-        data.bytes(NFTA_LIMIT_BURST, &per_second.to_be_bytes());
-        self.untyped(c"limit", data.as_bytes());
+        self.untyped(c"limit", limit(per_second).as_bytes());
         self
     }
 
@@ -377,12 +391,12 @@ impl<'a> Assembler<'a> {
 
     /// Rewrites the packet itself, unknown to conntrack.
     pub(crate) fn store_destination(&mut self) -> &mut Self {
-        self.store_address(self.family.pick(IPV4_DESTINATION, IPV6_DESTINATION))
+        self.store_address(Field::destination(self.family))
     }
 
     /// Likewise.
     pub(crate) fn store_source(&mut self) -> &mut Self {
-        self.store_address(self.family.pick(IPV4_SOURCE, IPV6_SOURCE))
+        self.store_address(Field::source(self.family))
     }
 
     /// Likewise. Correcting a quoted IPv4 header's checksum keeps the ICMP message's right too.
@@ -404,6 +418,11 @@ impl<'a> Assembler<'a> {
 
     pub(crate) fn log(&mut self, group: u16) -> &mut Self {
         self.expression().nested_data_log().push_group(group);
+        self
+    }
+
+    pub(crate) fn log_as(&mut self, group: u16, prefix: &str) -> &mut Self {
+        self.expression().nested_data_log().push_group(group).push_prefix_bytes(prefix.as_bytes());
         self
     }
 
@@ -511,6 +530,20 @@ impl<'a> Assembler<'a> {
         self
     }
 
+    /// Adds the loaded key to the set or renews it there, and runs the key's own copy of an expression.
+    fn update_in(&mut self, set: &str, expression: &str, attributes: &Request) -> &mut Self {
+        let mut data = Request::default();
+        data.text(NFTA_DYNSET_SET_NAME, &self.family.set(set));
+        data.bytes(NFTA_DYNSET_OP, &libc::NFT_DYNSET_OP_UPDATE.to_be_bytes());
+        data.bytes(NFTA_DYNSET_SREG_KEY, &REGISTER.to_be_bytes());
+        data.nested(NFTA_DYNSET_EXPR, |each| {
+            each.text(NFTA_EXPR_NAME, expression)
+                .nested(NFTA_EXPR_DATA, |data| data.raw(attributes.as_bytes()))
+        });
+        self.untyped(c"dynset", data.as_bytes());
+        self
+    }
+
     fn load_from_route(&mut self, key: u32) -> &mut Self {
         let mut data = Request::default();
         data.bytes(NFTA_RT_DREG, &REGISTER.to_be_bytes());
@@ -565,4 +598,13 @@ impl<'a> Assembler<'a> {
         out.extend(data);
         finalize_nested_header(out, start);
     }
+}
+
+/// The attributes of a limit that allows a second's worth at once.
+fn limit(per_second: u32) -> Request {
+    let mut data = Request::default();
+    data.bytes(NFTA_LIMIT_RATE, &u64::from(per_second).to_be_bytes());
+    data.bytes(NFTA_LIMIT_UNIT, &1u64.to_be_bytes());
+    data.bytes(NFTA_LIMIT_BURST, &per_second.to_be_bytes());
+    data
 }

@@ -10,7 +10,8 @@ const NFTA_OBJ_TABLE: u16 = 1;
 const NFTA_OBJ_NAME: u16 = 2;
 const NFTA_OBJ_TYPE: u16 = 3;
 const NFTA_OBJ_DATA: u16 = 4;
-pub(crate) const NFTA_COUNTER_PACKETS: u16 = 2;
+pub(super) const NFTA_COUNTER_BYTES: u16 = 1;
+pub(super) const NFTA_COUNTER_PACKETS: u16 = 2;
 
 pub(super) fn add(table: &str, name: &str) -> Request {
     message(libc::NFT_MSG_NEWOBJ, libc::NLM_F_CREATE, table, |m| {

@@ -13,13 +13,16 @@ use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictC
 
 use super::{
     assembler::{
-        Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, ICMP_TYPE, REGISTER, SOURCE_PORT, TCP_FLAGS,
-        TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
+        Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, Field, ICMP_TYPE, REGISTER, SOURCE_PORT,
+        TCP_DATA_OFFSET, TCP_FLAGS, TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
     },
-    ruleset::{Bits, CountedBy, Extension, LOCAL_SET, Programs, Ruleset},
+    ruleset::{CountedBy, Extension, LOCAL_SET, Programs, Ruleset, tcp_flag},
     table::{Action, Family, Hook, Lookup, Match, Rule, TCP, UDP},
 };
-use crate::{marks::LOOPBACK_MARK, netlink::request::octets};
+use crate::{
+    marks::{Bits, LOOPBACK_MARK},
+    netlink::request::octets,
+};
 
 const CT_STATE_ESTABLISHED_OR_RELATED: u32 = 2 | 4;
 const CT_STATE_INVALID: u32 = 1;
@@ -34,8 +37,8 @@ const ICMP_UNREACHABLE: [u8; 2] = [libc::IPPROTO_ICMP as u8, 3];
 const ICMPV6_TOO_BIG: [u8; 2] = [libc::IPPROTO_ICMPV6 as u8, 2];
 const LOOPBACK_INDEX: u32 = 1;
 const LOGGED_PER_SECOND: u32 = 500;
-const TCP_SYN: u8 = 0x02;
-const TCP_ACK: u8 = 0x10;
+/// A chance is a number of draws out of so many.
+const DRAWS: u32 = 1_000_000;
 
 /// One rule as the kernel needs it: for one family, and with one way of refusing.
 #[derive(Clone, Copy)]
@@ -102,7 +105,10 @@ impl Rule {
         }) || extensions.iter().any(|extension| {
             matches!(
                 extension,
-                Extension::NotFromSet(_) | Extension::FromHost(_) | Extension::Count(..)
+                Extension::NotFromSet(_)
+                    | Extension::FromHost(_)
+                    | Extension::Count(..)
+                    | Extension::AtMostPerEndpoint(..)
             )
         }) || (local_test == LocalTest::InSet && self.tests_local());
         let families = match fixed {
@@ -206,8 +212,10 @@ impl Variant<'_> {
             compiler.extension(extension);
         }
         compiler.test_family();
-        let has_left =
-            matches!(self.extensions, [.., Extension::GoTo(_) | Extension::TranslateSource(_)]);
+        let has_left = matches!(
+            self.extensions,
+            [.., Extension::GoTo(_) | Extension::GoOn | Extension::TranslateSource(_)]
+        );
         // A chain accepts what runs off its end.
         let is_implied = is_last && self.rule.1 == Action::Accept;
         if !has_left && !is_implied {
@@ -262,8 +270,8 @@ impl Compiler<'_> {
             Match::FromLoopback => {
                 code.load_meta(MetaKeys::Iif, REGISTER).equals(&LOOPBACK_INDEX.to_ne_bytes())
             }
-            Match::Opening => syn_and_ack(code).equals(&[TCP_SYN]),
-            Match::MidStream => syn_and_ack(code).differs(&[TCP_SYN]),
+            Match::Opening => syn_and_ack(code).equals(&[tcp_flag::SYN]),
+            Match::MidStream => syn_and_ack(code).differs(&[tcp_flag::SYN]),
             Match::Dscp(dscp) => {
                 let bits = |value: u8| (u16::from(value) << family.pick(2, 6)).to_be_bytes();
                 code.load(TRAFFIC_CLASS, REGISTER).mask(&bits(0x3f), &[0; 2]).equals(&bits(*dscp))
@@ -323,6 +331,9 @@ impl Compiler<'_> {
             Extension::ArrivedBy(index) => {
                 code.load_meta(MetaKeys::Iif, REGISTER).equals(&index.to_ne_bytes())
             }
+            Extension::NotFromLoopback => {
+                code.load_meta(MetaKeys::Iif, REGISTER).differs(&LOOPBACK_INDEX.to_ne_bytes())
+            }
             Extension::NotFromEthernet => code
                 .load_meta(MetaKeys::Iftype, REGISTER)
                 .differs(&libc::ARPHRD_ETHER.to_ne_bytes()),
@@ -359,16 +370,17 @@ impl Compiler<'_> {
                 .load_original_ct(CtKeys::ProtoDst)
                 .compare(CmpOps::Gte, &ports.start().to_be_bytes())
                 .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
-            Extension::Count(set, by) => {
-                let after_address = REGISTER + self.family.pick(1, 4);
-                match by {
-                    CountedBy::Destination => {
-                        code.load_destination().load_meta(MetaKeys::L4Proto, after_address)
-                    }
-                    CountedBy::Source => code.load_source().load_hop_limit(after_address),
-                };
-                code.load(DESTINATION_PORT, after_address + 1).count_in(set)
+            Extension::Count(set, by) => load_key(code, self.family, *by).count_in(set),
+            Extension::AtMostPerEndpoint(set, per_second) => {
+                load_key(code, self.family, CountedBy::Received).limit_in(set, *per_second)
             }
+            Extension::AtMostPerSecond(count) => code.limit(*count),
+            Extension::Chance(chance) => {
+                let wins = (chance * DRAWS as f32).ceil() as u32;
+                code.load_random(DRAWS).make_big_endian(4).compare(CmpOps::Lt, &wins.to_be_bytes())
+            }
+            Extension::LogAs(group, prefix) => code.log_as(*group, prefix),
+            Extension::GoOn => code,
             Extension::DnsAnswer => code
                 .load(SOURCE_PORT, REGISTER)
                 .equals(&53u16.to_be_bytes())
@@ -418,9 +430,9 @@ impl Compiler<'_> {
                 with_bits(code.load_ct(CtKeys::Mark), *bits).store_ct_mark()
             }
             Extension::MarkFromFlow(mask) => ct_bits(code, CtKeys::Mark, *mask).store_mark(),
-            Extension::HasSynFlag => code
+            Extension::HasTcpFlag(flags) => code
                 .load(TCP_FLAGS_WORD, REGISTER)
-                .mask(&[0, TCP_SYN, 0, 0], &[0; 4])
+                .mask(&[0, *flags, 0, 0], &[0; 4])
                 .differs(&[0; 4])
                 .load_meta(MetaKeys::L4Proto, REGISTER)
                 .equals(&[TCP]),
@@ -456,6 +468,33 @@ impl Compiler<'_> {
             Action::Masquerade => code.masquerade(),
         };
     }
+}
+
+/// Loads the fields of a set's key into one register after another.
+fn load_key<'c, 'a>(
+    code: &'c mut Assembler<'a>,
+    family: Family,
+    by: CountedBy,
+) -> &'c mut Assembler<'a> {
+    let address_registers = family.pick(1, 4);
+    let second = REGISTER + address_registers;
+    let (address, port) = match by {
+        CountedBy::Destination => {
+            code.load_destination().load_meta(MetaKeys::L4Proto, second);
+            return code.load(DESTINATION_PORT, second + 1);
+        }
+        CountedBy::Source => {
+            return code.load_source().load_hop_limit(second).load(DESTINATION_PORT, second + 1);
+        }
+        CountedBy::Sent => (Field::destination(family), DESTINATION_PORT),
+        CountedBy::Received => (Field::source(family), SOURCE_PORT),
+    };
+    let fourth = second + 1 + address_registers;
+    code.load_original_ct(family.pick(CtKeys::DstIp, CtKeys::DstIp6))
+        .load_original_ct_into(CtKeys::ProtoDst, second)
+        .load(address, second + 1)
+        .load(port, fourth)
+        .load(TCP_DATA_OFFSET, fourth + 1)
 }
 
 /// Loads the destination address, with its prefix replaced by `moved_to` if that is given.
@@ -523,5 +562,5 @@ fn with_bits<'c, 'a>(
 /// Goes on only for TCP, and loads its SYN and ACK flags.
 fn syn_and_ack<'c, 'a>(code: &'c mut Assembler<'a>) -> &'c mut Assembler<'a> {
     code.load_meta(MetaKeys::L4Proto, REGISTER).equals(&[TCP]);
-    code.load(TCP_FLAGS, REGISTER).mask(&[TCP_SYN | TCP_ACK], &[0])
+    code.load(TCP_FLAGS, REGISTER).mask(&[tcp_flag::SYN | tcp_flag::ACK], &[0])
 }

@@ -2,7 +2,7 @@
 //!
 //! [`Edits`] collects them, and [`transaction`] makes the kernel apply all of them or none.
 
-use std::{net::IpAddr, ops::RangeInclusive};
+use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
 
 use netlink_bindings::{
     nftables,
@@ -11,7 +11,7 @@ use netlink_bindings::{
 };
 
 use super::{
-    expression::Variant,
+    expression::{LocalTest, Variant},
     ruleset::{ExtendedRule, Ruleset, rules_chain},
     table::{Chain, Family, Hook, Port, Table},
 };
@@ -73,9 +73,9 @@ enum SetKind {
     Keys,
     /// Unless it is empty, such a set takes 16 KiB in a recent kernel, however few its ranges.
     Ranges,
-    /// The kernel makes the hash table for `max_keys` at once.
+    /// The kernel makes the hash table for `max_keys` at once. With none, it grows the table up to 65,535 keys.
     Counters {
-        max_keys: u32,
+        max_keys: Option<u32>,
     },
 }
 
@@ -134,7 +134,41 @@ impl<'a> Edits<'a> {
 
     /// Adds a ruleset's chains, with their rules.
     pub(crate) fn add_chains(&mut self, ruleset: &Ruleset) {
+        self.edit_regular_chains(&BTreeMap::new(), ruleset);
         ruleset.table.chains.iter().for_each(|chain| self.add_chain(chain, ruleset));
+    }
+
+    /// Turns the `old` chains with no hook into the ruleset's.
+    pub(crate) fn edit_regular_chains(
+        &mut self,
+        old: &BTreeMap<String, Vec<ExtendedRule>>,
+        ruleset: &Ruleset,
+    ) {
+        let new = &ruleset.regular_chains;
+        // A chain must be there before a rule leads to it, and no rule may lead to one that is deleted.
+        new.keys()
+            .filter(|name| !old.contains_key(*name))
+            .for_each(|name| self.add_regular_chain(name));
+        for (name, rules) in new.iter().filter(|(name, rules)| old.get(*name) != Some(rules)) {
+            if old.contains_key(name) {
+                let mut op = nftables::Request::new().op_delrule_do(&inet());
+                op.encode().push_table_bytes(self.table).push_chain_bytes(name.as_bytes());
+                self.push(&op);
+            }
+            let variants = rules.iter().flat_map(|ExtendedRule { rule, extensions }| {
+                rule.variants(extensions, LocalTest::InSet)
+            });
+            self.add_rules(name, &Vec::from_iter(variants), ruleset);
+        }
+        old.keys()
+            .filter(|name| !new.contains_key(*name))
+            .for_each(|name| self.delete_chain(name.as_bytes()));
+    }
+
+    fn add_regular_chain(&mut self, name: &str) {
+        let mut op = nftables::Request::new().set_create().op_newchain_do(&inet());
+        op.encode().push_table_bytes(self.table).push_name_bytes(name.as_bytes());
+        self.push(&op);
     }
 
     fn add_chain(&mut self, chain: &Chain, ruleset: &Ruleset) {
@@ -175,9 +209,7 @@ impl<'a> Edits<'a> {
             return self.add_rules(&chain.name, &rules, ruleset);
         }
         let name = rules_chain(&chain.name);
-        let mut op = nftables::Request::new().set_create().op_newchain_do(&inet());
-        op.encode().push_table_bytes(self.table).push_name_bytes(name.as_bytes());
-        self.push(&op);
+        self.add_regular_chain(&name);
         self.add_rules(&name, &rules, ruleset);
         self.add_rules(&chain.name, &entries, ruleset);
     }
@@ -224,13 +256,23 @@ impl<'a> Edits<'a> {
     ///
     /// `nft` has no type for a hop limit in a key, so it prints one as the protocol with that number.
     pub(crate) fn add_counter_set(&mut self, name: &str, max_keys: u32) {
-        self.add_port_set_as(name, SetKind::Counters { max_keys });
+        self.add_port_set_as(name, SetKind::Counters { max_keys: Some(max_keys) });
+    }
+
+    /// Adds a set like that, whose keys are two addresses with their ports, and one byte.
+    pub(crate) fn add_flow_set(&mut self, name: &str) {
+        for family in Family::BOTH {
+            let address = family.pick(TYPE_IPV4_ADDRESS, TYPE_IPV6_ADDRESS);
+            let key_type = concatenation(&[address, TYPE_PORT, address, TYPE_PORT, TYPE_PROTOCOL]);
+            let kind = SetKind::Counters { max_keys: None };
+            self.add_set(&family.set(name), kind, key_type, family.pick(20, 44));
+        }
     }
 
     fn add_port_set_as(&mut self, name: &str, kind: SetKind) {
         for family in Family::BOTH {
             let address = family.pick(TYPE_IPV4_ADDRESS, TYPE_IPV6_ADDRESS);
-            let key_type = (address << TYPE_BITS | TYPE_PROTOCOL) << TYPE_BITS | TYPE_PORT;
+            let key_type = concatenation(&[address, TYPE_PROTOCOL, TYPE_PORT]);
             self.add_set(&family.set(name), kind, key_type, family.pick(12, 24));
         }
     }
@@ -277,9 +319,11 @@ impl<'a> Edits<'a> {
             let mut limits = Request::default();
             limits.bytes(NFTA_SET_TIMEOUT, &COUNTER_TIMEOUT_MILLISECONDS.to_be_bytes());
             limits.bytes(NFTA_SET_GC_INTERVAL, &COUNTER_SWEEP_MILLISECONDS.to_be_bytes());
-            limits.nested(NFTA_SET_DESC, |description| {
-                description.bytes(NFTA_SET_DESC_SIZE, &max_keys.to_be_bytes())
-            });
+            if let Some(max_keys) = max_keys {
+                limits.nested(NFTA_SET_DESC, |description| {
+                    description.bytes(NFTA_SET_DESC_SIZE, &max_keys.to_be_bytes())
+                });
+            }
             set.extend(limits.as_bytes());
         }
         self.push(&op);
@@ -322,6 +366,11 @@ impl<'a> Edits<'a> {
     fn push(&mut self, operation: &impl NetlinkRequest) {
         self.messages.push(Request::of(operation));
     }
+}
+
+/// The type of a key that has fields of these types.
+fn concatenation(types: &[u32]) -> u32 {
+    types.iter().fold(0, |all, next| all << TYPE_BITS | next)
 }
 
 /// The next big-endian number, if there is one.

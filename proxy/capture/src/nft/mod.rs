@@ -5,6 +5,7 @@
 
 pub(crate) mod assembler;
 pub(crate) mod counter;
+pub(crate) mod counter_set;
 pub(crate) mod expression;
 pub(crate) mod foreign;
 pub(crate) mod message;

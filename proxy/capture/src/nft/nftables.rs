@@ -80,10 +80,10 @@ impl Nftables {
             return Ok(());
         }
         // Editing a table that someone has tampered with would make their change ours.
-        let editable = old.is_some_and(|old| same_but_for_ports(&old.ruleset, &ruleset))
+        let editable = old.is_some_and(|old| can_edit_into(&old.ruleset, &ruleset))
             && self.is_intact(&table.name)?;
         let old = self.written.remove(&table.name).filter(|_| editable);
-        let written = match old.map(|old| self.edit(&old.ruleset.table, table)) {
+        let written = match old.map(|old| self.edit(&old.ruleset, &ruleset)) {
             Some(Ok(())) => Ok(()),
             _ => self.rewrite(&ruleset),
         };
@@ -185,15 +185,17 @@ impl Nftables {
         })
     }
 
-    fn edit(&self, old: &Table, new: &Table) -> io::Result<()> {
-        let mut edits = Edits::new(&new.name);
-        for ((name, old), (_, new)) in old.ports.iter().zip(&new.ports) {
+    fn edit(&self, old: &Ruleset, new: &Ruleset) -> io::Result<()> {
+        let mut edits = Edits::new(&new.table.name);
+        edits.edit_regular_chains(&old.regular_chains, new);
+        let atomic = edits.messages.len();
+        for ((name, old), (_, new)) in old.table.ports.iter().zip(&new.table.ports) {
             if !Arc::ptr_eq(old, new) {
                 edits.edit_ports(SetEdit::Add, name, new.difference(old));
                 edits.edit_ports(SetEdit::Delete, name, old.difference(new));
             }
         }
-        self.commit(&edits, 0)
+        self.commit(&edits, atomic)
     }
 
     /// Replaces the rules and sets but keeps the chains. Deleting a chain and adding it again,
@@ -235,6 +237,7 @@ impl Nftables {
         table.ranges.iter().for_each(|(name, ranges)| edits.add_range_set(name, ranges));
         table.ports.iter().for_each(|(name, _)| edits.add_port_set(name));
         ruleset.counters.iter().for_each(|(name, max_keys)| edits.add_counter_set(name, *max_keys));
+        ruleset.flow_sets.iter().for_each(|name| edits.add_flow_set(name));
         // One that is there already keeps its count.
         edits
             .messages
@@ -348,7 +351,8 @@ impl Nftables {
     }
 }
 
-fn same_but_for_ports(old: &Ruleset, new: &Ruleset) -> bool {
+/// Whether the two differ only in their ports and their chains with no hook.
+fn can_edit_into(old: &Ruleset, new: &Ruleset) -> bool {
     let (a, b) = (&old.table, &new.table);
     let names =
         |table: &Table| table.ports.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();

@@ -14,44 +14,58 @@ use std::{
 use ipnet::IpNet;
 
 use super::table::{Action, Chain, Hook, Lookup, Match, Rule, Table};
+use crate::marks::Bits;
 
 /// The set of a namespace's own addresses. A table that has it needs no `fib` for [`Match::Local`].
 pub(crate) const LOCAL_SET: &str = "local";
 
 /// What [`super::Nftables`] writes: a table, and the rules that go at the head of its chains.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ruleset {
     pub(crate) table: Table,
     /// Each has the name of its chain. They keep their order.
     pub(crate) leading: Vec<(String, ExtendedRule)>,
     /// The rules that stay in a chain when [`Self::run_only_for`] moves the others out, each with its name.
     pub(crate) entries: Vec<(String, ExtendedRule)>,
+    /// The chains with no hook, by name. A change to these alone rewrites no other chain, and no set.
+    pub(crate) regular_chains: BTreeMap<String, Vec<ExtendedRule>>,
     pub(crate) programs: Programs,
     /// A condition for each rule that hands a packet to the agent.
     pub(crate) while_alive: Option<Program>,
     /// The sets that [`Extension::Count`] fills, each with the most keys that it holds.
     pub(crate) counters: Vec<(String, u32)>,
+    /// The sets that rules fill with the keys of [`CountedBy::Sent`].
+    pub(crate) flow_sets: Vec<String>,
     /// The [`super::Hook::FilterInput`] chains that are made NAT chains, and so see only a flow's first packet.
     pub(crate) nat_input: Vec<String>,
     /// What [`Extension::CountAs`] adds to. Unlike a set, such a counter keeps its value when the table is rewritten.
     pub(crate) named_counters: BTreeSet<String>,
 }
 
-/// Some bits of a mark.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Bits {
-    pub(crate) mask: u32,
-    pub(crate) value: u32,
+/// The bits of a TCP header's flags.
+pub(crate) mod tcp_flag {
+    pub(crate) const FIN: u8 = 0x01;
+    pub(crate) const SYN: u8 = 0x02;
+    pub(crate) const RST: u8 = 0x04;
+    pub(crate) const PSH: u8 = 0x08;
+    pub(crate) const ACK: u8 = 0x10;
 }
 
-/// The key by which packets are counted. Each is an address, one byte and the destination port.
+/// The key by which packets are counted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CountedBy {
-    /// The destination and the protocol.
+    /// The destination, the protocol and the destination port.
     Destination,
-    /// The source and the hop limit.
+    /// The source, the hop limit and the destination port.
     Source,
+    /// For a [flow set](Ruleset::flow_sets): where its flow was dialled to, its destination, and its TCP header's length.
+    Sent,
+    /// The same, with its source in place of its destination.
+    Received,
 }
+
+/// Adds rules to a chain that has no hook.
+pub(crate) struct RegularChain<'a>(&'a mut Vec<ExtendedRule>);
 
 /// The BPF programs that answer lookups in sets which the table does not hold itself, by the set's name.
 pub(crate) type Programs = BTreeMap<(String, Lookup), Program>;
@@ -72,6 +86,8 @@ pub(crate) struct ExtendedRule {
 pub(crate) enum Extension {
     /// It came in on this interface.
     ArrivedBy(u32),
+    /// It came in on any but the loopback interface.
+    NotFromLoopback,
     /// It came in on an interface that is not Ethernet: loopback, or a VPN's tunnel.
     NotFromEthernet,
     /// It is being sent, and not by this interface.
@@ -143,8 +159,18 @@ pub(crate) enum Extension {
     SetFlowMarkBits(Bits),
     /// Always holds, and gives it those bits of its flow's mark that are in this mask, and no other.
     MarkFromFlow(u32),
-    /// It has TCP's SYN flag, with or without ACK.
-    HasSynFlag,
+    /// It is TCP, and has any of these [flags](tcp_flag).
+    HasTcpFlag(u8),
+    /// Holds at random, with this probability.
+    Chance(f32),
+    /// Holds at most this often.
+    AtMostPerSecond(u32),
+    /// Likewise, for each key of [`CountedBy::Received`] in this flow set.
+    AtMostPerEndpoint(String, u32),
+    /// Always holds, and sends the packet to this log, with this prefix.
+    LogAs(u16, &'static str),
+    /// Goes on to the next rule, in place of the rule's action.
+    GoOn,
     /// Always holds, and lowers a SYN's maximum segment size to what its routes carry.
     ClampSegmentSize,
     /// Always holds, and hides it from conntrack.
@@ -161,6 +187,11 @@ impl Ruleset {
     /// Adds a chain that has only the rules which [`Self::lead`] gives it.
     pub(crate) fn add_chain(&mut self, name: &str, hook: Hook, priority: i32) {
         self.table.chains.push(Chain::new(name, hook, priority, Vec::new()));
+    }
+
+    /// The chain of this name that has no hook. It is added if need be.
+    pub(crate) fn regular_chain(&mut self, name: &str) -> RegularChain<'_> {
+        RegularChain(self.regular_chains.entry(name.into()).or_default())
     }
 
     /// Adds a named counter, and returns what adds to it.
@@ -203,9 +234,23 @@ pub(crate) fn rules_chain(chain: &str) -> String {
 
 impl From<Table> for Ruleset {
     fn from(table: Table) -> Self {
-        let (leading, entries, programs, while_alive, counters, nat_input, named_counters) =
-            Default::default();
-        Self { table, leading, entries, programs, while_alive, counters, nat_input, named_counters }
+        Self { table, ..Self::default() }
+    }
+}
+
+impl RegularChain<'_> {
+    pub(crate) fn rule(&mut self, steps: &[Extension], action: Action) {
+        self.0.push(ExtendedRule { rule: Rule(Vec::new(), action), extensions: steps.into() });
+    }
+
+    /// Adds a rule that ends the chain, unless its last step leads to another.
+    pub(crate) fn accept(&mut self, steps: &[Extension]) {
+        self.rule(steps, Action::Accept);
+    }
+
+    /// Adds a rule after which the next one runs, whatever this one finds.
+    pub(crate) fn go_on(&mut self, steps: &[Extension]) {
+        self.accept(&[steps, &[Extension::GoOn]].concat());
     }
 }
 

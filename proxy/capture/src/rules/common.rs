@@ -23,6 +23,15 @@ pub(crate) fn everything_like(address: IpAddr) -> IpNet {
     EVERYTHING[usize::from(address.is_ipv6())]
 }
 
+/// The address in `net` that has the same host bits.
+pub(crate) fn replace_prefix(address: IpAddr, net: IpNet) -> IpAddr {
+    match (address, net) {
+        (IpAddr::V4(address), IpNet::V4(net)) => (address & net.hostmask() | net.network()).into(),
+        (IpAddr::V6(address), IpNet::V6(net)) => (address & net.hostmask() | net.network()).into(),
+        _ => address,
+    }
+}
+
 /// To conntrack, a connection from before enrolment is new. Translating it would reset it.
 pub(crate) fn accept_non_syn() -> Rule {
     Rule(vec![Match::MidStream], Action::Accept)

@@ -7,7 +7,7 @@ use super::{
     inbound::NOT_PLAINTEXT,
 };
 use crate::{
-    marks::{AGENT_PRIORITY, UPSTREAM_MARK},
+    marks::{AGENT_PRIORITY, KERNEL_PATH, UPSTREAM_MARK},
     nft::{
         ruleset::{CountedBy, Extension, Ruleset},
         table::{Action, Chain, Hook, Match, Rule, TCP, Table, UDP},
@@ -62,6 +62,8 @@ pub(crate) fn ruleset(id: u16, uplink: Option<u32>, answer_log: Option<u16>) -> 
         ruleset.lead(OUTBOUND, &passed, &[], Action::Accept);
     }
     ruleset.lead(OUTBOUND, &[], &[Extension::Priority(AGENT_PRIORITY)], Action::Accept);
+    // The kernel path counts its own flows.
+    ruleset.lead(OUTBOUND, &[], &[Extension::FlowMarkIs(KERNEL_PATH)], Action::Accept);
     count_translated(&mut ruleset, OUTBOUND);
     let count = [Extension::Count(OUTBOUND.into(), CountedBy::Destination)];
     for protocol in [TCP, UDP] {

@@ -1,4 +1,5 @@
-//! Every nftables table that rhumb writes but that of [`crate::egress`], each as a function from a plain description to a table.
+//! Every nftables table that rhumb writes but those of [`crate::egress`] and [`crate::kernel_path`], each as a
+//! function from a plain description to a table.
 //!
 //! A table whose name starts with `rhumb_live_` is owned by the agent's netlink socket, so the kernel
 //! removes it when the agent dies. The others stay, and keep a pod's traffic from the wrong host while

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     marks::LOOPBACK_MARK,
     nft::{
-        ruleset::{Extension, Ruleset},
+        ruleset::{Extension, Ruleset, tcp_flag},
         table::{Action, Chain, Hook, Match, Rule},
     },
 };
@@ -142,7 +142,7 @@ impl PodNetwork {
 /// Adds a chain whose later rules see only the SYNs that no agent has taken.
 fn add_filter_chain(ruleset: &mut Ruleset, name: &str, hook: Hook, priority: i32) {
     ruleset.add_chain(name, hook, priority);
-    ruleset.run_only_for(name, &[], &[Extension::HasSynFlag]);
+    ruleset.run_only_for(name, &[], &[Extension::HasTcpFlag(tcp_flag::SYN)]);
     for passed in NOT_PLAINTEXT {
         ruleset.lead(name, &[passed], &[], Action::Accept);
     }

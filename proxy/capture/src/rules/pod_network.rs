@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// TCP-MD5 and TCP-AO sign a connection's own addresses and sequence numbers, so no proxy can carry them.
-const SIGNATURE_OPTIONS: [u8; 2] = [19, 29];
+pub(crate) const SIGNATURE_OPTIONS: [u8; 2] = [19, 29];
 /// Added to the priority of an output chain, it puts the guests' copy after the pod's own NAT.
 const AFTER_OWN_NAT: i32 = 200;
 /// Between the pod's own raw chains and conntrack.
@@ -70,6 +70,12 @@ impl PodNetwork {
         // The pod's own addresses have a rule already, and are often all that is diverted. Each set costs kernel memory.
         diverted.retain(|entry| entry.destinations.iter().any(|range| !local.contains(range)));
         Ok(Self { uplink, local: local.into(), diverted: diverted.into() })
+    }
+
+    /// Whether some of the pod's calls to this address do not leave by its link to its node, nor stay in the pod.
+    pub fn diverts(&self, address: IpAddr) -> bool {
+        let has_it = |ranges: &Ranges| ranges.iter().any(|range| range.contains(&address));
+        !has_it(&self.local) && self.diverted.iter().any(|entry| has_it(&entry.destinations))
     }
 
     /// A plain table, with the set by which its rules know the pod's own addresses.

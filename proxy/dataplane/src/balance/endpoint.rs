@@ -40,7 +40,7 @@ pub struct Endpoint {
 
 struct EndpointState {
     estimate: PeakEwma,
-    /// The calls that a draining agent has open to it.
+    /// The calls that a draining agent or the kernel path has open to it.
     in_flight_elsewhere: u32,
 }
 
@@ -171,4 +171,9 @@ pub(crate) fn choose(endpoints: &[Arc<Endpoint>], now: Time) -> Option<Arc<Endpo
     let mut rng = fastrand::Rng::new();
     (!endpoints.is_empty())
         .then(|| endpoints[ewma::choose(endpoints.len(), estimate, now, &mut rng)].clone())
+}
+
+/// How often [`choose`] would pick each of `endpoints`.
+pub(crate) fn shares(endpoints: &[Arc<Endpoint>], now: Time) -> Vec<f32> {
+    ewma::shares(&Vec::from_iter(endpoints.iter().map(|each| lock(&each.state).estimate)), now)
 }

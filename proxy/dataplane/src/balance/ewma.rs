@@ -207,14 +207,18 @@ impl PeakEwma {
         if self.wants_probe(now) != rival.wants_probe(now) {
             return self.wants_probe(now);
         }
+        random < self.chance_against(rival, now)
+    }
+
+    fn chance_against(&self, rival: &Self, now: Time) -> f32 {
         let chance = 1.0 / (1.0 + (self.log_cost(rival, now) - rival.log_cost(self, now)).exp());
         // The colder of two gives up some of its wins, unless the other is failing.
         match self.warmth(now) / rival.warmth(now) {
-            ratio if ratio < 1.0 && rival.failures(now) < FAILING_RATE => random < chance * ratio,
+            ratio if ratio < 1.0 && rival.failures(now) < FAILING_RATE => chance * ratio,
             ratio if ratio > 1.0 && self.failures(now) < FAILING_RATE => {
-                1.0 - random > (1.0 - chance) / ratio
+                1.0 - (1.0 - chance) / ratio
             }
-            _ => random < chance,
+            _ => chance,
         }
     }
 
@@ -247,6 +251,29 @@ pub fn choose(
         }
     }
     best.0
+}
+
+/// About how often [`choose`] picks each endpoint, as shares that add up to 1.
+///
+/// It leaves probes out. A share holds for many calls, and a probe is meant to be one.
+pub(crate) fn shares(estimates: &[PeakEwma], now: Time) -> Vec<f32> {
+    let is_failing = |estimate: &PeakEwma| estimate.failures(now) >= FAILING_RATE;
+    let has_healthy = !estimates.iter().all(is_failing);
+    let count = estimates.len();
+    let mut wins = vec![0.0; count];
+    for (first, estimate) in estimates.iter().enumerate() {
+        for second in (first + 1..first + count).take(MAX_RIVALS).map(|index| index % count) {
+            // The winner of two that are failing would have to beat further ones.
+            if has_healthy && is_failing(estimate) && is_failing(&estimates[second]) {
+                continue;
+            }
+            let chance = estimate.chance_against(&estimates[second], now);
+            wins[first] += chance;
+            wins[second] += 1.0 - chance;
+        }
+    }
+    let total: f32 = wins.iter().sum();
+    wins.iter().map(|won| if total > 0.0 { won / total } else { 1.0 }).collect()
 }
 
 fn fade(age: Time, memory: f32) -> f32 {
@@ -401,6 +428,36 @@ mod tests {
             let first_second = percent(&log, 4, 10.0..11.0);
             assert!((1.0..13.0).contains(&first_second), "{latency}: {first_second}");
             assert!((16.0..24.0).contains(&percent(&log, 4, 15.0..20.0)), "{latency}");
+        }
+    }
+
+    #[test]
+    fn the_shares_are_what_the_draws_come_to() {
+        let with_latency = |seconds| {
+            let mut estimate = PeakEwma::default();
+            (0..3).for_each(|_| estimate.observe_latency(1.0, seconds));
+            estimate.observe_outcome(1.0, false);
+            estimate
+        };
+        let (quick, mut failing) = (with_latency(0.001), with_latency(0.0));
+        (0..9).for_each(|_| failing.observe_outcome(1.0, true));
+        let joining = PeakEwma { is_tried: true, ..PeakEwma::joining(1.0) };
+        let mut rng = fastrand::Rng::with_seed(1);
+        for estimates in [
+            &[quick][..],
+            &[quick, with_latency(0.002)],
+            &[quick, quick, with_latency(0.05), quick, joining],
+            &[failing, quick, failing],
+            &[failing, failing],
+        ] {
+            let mut drawn = vec![0.0; estimates.len()];
+            for _ in 0..20_000 {
+                drawn[choose(estimates.len(), |i| estimates[i], 1.0, &mut rng)] += 1.0 / 20_000.0;
+            }
+            let shares = shares(estimates, 1.0);
+            let is_close =
+                shares.iter().zip(&drawn).all(|(share, drawn)| (share - drawn).abs() < 0.02);
+            assert!(is_close, "{shares:?} {drawn:?}");
         }
     }
 }

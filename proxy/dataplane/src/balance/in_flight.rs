@@ -79,6 +79,10 @@ impl InFlight {
         }
     }
 
+    pub(crate) fn balancer(&self) -> &ServiceBalancer {
+        &self.balancer
+    }
+
     /// Says what the call has turned out to be.
     pub(crate) fn classify(&mut self, kind: CallKind, class: TrafficClass) {
         (self.kind, self.class) = (kind, class);

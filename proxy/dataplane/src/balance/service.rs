@@ -4,7 +4,10 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, atomic::AtomicBool},
+    sync::{
+        Arc, Mutex, MutexGuard, OnceLock,
+        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -19,7 +22,10 @@ use super::{
     outcome::Outcome,
     stats::{SeriesLimiter, ServiceStats},
 };
-use crate::{clock::now, sync::lock};
+use crate::{clock::now, detect::DetectedProtocol, sync::lock};
+
+/// A port that declares no protocol counts as plain TCP after this many replies that are not HTTP.
+const PLAIN_REPLIES_TO_LEARN: u8 = 3;
 
 /// One ClusterIP and port.
 pub struct ServiceBalancer {
@@ -28,7 +34,11 @@ pub struct ServiceBalancer {
     /// The ClusterIP and port.
     pub address: SocketAddr,
     /// Whether its last connection turned out to be HTTP.
-    pub(crate) carried_http: AtomicBool,
+    carried_http: AtomicBool,
+    /// Whether any has.
+    has_ever_carried_http: AtomicBool,
+    /// How many connections have had a reply that is not HTTP, up to [`PLAIN_REPLIES_TO_LEARN`].
+    plain_replies: AtomicU8,
     /// Whether its last TCP server to speak did so before its client.
     pub(crate) servers_greet: AtomicBool,
     endpoint_set: ArcSwap<EndpointSet>,
@@ -47,6 +57,8 @@ pub struct PortOptions {
     pub app: AppProtocol,
     /// How long a pod keeps its endpoint, under ClientIP session affinity.
     pub affinity: Option<Duration>,
+    /// Whether it stays in the proxy even if it is plain TCP.
+    pub is_proxied: bool,
 }
 
 /// What a balancer can choose from, at one moment.
@@ -72,6 +84,8 @@ impl ServiceBalancer {
             service,
             address,
             carried_http,
+            has_ever_carried_http: AtomicBool::default(),
+            plain_replies: AtomicU8::default(),
             servers_greet,
             endpoint_set,
             routes,
@@ -83,7 +97,7 @@ impl ServiceBalancer {
 
     /// A balancer for one pod's address. It is in no Service's metrics: pods come and go too fast to have series.
     pub(crate) fn direct(address: SocketAddr, app: AppProtocol, calls: &DirectCalls) -> Self {
-        let options = PortOptions { app, affinity: None };
+        let options = PortOptions { app, ..PortOptions::default() };
         let backend = Backend { address, uid: Uid::default() };
         let endpoint = Endpoint::counted_in(
             calls.activity(address).unwrap_or_default(),
@@ -104,6 +118,43 @@ impl ServiceBalancer {
     /// The endpoints that it has now.
     pub fn endpoint_set(&self) -> Guard<Arc<EndpointSet>> {
         self.endpoint_set.load()
+    }
+
+    /// Learns what a connection's first bytes have turned out to be.
+    pub(crate) fn note_protocol(&self, protocol: DetectedProtocol) {
+        let is_http = protocol != DetectedProtocol::Tcp;
+        self.carried_http.store(is_http, Relaxed);
+        if is_http {
+            self.has_ever_carried_http.store(true, Relaxed);
+        }
+    }
+
+    /// Whether its next connection is likely to be HTTP.
+    pub(crate) fn expects_http(&self) -> bool {
+        self.endpoint_set().options.app == AppProtocol::Http || self.carried_http.load(Relaxed)
+    }
+
+    pub(crate) fn note_plain_reply(&self) {
+        let one_more = |count| (count < PLAIN_REPLIES_TO_LEARN).then_some(count + 1);
+        let _ = self.plain_replies.fetch_update(Relaxed, Relaxed, one_more);
+    }
+
+    /// Takes an earlier agent's word for it.
+    pub(crate) fn take_as_plain(&self) {
+        self.plain_replies.store(PLAIN_REPLIES_TO_LEARN, Relaxed);
+    }
+
+    /// Whether it carries no HTTP, as declared or as learnt. A route says that it is meant to.
+    pub(crate) fn is_plain_tcp(&self) -> bool {
+        match self.endpoint_set().options.app {
+            AppProtocol::Opaque => true,
+            AppProtocol::Http => false,
+            AppProtocol::Unknown => {
+                self.plain_replies.load(Relaxed) == PLAIN_REPLIES_TO_LEARN
+                    && !self.has_ever_carried_http.load(Relaxed)
+                    && self.routes.load().is_none()
+            }
+        }
     }
 
     /// Counts a call that has ended, for the endpoint and for the Service.

@@ -5,7 +5,6 @@
 use std::{
     future::{pending, poll_fn},
     io,
-    sync::atomic::Ordering::Relaxed,
     time::Duration,
 };
 
@@ -64,7 +63,7 @@ pub(crate) async fn detect(
         return Ok((DetectedProtocol::Tcp, upstream));
     }
     // Dialling for each HTTP client would fill the pool, and never use it.
-    let expects_http = app == AppProtocol::Http || connection.balancer.carried_http.load(Relaxed);
+    let expects_http = connection.balancer.expects_http();
     if first.is_empty() {
         let client_spoke =
             expects_http && timeout(HTTP_CLIENT_TIMEOUT, client.readable()).await.is_ok();

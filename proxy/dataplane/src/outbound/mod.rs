@@ -18,7 +18,6 @@ mod heads;
 pub(crate) mod http1;
 pub(crate) mod http2;
 pub(crate) mod listener;
-pub(crate) mod picker;
 pub(crate) mod pod;
 pub(crate) mod record;
 pub(crate) mod route;

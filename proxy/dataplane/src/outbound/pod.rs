@@ -8,13 +8,14 @@ use std::{
     sync::Arc,
 };
 
-use super::{backends::BackendCache, budget::RetryBudgets, picker::EndpointPicker};
+use super::{backends::BackendCache, budget::RetryBudgets};
 use crate::{
-    balance::{endpoint::Endpoint, table::ServiceTable},
+    balance::{endpoint::Endpoint, picker::EndpointPicker, table::ServiceTable},
     clock::Time,
     cluster::ClusterState,
     handover::{key::HandoverKey, sender::HandoverSender},
     http1::pool::{ClientId, IdleConn, Needs, Pool},
+    kernel_path::ports::KernelPorts,
     local_notify::LocalNotify,
     quota::{Need, Permit},
     sync::Subscriber,
@@ -27,6 +28,7 @@ pub(crate) struct WorkerPod {
     pub(crate) workload: Arc<Workload>,
     pub(crate) picker: Arc<EndpointPicker>,
     pub(crate) budgets: Arc<RetryBudgets>,
+    pub(crate) kernel_ports: Arc<KernelPorts>,
     pub(crate) http1: Pool,
     pub(crate) services: Arc<ServiceTable>,
     pub(crate) cluster: Subscriber<ClusterState>,

@@ -3,13 +3,7 @@
 //! Most connections are idle most of the time, so the size of their task is what they cost. Whatever is
 //! not needed while a connection idles is boxed, which keeps it out of the task.
 
-use std::{
-    cell::Cell,
-    io,
-    net::SocketAddr,
-    rc::Rc,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{cell::Cell, io, net::SocketAddr, rc::Rc, sync::Arc};
 
 use rhumb_destination_core::{AppProtocol, Reason};
 
@@ -121,7 +115,7 @@ async fn proxy(
     let mut first = Vec::new();
     let (protocol, upstream) = Box::pin(detect(connection, &client, upstream, &mut first)).await?;
     connection.protocol.set(protocol);
-    connection.balancer.carried_http.store(protocol != DetectedProtocol::Tcp, Relaxed);
+    connection.balancer.note_protocol(protocol);
     connection.balancer.stats().connection(protocol);
     match protocol {
         DetectedProtocol::Http1 => {
@@ -131,6 +125,7 @@ async fn proxy(
             Box::pin(http2::server::serve(connection, client, first, upstream)).await
         }
         DetectedProtocol::Tcp => {
+            connection.pod.kernel_ports.note_proxied(&connection.balancer);
             Box::pin(tcp::serve(connection, &client, first, upstream, None)).await
         }
     }

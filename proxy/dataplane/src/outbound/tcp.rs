@@ -2,11 +2,7 @@
 //!
 //! That is any protocol other than HTTP, and any HTTP/1 connection from its first unusual request on.
 
-use std::{
-    convert::Infallible,
-    pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{convert::Infallible, pin::pin, sync::Arc};
 
 use rhumb_traffic::CallError;
 
@@ -21,10 +17,10 @@ use crate::{
     balance::{
         baseline::TrafficClass,
         endpoint::Endpoint,
-        in_flight::{CallKind, InFlight, MIN_ABANDONED_WAIT},
-        outcome::Outcome,
+        first_reply::FirstReply,
+        in_flight::{CallKind, InFlight},
     },
-    clock::{Seconds, Time, now},
+    clock::now,
     handover::sender::HandedOver,
     net::{
         app_socket::{alongside, follow_options},
@@ -35,10 +31,6 @@ use crate::{
     },
     pod_calls::ConnectionMeter,
 };
-
-/// What a server does within this many seconds of a connect, to a silent client, is its greeting. What
-/// it does later, such as closing an idle connection, says nothing about its health.
-const GREETING_WINDOW: Seconds = 1.0;
 
 /// A TCP connection as the stack sees it: it needs a new connection, and has nothing to send yet.
 struct TcpConnect<'a> {
@@ -152,8 +144,8 @@ async fn connect<'a>(
     if request.is_some() {
         in_flight.classify(CallKind::Request, connection.class(TrafficClass::default()));
     }
-    let mut observer =
-        Observer { connection, in_flight, connected_at, has_server_acted: false, request, meter };
+    let reply = FirstReply::new(in_flight, connected_at);
+    let mut observer = Observer { connection, reply, has_server_acted: false, request, meter };
     if unsent_bytes > 0 {
         observer.observe(&socket, RelayEvent::ClientSent(unsent_bytes as u64));
     }
@@ -174,8 +166,7 @@ pub(crate) fn following_options<T>(
 /// Counts a relayed connection's bytes, and times it until the server first does something.
 struct Observer<'a> {
     connection: &'a Connection,
-    in_flight: InFlight,
-    connected_at: Time,
+    reply: FirstReply,
     has_server_acted: bool,
     /// The HTTP/1 request that the connection starts with, until the server has acted.
     request: Option<Box<RequestRecord<'a>>>,
@@ -189,57 +180,43 @@ impl Observer<'_> {
         if self.has_server_acted {
             return;
         }
-        let in_flight = &mut self.in_flight;
-        let is_waiting = in_flight.waited().is_some();
-        let age = now() - self.connected_at;
+        let reply = &mut self.reply;
         match (event, &self.request) {
-            (RelayEvent::ClientSent(_), _) => return in_flight.client_sent(),
+            (RelayEvent::ClientSent(_), _) => return reply.in_flight.client_sent(),
             (RelayEvent::ClientEnded, _) => return self.client_left(),
             (RelayEvent::ServerCarried(_), _) => return,
-            _ if !is_waiting && age > GREETING_WINDOW => {}
+            _ if !reply.is_due() => {}
             (RelayEvent::ServerEndedFirst, request) => {
-                in_flight.cancel_timer();
-                in_flight.record(Outcome::Refused);
+                reply.server_ended();
                 request.iter().for_each(|request| request.failed(CallError::Reset));
                 self.meter.iter().for_each(ConnectionMeter::failed);
             }
             (RelayEvent::ServerSent(bytes), Some(request)) => {
                 let status = status(bytes);
-                in_flight
-                    .record_request(status.is_some_and(rhumb_traffic::Response::is_failure_status));
+                let has_failed = status.is_some_and(rhumb_traffic::Response::is_failure_status);
+                reply.in_flight.record_request(has_failed);
                 request.responded(status, None);
                 self.meter = (status == Some(101)).then(|| self.connection.meter(Some(server)));
             }
-            (RelayEvent::ServerSent(_), None) => {
-                self.connection.balancer.servers_greet.store(!is_waiting, Relaxed);
-                if is_waiting {
-                    in_flight.stop_timer();
-                } else {
-                    in_flight.record_latency(age);
-                }
-                in_flight.record(Outcome::Answered);
-            }
+            (RelayEvent::ServerSent(bytes), None) => reply.server_sent(bytes),
         }
-        in_flight.set_idle(true);
+        reply.in_flight.set_idle(true);
         (self.has_server_acted, self.request) = (true, None);
     }
 
     /// The client has not given up, and the server's answer will go to the next agent.
     fn handed_over(&mut self) {
         self.has_server_acted = true;
-        self.in_flight.cancel_timer();
+        self.reply.in_flight.cancel_timer();
         self.request.iter().for_each(|request| request.responded(None, None));
     }
 
     fn client_left(&mut self) {
-        let is_greeting_due = !self.has_server_acted
-            && self.request.is_none()
-            && self.connection.balancer.servers_greet.load(Relaxed);
-        if is_greeting_due && now() - self.connected_at >= MIN_ABANDONED_WAIT {
-            self.in_flight.abandon_greeting(self.connected_at);
+        match self.has_server_acted || self.request.is_some() {
+            true => self.reply.in_flight.client_ended(),
+            false => self.reply.client_left(),
         }
-        self.in_flight.client_ended();
-        if self.in_flight.is_abandoned() {
+        if self.reply.in_flight.is_abandoned() {
             self.request.iter().for_each(|request| request.finish());
         }
     }

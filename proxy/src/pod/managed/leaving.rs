@@ -33,7 +33,7 @@ impl ManagedPod {
     ) -> Result<(), Error> {
         let last_alias_at = self.workload.last_alias_at.load_full();
         self.lifecycle.leave(now, last_alias_at.map(|given| *given + node.alias_grace));
-        let stopped = self.traffic.stop(&mut self.nftables);
+        let stopped = self.stop_kernel_path().and(self.traffic.stop(&mut self.nftables));
         let mut restore = || {
             self.nftables.apply(conntrack_only(node).table())?;
             self.bypassed = IpSet::default();
@@ -81,7 +81,7 @@ impl ManagedPod {
         let mut result = Ok(());
         // The redirects go first, since idle listeners close soon after they are told.
         if self.lifecycle.is_draining() {
-            result = self.remove_live_table();
+            result = self.stop_kernel_path().map_err(Error::from).and(self.remove_live_table());
         }
         if !plan.accepts_mtls {
             self.lifecycle.close();

@@ -4,6 +4,7 @@
 //! I/O, and the lifecycle makes the decisions.
 
 mod dns;
+mod kernel_path;
 mod leaving;
 
 use std::{
@@ -23,6 +24,7 @@ use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
 use rhumb_destination::{Inbound, Name, grpc::DnsRelays};
 use rhumb_policy::{Identity, IpSet, MtlsMode};
 
+use self::kernel_path::KernelPathState;
 pub(crate) use self::leaving::DrainPlan;
 use super::{
     context::NodeContext,
@@ -84,6 +86,7 @@ pub(crate) struct ManagedPod {
     live_id: u16,
     nftables: Nftables,
     outbound: OutboundHandle,
+    kernel_path: KernelPathState,
     dns: Option<DnsHandle>,
     observer: Arc<FlowObserver>,
     traffic: Arc<PodTraffic>,
@@ -143,6 +146,7 @@ impl ManagedPod {
         let inbound = InboundState::new(workload.clone(), network.clone(), &nftables, node)?;
         let traffic = PodTraffic::start(
             &workload,
+            &outbound.kernel_ports,
             inbound.config.subscribe(),
             (&mut nftables, live_id),
             host_netns,
@@ -168,6 +172,7 @@ impl ManagedPod {
             flow_log: FlowLogState::default(),
             nftables,
             outbound,
+            kernel_path: KernelPathState::default(),
             dns: None,
             observer: observer.into(),
             renewal: None,
@@ -177,7 +182,9 @@ impl ManagedPod {
     }
 
     /// Looks at what the pod has done to its own network. If that cannot be read, the last findings stand.
-    pub(crate) fn inspect_own_network(&mut self, node: &NodeContext) {
+    /// Returns whether its tables have to follow.
+    pub(crate) fn inspect_own_network(&mut self, node: &NodeContext) -> bool {
+        let had_obstacles = self.own_network.has_obstacles();
         let has_addresses = !self.addresses().is_empty();
         if let Err(error) = self.own_network.refresh(
             &self.workload.netns,
@@ -187,6 +194,7 @@ impl ManagedPod {
         ) {
             tracing::debug!(pod = %self.name(), %error, "cannot read the pod's own rules");
         }
+        self.own_network.is_sandboxed || self.own_network.has_obstacles() != had_obstacles
     }
 
     /// Reads the pod's links and routes again if they have changed, and returns whether its tables have to follow.
@@ -315,6 +323,7 @@ impl ManagedPod {
         if is_serving {
             let neighbours = self.lifecycle.offers_mtls().then_some(neighbours);
             let live = planner.live(plan, self.live_id, &self.outbound.listeners, neighbours);
+            self.start_kernel_path(planner, node);
             self.apply_owned(self.network.live(live, plan.has_socket_balancer), node)?;
         }
         // A tap needs the names too. Where there is no overlap rule, capture changes no answer.

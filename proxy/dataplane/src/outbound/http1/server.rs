@@ -25,7 +25,7 @@ use super::{
     route,
 };
 use crate::{
-    balance::in_flight::InFlight,
+    balance::{in_flight::InFlight, picker::endpoints_left},
     clock::now,
     future::boxed,
     handover::{
@@ -36,7 +36,6 @@ use crate::{
     net::{relay::HalfDuplex, socket::Socket},
     outbound::{
         connection::{Connection, Error, Upstream},
-        picker::endpoints_left,
         record::RequestRecord,
         tcp,
     },

@@ -19,7 +19,7 @@ use http::HeaderMap;
 use tokio::{sync::Notify, time::sleep};
 
 use crate::{
-    balance::{endpoint::Endpoint, in_flight::InFlight},
+    balance::{endpoint::Endpoint, in_flight::InFlight, picker::endpoints_left},
     clock::{Seconds, now},
     http2::{
         coalesce::Coalescer,
@@ -31,7 +31,6 @@ use crate::{
     net::{error::ConnectError, socket::Socket},
     outbound::{
         connection::{Connection, Upstream},
-        picker::endpoints_left,
         stack,
         stack::{
             policy::Cause,

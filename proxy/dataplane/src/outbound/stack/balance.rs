@@ -1,7 +1,7 @@
 //! The layer that picks an endpoint for each attempt.
 //!
 //! It sits between [`super::retry`] and [`super::pool`]. The choice itself is made in
-//! `outbound::picker`.
+//! `balance::picker`.
 
 use std::{
     future::{Ready, ready},

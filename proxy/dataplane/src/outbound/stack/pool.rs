@@ -10,9 +10,8 @@ use tower::{Service, ServiceExt};
 
 use super::request::{Attempt, Connected, Failure, Message};
 use crate::{
-    future::boxed,
-    net::error::ConnectError,
-    outbound::{connect::connect, picker::endpoints_left},
+    balance::picker::endpoints_left, future::boxed, net::error::ConnectError,
+    outbound::connect::connect,
 };
 
 #[derive(Clone)]

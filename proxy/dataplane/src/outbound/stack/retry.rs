@@ -18,9 +18,10 @@ use super::{
     request::{Blame, Failure, Message, Request, Response},
 };
 use crate::{
-    balance::{endpoint::EndpointId, in_flight::InFlight, outcome::Outcome},
+    balance::{
+        endpoint::EndpointId, in_flight::InFlight, outcome::Outcome, picker::endpoints_left,
+    },
     net::error::ConnectError,
-    outbound::picker::endpoints_left,
 };
 
 /// Joins the pure [`policy`] and the pod's retry budget to tower's retry layer.

@@ -1,6 +1,6 @@
 //! Chooses an endpoint for one pod.
 //!
-//! [`crate::balance`] has what the whole node has learnt. This adds what is true of one pod alone: the
+//! The other modules here have what the whole node has learnt. This adds what is true of one pod alone: the
 //! endpoints that it could not connect to, which a NetworkPolicy may block for just that pod, and the
 //! endpoint that it must keep under session affinity.
 
@@ -9,14 +9,12 @@ use std::{net::SocketAddr, sync::Arc};
 use dashmap::DashMap;
 use foldhash::fast::RandomState;
 
-use crate::{
-    balance::{
-        endpoint,
-        endpoint::{Endpoint, EndpointId},
-        service::ServiceBalancer,
-    },
-    clock::{Seconds, Time},
+use super::{
+    endpoint,
+    endpoint::{Endpoint, EndpointId},
+    service::ServiceBalancer,
 };
+use crate::clock::{Seconds, Time};
 
 /// The most endpoints that one connection or request is tried on.
 const MAX_ENDPOINTS_TRIED: usize = 8;
@@ -39,6 +37,12 @@ struct Avoidance {
 struct Affinity {
     endpoint: Arc<Endpoint>,
     until: Time,
+}
+
+impl Avoidance {
+    fn is_remembered(&self, now: Time) -> bool {
+        now < self.until + MAX_AVOIDANCE
+    }
 }
 
 impl EndpointPicker {
@@ -105,9 +109,14 @@ impl EndpointPicker {
         self.avoided.insert(endpoint.id, Avoidance { until: now + period, period });
     }
 
+    /// Whether the pod's last connect to it failed, not long ago.
+    pub(crate) fn has_failed(&self, endpoint: &Endpoint, now: Time) -> bool {
+        self.avoided.get(&endpoint.id).is_some_and(|avoidance| avoidance.is_remembered(now))
+    }
+
     /// Forgets what no longer matters.
     pub(crate) fn sweep(&self, now: Time) {
-        self.avoided.retain(|_, avoidance| now < avoidance.until + MAX_AVOIDANCE);
+        self.avoided.retain(|_, avoidance| avoidance.is_remembered(now));
         self.sticky.retain(|_, kept| now < kept.until && !kept.endpoint.is_retired());
     }
 

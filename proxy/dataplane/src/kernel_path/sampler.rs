@@ -1,0 +1,191 @@
+//! Learns from the packets that a pod's kernel path logs: which connects fail, and how long sampled connections wait
+//! for their first reply.
+//!
+//! The kernel gives a packet that is being sent no time stamp, so each is timed as it is read.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use rhumb_capture::{KernelEvent, KernelLog, Logged};
+use tokio::{io::Interest, sync::oneshot, time::sleep};
+
+use super::ports::KernelPorts;
+use crate::{
+    balance::{
+        baseline::TrafficClass,
+        first_reply::FirstReply,
+        in_flight::{CallKind, InFlight},
+        outcome::Outcome,
+        service::ServiceBalancer,
+    },
+    clock::{Seconds, Time, now},
+    detect::DetectedProtocol,
+    net::options::register,
+};
+
+/// How long a repeated SYN gets to be answered. With the second before it, that is what the proxy gives a connect.
+const REPEATED_SYN_TIMEOUT: Seconds = 0.25;
+/// A sample is given up after this long, in case its last packet was lost from the log.
+const SAMPLE_TIMEOUT: Seconds = 60.0;
+/// The most samples of one pod that wait for a reply. The oldest makes way.
+const MAX_SAMPLES: usize = 512;
+
+/// The application's end of a connection, and the endpoint.
+type Ends = (SocketAddr, SocketAddr);
+
+/// A running sampler. Dropping this stops it.
+pub struct SamplerHandle {
+    pub(crate) _stop: oneshot::Sender<()>,
+}
+
+struct Sampler<'a> {
+    ports: &'a KernelPorts,
+    log: &'a KernelLog,
+    samples: BTreeMap<Ends, FirstReply>,
+    /// The connects whose SYN has been repeated, each with the time at which it has failed. The soonest is first.
+    repeated: VecDeque<(Time, Ends)>,
+}
+
+pub(crate) async fn run(
+    ports: Arc<KernelPorts>,
+    log: KernelLog,
+    mut stop: oneshot::Receiver<()>,
+) -> io::Result<()> {
+    let log = register(log, Interest::READABLE)?;
+    let (samples, repeated) = Default::default();
+    let mut sampler = Sampler { ports: &ports, log: log.get_ref(), samples, repeated };
+    loop {
+        let wait = sampler.next_deadline().map(|at| (at - now()).max(0.0));
+        tokio::select! {
+            readiness = log.readable() => {
+                readiness?.clear_ready();
+                log.get_ref().read()?.into_iter().for_each(|event| sampler.take(event));
+            }
+            () = async { sleep(Duration::from_secs_f64(wait.unwrap_or_default())).await }, if wait.is_some() => {
+                sampler.expire();
+            }
+            _ = &mut stop => break,
+        }
+    }
+    sampler.samples.into_values().for_each(give_up);
+    Ok(())
+}
+
+impl Sampler<'_> {
+    fn take(&mut self, KernelEvent { what, client, endpoint, bytes }: KernelEvent) {
+        let ends = (client, endpoint);
+        match (what, self.samples.get_mut(&ends)) {
+            (Logged::Refused, _) => return self.refused(ends),
+            (Logged::RepeatedSyn, _) => {
+                return self.repeated.push_back((now() + REPEATED_SYN_TIMEOUT, ends));
+            }
+            (Logged::Connected, _) => return self.start_sample(ends),
+            (_, None) => return,
+            (Logged::ClientSent, Some(sample)) => {
+                if sample.in_flight.waited().is_none() {
+                    sample.in_flight.balancer().note_protocol(DetectedProtocol::of(&bytes));
+                }
+                return sample.in_flight.client_sent();
+            }
+            // It may only have closed its own direction, so the sample goes on.
+            (Logged::ClientEnded, Some(sample)) => {
+                sample.client_left();
+                sample.in_flight.set_idle(true);
+                return self.ports.announce();
+            }
+            (Logged::ClientReset, Some(sample)) => sample.client_left(),
+            (Logged::ServerSent, Some(sample)) if sample.is_due() => sample.server_sent(&bytes),
+            (Logged::ServerEnded, Some(sample)) if sample.is_due() && !sample.has_client_left => {
+                sample.server_ended();
+                self.ports.meter(sample.in_flight.balancer(), endpoint).failed();
+            }
+            (Logged::ServerSent | Logged::ServerEnded | Logged::Unanswered, Some(_)) => {}
+        }
+        self.samples.remove(&ends).into_iter().for_each(give_up);
+        self.ports.announce();
+    }
+
+    fn start_sample(&mut self, ends @ (_, to): Ends) {
+        let Some(balancer) = self.balancer_of(ends) else { return };
+        self.ports.count_opened(&balancer, to, 1);
+        let Some(endpoint) = balancer.endpoint_set().find(to) else { return };
+        self.ports.note_connection(&balancer, to);
+        if self.samples.len() >= MAX_SAMPLES {
+            let oldest =
+                self.samples.iter().min_by_key(|(_, sample)| sample.connected_at.to_bits());
+            let oldest = oldest.map(|(ends, _)| *ends);
+            oldest.and_then(|ends| self.samples.remove(&ends)).into_iter().for_each(give_up);
+        }
+        let mut in_flight = InFlight::new(balancer, endpoint);
+        let class = TrafficClass::default().called_by(self.ports.workload.netns.id());
+        in_flight.classify(CallKind::Connection, class);
+        in_flight.set_idle(true);
+        self.samples.insert(ends, FirstReply::new(in_flight, now())).into_iter().for_each(give_up);
+    }
+
+    /// A reset has deleted the flow's entry, which alone knew what was dialled. So the refusal counts for the port that
+    /// was called last, and the endpoint is avoided in every port that has it.
+    fn refused(&self, ends @ (client, to): Ends) {
+        let balancers = self
+            .balancer_of(ends)
+            .map_or_else(|| self.ports.with_endpoint(to), |known| vec![known]);
+        let Some(first) = balancers.first() else { return };
+        // An ICMP error leaves the entry, and the next SYN would follow it.
+        self.log.is_connecting(client, to, has_others(first));
+        self.count_failure(first, to);
+        for balancer in &balancers {
+            let endpoint = balancer.endpoint_set().find(to);
+            endpoint.inspect(|endpoint| self.ports.note_failure(balancer, endpoint));
+        }
+    }
+
+    fn count_failure(&self, balancer: &ServiceBalancer, to: SocketAddr) {
+        if let Some(endpoint) = balancer.endpoint_set().find(to) {
+            balancer.count(&endpoint, Outcome::Unreachable);
+        }
+        match has_others(balancer) {
+            true => balancer.stats().retried(),
+            false => self.ports.count_opened(balancer, to, 1).failed(),
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        let samples = self.samples.values().map(|sample| sample.connected_at + SAMPLE_TIMEOUT);
+        samples.chain(self.repeated.front().map(|(at, _)| *at)).min_by(Time::total_cmp)
+    }
+
+    fn expire(&mut self) {
+        let is_old =
+            |_: &Ends, sample: &mut FirstReply| sample.connected_at + SAMPLE_TIMEOUT <= now();
+        self.samples.extract_if(.., is_old).for_each(|(_, sample)| give_up(sample));
+        while let Some((_, ends @ (client, to))) =
+            self.repeated.pop_front_if(|(at, _)| *at <= now())
+        {
+            let Some(balancer) = self.balancer_of(ends) else { continue };
+            let endpoint = balancer.endpoint_set().find(to);
+            if self.log.is_connecting(client, to, has_others(&balancer) || endpoint.is_none()) {
+                self.count_failure(&balancer, to);
+                endpoint.inspect(|endpoint| self.ports.note_failure(&balancer, endpoint));
+            }
+        }
+    }
+
+    fn balancer_of(&self, (client, to): Ends) -> Option<Arc<ServiceBalancer>> {
+        let dialled = self.log.dialled(client, to).ok()?;
+        Some(self.ports.services.find(dialled)?.0)
+    }
+}
+
+fn has_others(balancer: &ServiceBalancer) -> bool {
+    balancer.endpoint_set().endpoints().len() > 1
+}
+
+/// Ends a sample with nothing more learnt.
+fn give_up(mut sample: FirstReply) {
+    sample.in_flight.cancel_timer();
+}

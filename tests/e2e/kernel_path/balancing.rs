@@ -1,0 +1,202 @@
+//! Where the kernel sends a connection.
+
+use std::{
+    io::{ErrorKind, Read},
+    net::TcpStream,
+    sync::atomic::Ordering::Relaxed,
+    thread,
+    time::Duration,
+};
+
+use rhumb_sandbox::{Agent, twin};
+use serde_json::json;
+
+use super::{Reply, Rig, ask, filter, serve};
+use crate::support::{APP, eventually, listen, rhumb, run};
+
+/// Starts a call every 5 ms, without waiting for the earlier ones.
+fn call_steadily(rig: &Rig, calls: usize) -> Vec<Reply> {
+    thread::scope(|scope| {
+        let start = |n: usize| {
+            thread::sleep(Duration::from_millis(5));
+            let target = (twin(APP.0)[n % 2], APP.1).into();
+            scope.spawn(move || {
+                ask(&rig
+                    .client
+                    .run(|| TcpStream::connect_timeout(&target, Duration::from_secs(20)))
+                    .unwrap())
+            })
+        };
+        Vec::from_iter((0..calls).map(start)).into_iter().map(|call| call.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn a_backend_that_is_much_slower_gets_few_connections() {
+    let rig = Rig::new(5, "tcp");
+    rig.backends[2].delay_millis.store(200, Relaxed);
+    rig.spread(100);
+    let counts = rig.spread(1000);
+    assert!(counts[2] < 20, "{counts:?}");
+}
+
+#[test]
+fn a_backend_that_hangs_up_without_a_word_is_ejected() {
+    let mut rig = Rig::new(2, "tcp");
+    let broken = rig.cluster.pod("default/broken").unwrap();
+    let listener = listen(&broken, APP.1);
+    thread::spawn(move || {
+        listener.incoming().flatten().for_each(|mut stream| drop(stream.read(&mut [0; 9])))
+    });
+    rig.cluster.services[0].endpoints.push(broken.addresses);
+    rig.publish();
+    let is_answered = || {
+        let mut stream = rig.client.connect(APP).unwrap();
+        std::io::Write::write_all(&mut stream, b"ping\n").unwrap();
+        stream.read(&mut [0]).is_ok_and(|count| count == 1)
+    };
+    eventually("it is ejected", || {
+        (0..20).for_each(|_| _ = is_answered());
+        rig.metric("ejected_endpoints") == 1
+    });
+    eventually("it gets no calls", || (0..200).all(|_| is_answered()));
+}
+
+#[test]
+fn a_dead_endpoint_fails_no_connect_while_another_lives() {
+    thread::scope(|scope| {
+        for verdict in ["reject with tcp reset", "reject with icmpx host-unreachable", "drop"] {
+            scope.spawn(move || {
+                let rig = Rig::new(3, "tcp");
+                // As a NetworkPolicy would, the first refuses only this pod.
+                let [v4, v6] = rig.client.addresses;
+                filter(&rig.backends[0].pod, &format!("ip saddr {v4} tcp dport 7000 {verdict}; ip6 saddr {v6} tcp dport 7000 {verdict}"));
+                filter(&rig.backends[1].pod, &format!("tcp dport 7000 {verdict}"));
+                assert!(call_steadily(&rig, 60).iter().all(|reply| reply.backend == 2), "{verdict}");
+                assert!(rig.metric("connect_failures_total") > 0, "{verdict}");
+                eventually("the kernel has the live one again", || rig.call().is_from_kernel);
+
+                filter(&rig.backends[0].pod, "");
+                eventually("it has the one that is back too", || {
+                    rig.call() == Reply { backend: 0, is_from_kernel: true }
+                });
+            });
+        }
+    });
+}
+
+#[test]
+fn a_lone_endpoints_refusal_reaches_the_caller_and_so_does_the_refusal_of_them_all() {
+    let rig = Rig::new(1, "tcp");
+    filter(&rig.backends[0].pod, "tcp dport 7000 reject with tcp reset");
+    for _ in 0..3 {
+        assert_eq!(rig.client.connect(APP).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    }
+    eventually("each is counted", || rig.metric("connect_failures_total") == 3);
+    filter(&rig.backends[0].pod, "");
+    assert!(rig.call().is_from_kernel);
+
+    let rig = Rig::new(5, "tcp");
+    rig.backends
+        .iter()
+        .for_each(|backend| filter(&backend.pod, "tcp dport 7000 reject with tcp reset"));
+    let connect = || TcpStream::connect_timeout(&APP.into(), Duration::from_secs(20));
+    let ended = rig.client.run(connect).and_then(|mut stream| stream.read(&mut [0]));
+    assert_eq!(ended.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn a_syn_that_is_lost_once_still_reaches_its_endpoint() {
+    let rig = Rig::new(2, "tcp");
+    for backend in &rig.backends {
+        filter(&backend.pod, "tcp flags syn numgen inc mod 2 == 0 drop");
+    }
+    let stream = rig.client.run(|| TcpStream::connect(std::net::SocketAddr::from(APP))).unwrap();
+    thread::sleep(Duration::from_millis(500));
+    assert!(ask(&stream).is_from_kernel);
+    assert_eq!(rig.metric("connect_failures_total"), 0);
+}
+
+#[test]
+fn client_ip_affinity_holds_through_a_restart_and_moves_only_when_its_endpoint_dies() {
+    let mut rig = Rig::with(5, "tcp", &[], |cluster| {
+        cluster.services[0].spec = json!({"sessionAffinity": "ClientIP"});
+    });
+    let kept = rig.call().backend;
+    for _ in 0..3 {
+        assert_eq!(rig.spread(50)[kept], 50);
+        rig.agent.process.kill().unwrap();
+        rig.agent = Agent::start(rhumb(), &rig.cluster, &[&rig.client], &[]).unwrap();
+    }
+    filter(&rig.backends[kept].pod, "tcp dport 7000 reject with tcp reset");
+    let next =
+        ask(&rig.client.run(|| TcpStream::connect(std::net::SocketAddr::from(APP))).unwrap())
+            .backend;
+    filter(&rig.backends[kept].pod, "");
+    eventually("the kernel has the port again", || {
+        let reply = rig.call();
+        assert_eq!(reply.backend, next);
+        reply.is_from_kernel
+    });
+    assert_eq!(rig.spread(50)[next], 50);
+}
+
+#[test]
+fn an_endpoint_that_joins_warms_up_and_one_that_leaves_gets_nothing() {
+    let mut rig = Rig::with(2, "tcp", &[], |cluster| cluster.services[0].endpoints.truncate(1));
+    assert_eq!(rig.spread(20), [20, 0]);
+    let ask_share = |rig: &Rig| {
+        let said = crate::operator::Operator(&rig.cluster, &rig.agent).words(&[
+            "explain",
+            "10.0.2.2:7000",
+            "--from=shop/test",
+        ]);
+        let (before, _) =
+            said.split_once(&format!("% to {}:", rig.backends[1].pod.addresses[0])).unwrap();
+        before.rsplit(' ').next().unwrap().parse::<f32>().unwrap()
+    };
+    rig.cluster.services[0].endpoints.push(rig.backends[1].pod.addresses);
+    rig.publish();
+    assert!(ask_share(&rig) < 30.0);
+    eventually("it has warmed up", || ask_share(&rig) > 40.0);
+    assert!(rig.spread(100)[1] > 0);
+
+    rig.cluster.services[0].endpoints.remove(0);
+    rig.publish();
+    assert_eq!(rig.spread(50), [0, 50]);
+}
+
+#[test]
+fn only_the_nodes_own_endpoints_are_used_under_a_local_traffic_policy() {
+    let rig = Rig::new(2, "tcp");
+    let [here, there] = [0, 1].map(|i| rig.backends[i].pod.addresses[0]);
+    rig.write(&format!(
+        "{{kind: Service, metadata: {{name: near}},
+          spec: {{clusterIP: 10.0.3.3, internalTrafficPolicy: Local, ports: [{{name: tcp, port: 7000}}]}}}}\n---
+{{kind: EndpointSlice, metadata: {{name: near, labels: {{kubernetes.io/service-name: near}}}},
+          ports: [{{name: tcp, port: 7000}}],
+          endpoints: [{{addresses: [{here}], nodeName: node1}}, {{addresses: [{there}], nodeName: node2}}]}}"
+    ));
+    for _ in 0..30 {
+        let reply = ask(&rig.client.connect(([10, 0, 3, 3], 7000)).unwrap());
+        assert_eq!(reply, Reply { backend: 0, is_from_kernel: true });
+    }
+}
+
+#[test]
+fn a_pod_can_call_itself_through_its_service() {
+    let mut rig = Rig::new(0, "tcp");
+    serve(listen(&rig.client, APP.1), 0);
+    rig.cluster.services[0].endpoints.push(rig.client.addresses);
+    rig.publish();
+    for address in twin(APP.0) {
+        assert!(ask(&rig.client.connect((address, APP.1)).unwrap()).is_from_kernel);
+    }
+    eventually("each is counted once", || rig.metric("rhumb_connections_total") == 2);
+    assert!(
+        run(&rig.cluster.node, "cat", &["/proc/thread-self/net/nf_conntrack"])
+            .matches("7000")
+            .count()
+            == 0
+    );
+}
