@@ -59,6 +59,7 @@ fuzz:
 # For example: make bench ARGS='--rounds 3 --only http1'
 bench:
 	.ci/install bench
+	tests/previous-release optimised
 	cargo bench --locked --bench proxies $(AS_ROOT) -- $(ARGS)
 
 bench-quick:

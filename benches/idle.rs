@@ -56,7 +56,12 @@ fn measure(port_name: &str, count: usize) -> Result<[f64; 2]> {
     cluster.services.push(Service { port_name: port_name.into(), ..service });
     cluster.publish()?;
     let rhumb = Command::new(env!("CARGO_BIN_EXE_rhumb"));
-    let agent = Agent::start(rhumb, &cluster, &pods.iter().collect::<Vec<_>>(), &["--workers=1"])?;
+    let agent = Agent::start(
+        rhumb,
+        &cluster,
+        &pods.iter().collect::<Vec<_>>(),
+        &["--workers=1", "--proxied-ports=1-65535"],
+    )?;
     let listener = backend.run(|| TcpListener::bind(("0.0.0.0", PORT)))?;
 
     // HTTP clients share pooled connections, so there a thread answers whichever are made.

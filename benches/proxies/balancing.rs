@@ -1,7 +1,8 @@
-//! The share of requests that one bad backend of five gets, from a cold start.
+//! The share of requests, or of connections on the kernel path, that one bad backend of five gets, from a cold start.
 
 use std::time::Duration;
 
+use rhumb_capture::kernel_flows;
 use rhumb_sandbox::{Agent, KubeProxy, Overlap, Result, WEB};
 
 use crate::{
@@ -13,24 +14,35 @@ use crate::{
     setup::Mode,
 };
 
-const LOAD: Load = Load { mode: Mode::Http1, path: "/", clients: 32, rate: Some(1000) };
+pub const REQUESTS: Load = Load { mode: Mode::Http1, path: "/", clients: 32, rate: Some(1000) };
+pub const CONNECTIONS: Load = Load { mode: Mode::Connect, path: "/", clients: 32, rate: Some(200) };
 /// A share of 0.1% shows only in a long run.
 const RUN_LENGTHS: u32 = 40;
 
-pub fn measure(plan: &Plan, delay: Duration, status: u16) -> Result<Vec<Series>> {
+pub fn measure(plan: &Plan, load: Load, delay: Duration, status: u16) -> Result<Vec<Series>> {
     let measure = |build: &Build| {
-        let Overlap { cluster, client, web, .. } = &Overlap::new(KubeProxy::Iptables)?;
+        let Overlap { cluster, client, web, .. } = &mut Overlap::new(KubeProxy::Iptables)?;
+        let in_kernel = load.mode == Mode::Connect;
+        if in_kernel {
+            cluster.services.iter_mut().for_each(|service| service.port_name = "tcp".into());
+            cluster.publish()?;
+        }
         web[0].1.behave(delay, status);
         let agent =
             Agent::start(plan.cpus.proxy(1, &build.path), cluster, &[client], &["--workers=1"])?;
         let tally =
-            LOAD.run(&plan.cpus, (client, WEB.into()), plan.length * RUN_LENGTHS, || {
+            load.run(&plan.cpus, (client, WEB.into()), plan.length * RUN_LENGTHS, || {
                 agent.process.cpu()
             })?;
         let requests: Vec<_> =
             web.iter().map(|(_, server)| server.take_requests() as usize).collect();
-        if counted(&agent, &cluster.node, "rhumb_requests_total", "")? < tally.latencies.len() {
-            return Err("some requests went past the agent".into());
+        let balanced = match in_kernel {
+            true => client.run(kernel_flows)?.len(),
+            false => counted(&agent, &cluster.node, "rhumb_requests_total", "")?,
+        };
+        // A connection that has an earlier one's port takes its place in conntrack.
+        if balanced < tally.latencies.len() * if in_kernel { 3 } else { 4 } / 4 {
+            return Err(format!("only {balanced} calls were balanced as they should be").into());
         }
         let expected = if status == 200 { 0 } else { requests[0] };
         let errors = tally.unanswered + tally.other_statuses.saturating_sub(expected);

@@ -1,4 +1,4 @@
-//! HAProxy and nginx, each set up to be at its best, and nginx as the backend.
+//! nginx, set up to be at its best as a proxy and as the backend, and what [`crate::haproxy`] shares with it.
 
 use std::{
     fs,
@@ -15,11 +15,10 @@ use rhumb_sandbox::{Host, Process, Result};
 
 use crate::{
     cpus::Cpus,
-    routes,
     setup::{Mode, PORT, Setup},
 };
 
-const CONNECTIONS: u64 = 5000;
+pub const CONNECTIONS: u64 = 5000;
 /// What HAProxy asks for: two sockets for each connection, and pipes.
 pub const DESCRIPTORS: u64 = CONNECTIONS * 5 / 2 + 500;
 const BULK_BYTES: usize = 16 << 20;
@@ -49,47 +48,9 @@ pub fn backend(
     start(
         cpus.backend("nginx").arg("-c"),
         host,
-        &dir.join("backend"),
+        (&dir.join(host.name.replace('/', "-")), PORT),
         &nginx_file(dir, "", &server),
     )
-}
-
-pub fn haproxy(cpus: &Cpus, pod: &Host, dir: &Path, setup: Setup, to: IpAddr) -> Result<Process> {
-    let (options, protocol) = match setup.mode {
-        Mode::Tcp | Mode::External => ("mode tcp", ""),
-        Mode::Connect => (
-            "mode tcp\n option splice-auto\n option tcp-smart-accept\n option tcp-smart-connect",
-            "",
-        ),
-        Mode::Bulk => ("mode tcp\n option splice-response", ""),
-        Mode::Http1 => ("mode http\n http-reuse always", ""),
-        Mode::Http2 => ("mode http\n http-reuse always", "proto h2"),
-    };
-    let (server, map) = (format!("server backend {to}:{PORT} {protocol}\n"), dir.join("rules.map"));
-    fs::write(&map, routes::haproxy_map(setup.rules))?;
-    let backends = match setup.rules {
-        0 => server,
-        rules => format!(
-            "use_backend %[path,map_beg({})]\n{}",
-            map.display(),
-            routes::haproxy_backends(rules, &server)
-        ),
-    };
-    let config = format!(
-        "global
-             nbthread {}
-             maxconn {CONNECTIONS}
-             tune.pipesize 262144
-         listen app
-             timeout connect 5s
-             timeout client 60s
-             timeout server 60s
-             {options}
-             bind 127.0.0.1:{PORT} {protocol}
-             {backends}",
-        setup.workers
-    );
-    start(cpus.proxy(setup.workers, "haproxy").arg("-f"), pod, &dir.join("haproxy"), &config)
 }
 
 /// A process for each worker, with no master, so that each can be timed and ended.
@@ -130,7 +91,7 @@ pub fn nginx(
         start(
             cpus.proxy(setup.workers, "nginx").arg("-c"),
             pod,
-            &dir.join(format!("nginx{n}")),
+            (&dir.join(format!("nginx{n}")), PORT),
             &config,
         )
     };
@@ -164,7 +125,13 @@ fn nginx_file(dir: &Path, stream: &str, http: &str) -> String {
     )
 }
 
-fn start(command: &mut Command, host: &Host, stem: &Path, config: &str) -> Result<Process> {
+/// Runs a program on a configuration, and waits until it listens on this port.
+pub fn start(
+    command: &mut Command,
+    host: &Host,
+    (stem, port): (&Path, u16),
+    config: &str,
+) -> Result<Process> {
     let (file, log) = (stem.with_extension("conf"), stem.with_extension("log"));
     fs::write(&file, config)?;
     let mut process = host.spawn(command.arg(file).stderr(File::create(&log)?))?;
@@ -173,7 +140,7 @@ fn start(command: &mut Command, host: &Host, stem: &Path, config: &str) -> Resul
         if process.0.try_wait()?.is_some() {
             break;
         }
-        if host.connect((Ipv4Addr::LOCALHOST, PORT)).is_ok() {
+        if host.connect((Ipv4Addr::LOCALHOST, port)).is_ok() {
             return Ok(process);
         }
     }

@@ -5,6 +5,7 @@
 
 use std::{
     cell::RefCell,
+    fs,
     net::SocketAddr,
     num::NonZero,
     rc::Rc,
@@ -42,6 +43,8 @@ pub struct Tally {
     pub unanswered: usize,
     pub elapsed: Duration,
     pub cpu: Duration,
+    /// What all of the machine's CPUs were busy for.
+    pub machine_cpu: Duration,
     begun: u32,
 }
 
@@ -62,9 +65,11 @@ impl Load {
             LocalSet::new().block_on(&runtime, async {
                 let clients = timeout(STALL_TIMEOUT, self.connect(target)).await;
                 let clients = clients.map_err(|_| "the first requests got no answer")??;
-                let before = cpu()?;
+                let (before, idle_before) = (cpu()?, idle_time()?);
                 let (tally, _open) = self.drive(clients, length).await;
-                Ok(Tally { cpu: cpu()?.saturating_sub(before), ..tally })
+                let machine_cpu =
+                    (tally.elapsed * online_cpus()?).saturating_sub(idle_time()? - idle_before);
+                Ok(Tally { cpu: cpu()?.saturating_sub(before), machine_cpu, ..tally })
             })
         };
         thread::scope(|scope| scope.spawn(|| pod.run(work)).join())
@@ -121,6 +126,17 @@ impl Load {
         tally.latencies.sort_unstable();
         (tally, open)
     }
+}
+
+/// The sum over all CPUs, to 10 ms. The kernel only samples their busy time, but times each idle spell.
+fn idle_time() -> Result<Duration> {
+    let uptime = fs::read_to_string("/proc/uptime")?;
+    Ok(Duration::from_secs_f64(uptime.split_whitespace().nth(1).unwrap_or_default().parse()?))
+}
+
+fn online_cpus() -> Result<u32> {
+    let lines = fs::read_to_string("/proc/stat")?;
+    Ok(lines.lines().filter(|line| line.starts_with("cpu")).count() as u32 - 1)
 }
 
 /// Lets requests go when they are due. It has a thread, since tokio's timers count milliseconds.

@@ -1,13 +1,13 @@
 //! What DNS capture costs, measured by dnsperf against dnsmasq.
 
-use std::{fs, process::Stdio, thread, time::Duration};
+use std::{env, fs, path::PathBuf, process::Stdio, thread, time::Duration};
 
 use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Process, Result};
 
 use crate::{
     paired::paired,
     plan::{Build, Plan},
-    results::{DIRECT, Metric, Sample, Series},
+    results::{DIRECT, Metric, RELEASE, Sample, Series},
 };
 
 struct Rig {
@@ -18,7 +18,12 @@ struct Rig {
 }
 
 pub fn measure(plan: &Plan) -> Result<Vec<Series>> {
-    let builds = [None].into_iter().chain(plan.builds.iter().map(Some));
+    let tools = env::var_os("RHUMB_TOOLS").map(PathBuf::from).unwrap_or_default();
+    let release = Build { name: RELEASE, path: tools.join("previous-optimised/bin/rhumb") };
+    if !release.path.exists() {
+        return Err("run this through `make bench`, which builds the last release".into());
+    }
+    let builds = [None, Some(&release)].into_iter().chain(plan.builds.iter().map(Some));
     let rigs = builds.map(|build| Rig::new(plan, build)).collect::<Result<Vec<_>>>()?;
     let run = |rig: &Rig| {
         let [seconds, lost] = rig.dnsperf(plan, "-Q1000", "Average Latency (s):")?;

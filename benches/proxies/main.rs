@@ -8,6 +8,7 @@ mod client;
 #[path = "../common/cpus.rs"]
 mod cpus;
 mod gateway;
+mod haproxy;
 mod load;
 mod lookups;
 mod memory;
@@ -30,7 +31,9 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use balancing::{CONNECTIONS, REQUESTS};
 use clap::{Parser, value_parser};
+use load::Load;
 use plan::{Build, Plan};
 use results::{Case, OTHER, RHUMB, Results};
 use rhumb_sandbox::{Result, raise_descriptor_limit, seal};
@@ -73,7 +76,7 @@ enum Work {
     Traffic(Traffic),
     IdleConnections(Mode),
     Resident { pods: usize },
-    BadBackend { delay_millis: u64, status: u16 },
+    BadBackend { load: Load, delay_millis: u64, status: u16 },
     Bystander,
     Lookups,
 }
@@ -84,8 +87,12 @@ fn cases() -> Vec<(String, Work)> {
         ("idle-http1", Work::IdleConnections(Mode::Http1)),
         ("resident-1", Work::Resident { pods: 1 }),
         ("resident-100", Work::Resident { pods: 100 }),
-        ("backend-slow", Work::BadBackend { delay_millis: 50, status: 200 }),
-        ("backend-503", Work::BadBackend { delay_millis: 0, status: 503 }),
+        ("backend-slow", Work::BadBackend { load: REQUESTS, delay_millis: 50, status: 200 }),
+        (
+            "backend-slow-kernel",
+            Work::BadBackend { load: CONNECTIONS, delay_millis: 50, status: 200 },
+        ),
+        ("backend-503", Work::BadBackend { load: REQUESTS, delay_millis: 0, status: 503 }),
         ("backend-busy", Work::Bystander),
         ("lookups", Work::Lookups),
     ];
@@ -122,8 +129,8 @@ fn run(args: &Args) -> Result<()> {
             Work::Traffic(traffic) => traffic.measure(&plan),
             Work::IdleConnections(mode) => memory::idle_connections(&plan, mode),
             Work::Resident { pods } => memory::resident(&plan, pods),
-            Work::BadBackend { delay_millis, status } => {
-                balancing::measure(&plan, Duration::from_millis(delay_millis), status)
+            Work::BadBackend { load, delay_millis, status } => {
+                balancing::measure(&plan, load, Duration::from_millis(delay_millis), status)
             }
             Work::Bystander => bystander::measure(&plan),
             Work::Lookups => lookups::measure(&plan),

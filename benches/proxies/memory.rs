@@ -19,11 +19,7 @@ const MEASURED: usize = 4000;
 pub fn idle_connections(plan: &Plan, mode: Mode) -> Result<Vec<Series>> {
     let contenders = Contender::with_builds(&[Contender::HaProxy, Contender::Nginx], plan);
     paired(plan.slow_rounds(), &contenders, Contender::name, |contender| {
-        let rig = Rig::new(
-            plan,
-            *contender,
-            Setup { mode, workers: 1, mtls: false, rules: 0, has_gateway: false },
-        )?;
+        let rig = Rig::new(plan, *contender, Setup::plain(mode))?;
         let (mut held, mut errors) = (Vec::new(), 0);
         let fails = |client: &mut HttpClient| !matches!(client.get("/"), Ok((200, _)));
         let mut grow = |count| -> Result<u64> {

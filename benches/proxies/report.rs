@@ -6,32 +6,40 @@ use rhumb_sandbox::Result;
 
 use crate::{
     chart, page,
-    results::{Case, DIRECT, HAPROXY, Metric, OTHER, RHUMB, Results, Spread},
-    targets::TARGETS,
+    results::{Case, DIRECT, HAPROXY, Metric, OTHER, RELEASE, RHUMB, Results, Spread},
+    targets::{HEADLINES, OTHERS, Target},
 };
 
 const MARKS: [&str; 2] = ["<!-- make bench writes from here -->", "<!-- to here -->"];
 
-/// Rewrites the marked part of docs/performance.md, and the chart.
+/// Rewrites the short table of docs/performance.md, its chart, and the marked part of docs/results.md.
 pub fn publish(results: &Results) -> Result<()> {
-    if let Some(target) = TARGETS.iter().find(|target| results.case(target.case).is_none()) {
+    let mut all = HEADLINES.iter().chain(&OTHERS);
+    if let Some(target) = all.find(|target| results.case(target.case).is_none()) {
         return Err(format!("only a whole run is published, and this lacks {}", target.case).into());
     }
-    let picture = "![CPU for a request, against HAProxy](performance.svg)";
-    page::rewrite(MARKS, &format!("{picture}\n\n{}", markdown(results)))?;
-    fs::write(Path::new(page::PAGE).with_extension("svg"), chart::svg(results))?;
-    eprintln!("wrote {} and its chart", page::PAGE);
+    let summary = Path::new(page::RESULTS).with_file_name("performance.md");
+    page::rewrite(&summary, MARKS, &headlines(results))?;
+    page::rewrite(Path::new(page::RESULTS), MARKS, &the_rest(results))?;
+    fs::write(summary.with_extension("svg"), chart::svg(results))?;
+    eprintln!("wrote {}, its chart and {}", summary.display(), page::RESULTS);
     Ok(())
 }
 
 pub fn markdown(results: &Results) -> String {
-    let Results { hardware, rounds, millis, cases } = results;
-    let mut parts = vec![
-        format!(
-            "{hardware}. Medians of up to {rounds} rounds of {millis} ms, with their quartiles.\n"
-        ),
-        targets(results),
-    ];
+    format!("{}\n{}", headlines(results), the_rest(results))
+}
+
+fn headlines(results: &Results) -> String {
+    let Results { hardware, rounds, millis, .. } = results;
+    let method = format!(
+        "{hardware}. Medians of up to {rounds} rounds of {millis} ms, with their quartiles."
+    );
+    format!("{}\n{method}\n", targets(&HEADLINES, results))
+}
+
+fn the_rest(results @ Results { cases, .. }: &Results) -> String {
+    let mut parts = vec![targets(&OTHERS, results)];
     // Cases that measure the same things share a table.
     let mut groups: Vec<(Vec<Metric>, Vec<&Case>)> = Vec::new();
     for case in cases {
@@ -45,9 +53,10 @@ pub fn markdown(results: &Results) -> String {
     }
     parts.push("### Every contender\n".into());
     parts.extend(groups.iter().map(|(metrics, cases)| details(metrics, cases)));
-    let lookups =
-        results.case("lookups").and_then(|case| Spread::of(case.added(RHUMB, Metric::Mean)));
-    parts.extend(lookups.map(|added| format!("Capture adds {added} µs to a lookup.\n")));
+    let added = |contender| Spread::of(results.case("lookups")?.added(contender, Metric::Mean));
+    parts.extend(added(RHUMB).zip(added(RELEASE)).map(|(now, then)| {
+        format!("Capture adds {now} µs to a lookup. In release 0.1.0 it adds {then} µs.\n")
+    }));
     if cases.iter().flat_map(|case| &case.series).any(|series| series.contender == OTHER) {
         parts.push(format!("### {OTHER} over {RHUMB}\n"));
         parts.extend(groups.iter().map(|(metrics, cases)| comparison(metrics, cases)));
@@ -56,8 +65,8 @@ pub fn markdown(results: &Results) -> String {
     parts.join("\n")
 }
 
-fn targets(results: &Results) -> String {
-    let rows = TARGETS.iter().filter_map(|target| {
+fn targets(targets: &[Target], results: &Results) -> String {
+    let rows = targets.iter().filter_map(|target| {
         let case = results.case(target.case)?;
         let (unit, sign) = (target.unit(), if target.wants_more() { "≥" } else { "≤" });
         let rounds = case.values(RHUMB, Metric::Errors).len();

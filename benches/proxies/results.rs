@@ -10,11 +10,13 @@ use crate::plan::Plan;
 pub const DIRECT: &str = "direct";
 pub const DNAT: &str = "DNAT";
 pub const HAPROXY: &str = "HAProxy";
+pub const HAPROXY_MTLS: &str = "two HAProxys, mTLS";
 pub const NGINX: &str = "nginx";
 pub const VXLAN: &str = "VXLAN by hand";
 pub const ENROLLED_VXLAN: &str = "VXLAN by hand, enrolled pod";
 pub const RHUMB: &str = "rhumb";
 pub const RHUMB_WITH_FEW_RULES: &str = "rhumb, 20 rules";
+pub const RELEASE: &str = "rhumb 0.1.0";
 /// The binary that `--versus` names.
 pub const OTHER: &str = "versus";
 
@@ -45,6 +47,7 @@ pub type Sample = BTreeMap<Metric, f64>;
 pub enum Metric {
     Rate,
     Cpu,
+    MachineCpu,
     P50,
     P90,
     P99,
@@ -53,6 +56,7 @@ pub enum Metric {
     KibEach,
     Mib,
     Share,
+    Resumed,
     Errors,
 }
 
@@ -70,6 +74,8 @@ impl Metric {
         match self {
             Self::Rate => "Requests a second",
             Self::Cpu => "CPU µs a request",
+            Self::MachineCpu => "The whole machine's",
+            Self::Resumed => "% of handshakes resumed",
             Self::P50 => "p50 µs",
             Self::P90 => "p90 µs",
             Self::P99 => "p99 µs",

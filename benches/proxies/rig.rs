@@ -2,6 +2,7 @@
 //! built alike, so the path is the same and nobody pays for another's rules.
 
 use std::{
+    io::{Read, Write},
     net::{IpAddr, SocketAddr},
     process::Stdio,
     thread,
@@ -11,9 +12,9 @@ use std::{
 use rhumb_sandbox::{Agent, Cluster, EXCLUDED, Host, KubeProxy, Process, Result, Service};
 
 use crate::{
-    baselines, gateway,
+    baselines, gateway, haproxy,
     plan::{Build, Plan},
-    results::{DIRECT, DNAT, ENROLLED_VXLAN, HAPROXY, NGINX, VXLAN},
+    results::{DIRECT, DNAT, ENROLLED_VXLAN, HAPROXY, HAPROXY_MTLS, NGINX, VXLAN},
     routes,
     setup::{Mode, PORT, Setup},
 };
@@ -23,11 +24,15 @@ const BACKEND_IP: [u8; 4] = [10, 0, 1, 2];
 /// The on-prem host's address inside the Service range.
 const CONTESTED: [u8; 4] = [10, 0, 121, 215];
 
+const KEEP_IN_PROXY: &str =
+    "{kind: Namespace, metadata: {name: default, annotations: {rhumb.dev/proxied-ports: 1-65535}}}";
+
 #[derive(Clone, Copy)]
 pub enum Contender<'a> {
     Direct,
     Dnat,
     HaProxy,
+    HaProxyMtls,
     Nginx,
     Vxlan,
     /// The same tunnel, for a pod that is in the mesh and has no EgressPolicy.
@@ -45,6 +50,7 @@ pub struct Rig {
     /// The backend, and the destination service.
     helpers: Vec<Process>,
     backend: Host,
+    _more_backends: Vec<Host>,
     second_node: Option<Host>,
     cluster: Cluster,
 }
@@ -55,6 +61,7 @@ impl Contender<'_> {
             Self::Direct => DIRECT,
             Self::Dnat => DNAT,
             Self::HaProxy => HAPROXY,
+            Self::HaProxyMtls => HAPROXY_MTLS,
             Self::Nginx => NGINX,
             Self::Vxlan => VXLAN,
             Self::EnrolledVxlan => ENROLLED_VXLAN,
@@ -71,26 +78,36 @@ impl Rig {
     pub fn new(plan: &Plan, contender: Contender<'_>, setup: Setup) -> Result<Self> {
         let mut cluster = Cluster::new(KubeProxy::Iptables)?;
         let (client, backend) = (cluster.pod("shop/client")?, cluster.pod("default/app")?);
+        let more_backends = (1..setup.endpoints).map(|n| cluster.pod(&format!("default/app-{n}")));
+        let more_backends = more_backends.collect::<Result<Vec<_>>>()?;
         let server = if setup.mode == Mode::External || setup.has_gateway {
             &cluster.onprem
         } else {
             &backend
         };
+        let servers = Vec::from_iter([server].into_iter().chain(&more_backends));
         // So that a run of new connections does not leave the next one short of ports.
-        client.sysctl("ipv4/tcp_max_tw_buckets", "1000")?;
-        server.sysctl("ipv4/tcp_max_tw_buckets", "1000")?;
+        for host in servers.iter().chain([&&client]) {
+            host.sysctl("ipv4/tcp_max_tw_buckets", "1000")?;
+        }
         let (cpus, dir, to) = (&plan.cpus, cluster.scratch.path().to_owned(), server.addresses[0]);
-        let helpers = vec![baselines::backend(cpus, server, &dir, setup.mode, setup.rules > 0)?];
+        let serve =
+            |host: &&Host| baselines::backend(cpus, host, &dir, setup.mode, setup.rules > 0);
+        let helpers = servers.iter().map(serve).collect::<Result<_>>()?;
+        let addresses = Vec::from_iter(servers.iter().map(|host| host.addresses[0]));
         let is_http = matches!(setup.mode, Mode::Http1 | Mode::Http2);
         let port_name = if is_http { "http" } else { "tcp" }.into();
         cluster.services = vec![
-            Service { port_name, ..Service::new("app", (CLUSTER_IP, PORT), [server]) },
+            Service { port_name, ..Service::new("app", (CLUSTER_IP, PORT), servers) },
             // In the external case this pod does not listen, so only rhumb's rules get an answer.
             Service::new("shadowed", (CONTESTED, PORT), [&backend]),
         ];
         if setup.rules > 0 {
             cluster.services.push(Service::new(routes::BACKEND, (BACKEND_IP, PORT), [server]));
             cluster.write_manifest("routes.json", &routes::manifests(setup.rules))?;
+        }
+        if !setup.in_kernel && setup.mode != Mode::External && !setup.has_gateway {
+            cluster.write_manifest("namespace.yaml", KEEP_IN_PROXY)?;
         }
         cluster.publish()?;
         let address: IpAddr = match contender {
@@ -100,7 +117,8 @@ impl Rig {
             _ => CLUSTER_IP.into(),
         };
         let baselines = match contender {
-            Contender::HaProxy => vec![baselines::haproxy(cpus, &client, &dir, setup, to)?],
+            Contender::HaProxy => vec![haproxy::plain(cpus, &client, &dir, setup, &addresses)?],
+            Contender::HaProxyMtls => haproxy::mutual(cpus, [&client, &backend], &dir, setup)?,
             Contender::Nginx => baselines::nginx(cpus, &client, &dir, setup, to)?,
             _ => Vec::new(),
         };
@@ -116,6 +134,7 @@ impl Rig {
             baselines,
             helpers,
             backend,
+            _more_backends: more_backends,
             second_node: None,
             cluster,
         };
@@ -174,7 +193,12 @@ impl Rig {
         self.second_node = Some(second_node);
         // The client's agent has yet to hear that the backend accepts mTLS.
         let start = Instant::now();
-        while self.client.http(self.target).and_then(|mut client| client.get("/")).is_err() {
+        let is_ready = || {
+            let mut stream = self.client.connect(self.target)?;
+            stream.write_all(b"GET / HTTP/1.1\r\nHost: app\r\n\r\n")?;
+            stream.read_exact(&mut [0])
+        };
+        while is_ready().is_err() {
             if start.elapsed() > Duration::from_secs(20) {
                 let logs: String = self.agents.iter().map(Agent::log).collect();
                 return Err(format!("no mTLS call got through:\n{logs}").into());
@@ -193,13 +217,13 @@ impl Rig {
         self.proxies().map(Process::cpu).sum()
     }
 
-    /// For each agent, its total of a counter.
-    pub fn counted(&self, counter: &str) -> Result<Vec<usize>> {
+    /// For each agent, its total of a counter's series that have this text among their labels.
+    pub fn counted(&self, counter: &str, label: &str) -> Result<Vec<usize>> {
         let nodes = [&self.cluster.node].into_iter().chain(&self.second_node);
         self.agents
             .iter()
             .zip(nodes)
-            .map(|(agent, node)| counted(agent, node, counter, ""))
+            .map(|(agent, node)| counted(agent, node, counter, label))
             .collect()
     }
 

@@ -22,10 +22,29 @@ pub enum Mode {
 pub struct Setup {
     pub mode: Mode,
     pub workers: usize,
-    /// Whether rhumb has an agent at each end. The others stay plain.
+    /// Whether rhumb is left to take the kernel path. Otherwise an annotation keeps the port in its proxy.
+    pub in_kernel: bool,
+    /// How many backends the Service has.
+    pub endpoints: usize,
+    /// Whether rhumb has an agent at each end.
     pub mtls: bool,
     /// How many rules the proxy routes by.
     pub rules: usize,
     /// Whether the server is the on-prem host, and a second node the way out to it.
     pub has_gateway: bool,
+}
+
+impl Setup {
+    /// One worker, one endpoint, and nothing else.
+    pub fn plain(mode: Mode) -> Self {
+        Self {
+            mode,
+            workers: 1,
+            in_kernel: false,
+            endpoints: 1,
+            mtls: false,
+            rules: 0,
+            has_gateway: false,
+        }
+    }
 }

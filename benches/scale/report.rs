@@ -1,4 +1,4 @@
-//! The table of results, which is printed as it grows and then written into docs/performance.md.
+//! The table of results, which is printed as it grows and then written into docs/results.md.
 
 use rhumb_sandbox::Result;
 
@@ -84,7 +84,7 @@ impl Table {
     /// Fails if any row has missed its bound.
     pub fn finish(self, rewrites_page: bool) -> Result<()> {
         if rewrites_page {
-            page::rewrite(MARKS, &format!("{HEAD}{}", self.lines))?;
+            page::rewrite(page::RESULTS.as_ref(), MARKS, &format!("{HEAD}{}", self.lines))?;
         }
         match self.missed {
             0 => Ok(()),
