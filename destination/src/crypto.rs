@@ -6,7 +6,7 @@
 use rcgen::{CertificateParams, KeyIdMethod, KeyPair};
 use rustls::crypto::{
     CryptoProvider,
-    ring::{self, kx_group},
+    aws_lc_rs::{self, kx_group},
 };
 
 /// A certificate for a new ECDSA P-256 key, signed by itself with SHA-256, and that key. Both are PEM.
@@ -16,10 +16,10 @@ pub(crate) fn self_signed(mut params: CertificateParams) -> Result<(String, Stri
     Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, as the docs say")]
 pub(crate) fn provider() -> CryptoProvider {
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
-    CryptoProvider { kx_groups, ..ring::default_provider() }
+    let kx_groups =
+        vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() }
 }
 
 /// Makes [`provider`] the process's, since tonic takes no other. A program that has chosen its own keeps that.
@@ -32,12 +32,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_root_and_the_link_use_p256_and_x25519() {
+    fn the_root_and_the_link_use_p256_and_a_hybrid_key_exchange() {
         let (certificate, key) = self_signed(CertificateParams::default()).unwrap();
         assert!(KeyPair::from_pem(&key).unwrap().is_compatible(&rcgen::PKCS_ECDSA_P256_SHA256));
         let (_, pem) = x509_parser::pem::parse_x509_pem(certificate.as_bytes()).unwrap();
         let algorithm = pem.parse_x509().unwrap().signature_algorithm.algorithm.to_owned();
         assert_eq!(algorithm, x509_parser::oid_registry::OID_SIG_ECDSA_WITH_SHA256);
-        assert_eq!(provider().kx_groups[0].name(), rustls::NamedGroup::X25519);
+        assert_eq!(provider().kx_groups[0].name(), rustls::NamedGroup::X25519MLKEM768);
     }
 }

@@ -287,7 +287,7 @@ fn silent_marked_connections_from_a_stranger_do_not_keep_mtls_callers_out() {
 }
 
 #[test]
-fn agents_agree_on_x25519_and_sign_with_p256_and_a_p384_root_still_works() {
+fn agents_offer_a_hybrid_key_exchange_and_x25519_and_sign_with_p256_and_a_p384_root_still_works() {
     let mut pair = Pair::new();
     pair.issuer = Issuer::on_curve(&pair.cluster, "older", "P-384");
     let agent = pair.enrol(&[]);
@@ -307,9 +307,26 @@ fn agents_agree_on_x25519_and_sign_with_p256_and_a_p384_root_still_works() {
     );
     run(&pair.cluster.node, "nft", &[&rules]);
     let _client = pair.client.connect(pair.at(9)).unwrap();
-    let mut hello = [0; 2000];
-    let length = io::Read::read(&mut accept(&listener), &mut hello).unwrap();
-    // The key_share extension, with one share: 32 bytes of the group 0x001d.
-    let key_share = [0, 0x33, 0, 0x26, 0, 0x24, 0, 0x1d, 0, 0x20];
-    assert!(hello[..length].windows(key_share.len()).any(|part| part == key_share));
+    let (mut receiver, mut head) = (accept(&listener), [0; 5]);
+    io::Read::read_exact(&mut receiver, &mut head).unwrap();
+    let mut hello = vec![0; u16::from_be_bytes([head[3], head[4]]).into()];
+    io::Read::read_exact(&mut receiver, &mut hello).unwrap();
+    // The start of the key_share extension, with 1,216 bytes of the group 0x11ec. Then 32 bytes of the group 0x001d.
+    let hybrid = [0, 0x33, 0x04, 0xea, 0x04, 0xe8, 0x11, 0xec, 0x04, 0xc0];
+    let start = hello.windows(hybrid.len()).position(|part| part == hybrid).unwrap();
+    assert_eq!(hello[start + hybrid.len() + 1216..][..4], [0, 0x1d, 0, 0x20]);
+}
+
+#[test]
+fn connections_that_are_opened_together_all_resume_their_sessions() {
+    let mut pair = Pair::new();
+    pair.cluster.services[0].port_name = "tcp".into();
+    pair.cluster.publish().unwrap();
+    let agent = pair.enrol(&[]);
+    let full_handshakes = || metric(&agent, &pair.cluster, r#"side="client",resumed="false""#);
+    for _ in 0..10 {
+        let mut clients = Vec::from_iter((0..32).map(|_| pair.client.http(APP).unwrap()));
+        clients.iter_mut().for_each(|client| assert_eq!(client.get("/").unwrap().0, 200));
+    }
+    assert!(full_handshakes() <= 32, "{}", full_handshakes());
 }

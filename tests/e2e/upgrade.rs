@@ -22,8 +22,8 @@ use serde_json::json;
 use crate::{
     pki::{Issuer, Pair, edit_app},
     support::{
-        APP, Rig, accept, carries, ending, enrol, eventually, listen, metric, overlap, read_head,
-        rhumb, run,
+        APP, PROXY_EVERY_PORT, Rig, accept, carries, ending, enrol, eventually, listen, metric,
+        overlap, read_head, rhumb, run,
     },
 };
 
@@ -133,8 +133,13 @@ fn each_agent_answers_its_own_probes_and_the_admin_address_is_handed_over() {
 fn plain_tcp_runs_to_the_end_of_the_grace_period_and_is_then_reset() {
     let mut rig = Rig::new(1, "tcp");
     let listener = rig.listen(0);
-    rig.agent =
-        Agent::start(rhumb(), &rig.cluster, &[&rig.client], &["--drain-seconds=5"]).unwrap();
+    rig.agent = Agent::start(
+        rhumb(),
+        &rig.cluster,
+        &[&rig.client],
+        &["--drain-seconds=5", PROXY_EVERY_PORT],
+    )
+    .unwrap();
     let (client, server) = (rig.connect(), accept(&listener));
     rig.agent.process.terminate().unwrap();
     eventually("it drains", || rig.agent.log().contains("draining"));

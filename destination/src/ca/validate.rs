@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rhumb_destination_core::Uid;
 use rustls::{
     RootCertStore,
-    crypto::ring::sign::any_supported_type,
+    crypto::aws_lc_rs::sign::any_supported_type,
     pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
     server::WebPkiClientVerifier,
     sign::SigningKey,

@@ -6,9 +6,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
 use rhumb_destination_core::{Key, Name, Object, Uid};
-use ring::digest::{SHA256, digest};
 
 use super::{convert, encoded::EncodedObjects};
 

@@ -19,7 +19,7 @@ use payload::Ledger;
 use rhumb_sandbox::{raise_descriptor_limit, seal};
 use world::{Fault, Hosts, World};
 
-use crate::support::{Stop, eventually, metric};
+use crate::support::{Stop, eventually, metric, run};
 
 /// What the allocator may keep of one stretch of load beyond what it kept of the one before.
 const MEMORY_SLACK: u64 = 4 << 20;
@@ -132,10 +132,11 @@ fn soak(enrol_backends: bool) {
     assert!(second <= first + MEMORY_SLACK, "seed {seed}: {kibibytes:?}");
 }
 
-/// The agent's descriptors, less the few empty pipes that each worker keeps.
+/// The agent's descriptors, less the few empty pipes that each worker keeps, and the three for a port that has been learnt.
 fn descriptors(world: &World<'_>) -> usize {
     const SPARE_PIPE_ENDS: usize = 2 * 8 * 2;
     let all = world.agent.process.descriptors().unwrap();
     let pipe_ends = all.iter().filter(|target| target.starts_with("pipe")).count();
-    all.len() - pipe_ends.min(SPARE_PIPE_ENDS)
+    let has_kernel_path = run(&world.hosts.client, "nft", &["list tables"]).contains("kernel_path");
+    all.len() - pipe_ends.min(SPARE_PIPE_ENDS) - if has_kernel_path { 3 } else { 0 }
 }

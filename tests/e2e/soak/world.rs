@@ -52,7 +52,7 @@ pub struct Hosts {
 }
 
 pub struct World<'a> {
-    hosts: &'a Hosts,
+    pub hosts: &'a Hosts,
     pub cluster: Cluster,
     ledger: Ledger,
     enrolled: Vec<&'a Host>,

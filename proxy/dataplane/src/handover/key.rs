@@ -10,7 +10,7 @@ use std::{
     str::FromStr,
 };
 
-use ring::{hmac, rand};
+use aws_lc_rs::{hmac, rand};
 
 /// The length of a [`Proofs`] value.
 pub(crate) const PROOF_BYTES: usize = 32;

@@ -20,7 +20,7 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor,
     },
-    crypto::{CryptoProvider, ring, verify_tls13_signature},
+    crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime},
     server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier},
     sign::{CertifiedKey, SingleCertAndKey},
@@ -28,15 +28,12 @@ use rustls::{
 };
 use x509_parser::extensions::GeneralName;
 
+use super::tickets::Tickets;
 use crate::net::session::ALPN;
 
-/// How many tickets a pod keeps, at up to eight for each peer.
-const MAX_TICKETS: usize = 512;
-
 /// Every parameter is named here, so that a new default of the library's cannot change one.
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, as the docs say")]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    use ring::{cipher_suite, kx_group};
+    use aws_lc_rs::{cipher_suite, kx_group};
     Arc::new(CryptoProvider {
         // The first is the fastest, and is the one that two agents agree on.
         cipher_suites: vec![
@@ -44,9 +41,9 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
             cipher_suite::TLS13_AES_256_GCM_SHA384,
             cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
         ],
-        // Just one, since a server goes by its client's order.
-        kx_groups: vec![kx_group::X25519],
-        ..ring::default_provider()
+        // The hybrid's share includes one of X25519, so a peer that knows only that needs no second hello.
+        kx_groups: vec![kx_group::X25519MLKEM768, kx_group::X25519],
+        ..aws_lc_rs::default_provider()
     })
 });
 
@@ -96,7 +93,7 @@ impl Credentials {
             .with_custom_certificate_verifier(Arc::new(SpiffeVerifier(roots.clone())))
             .with_client_cert_resolver(own.clone());
         client.alpn_protocols = ALPN.map(Vec::from).into();
-        client.resumption = Resumption::in_memory_sessions(MAX_TICKETS);
+        client.resumption = Resumption::store(Arc::new(Tickets::default()));
         let clients = WebPkiClientVerifier::builder_with_provider(roots, PROVIDER.clone());
         let clients = clients.clear_root_hint_subjects().build();
         let mut server = ServerConfig::builder_with_provider(PROVIDER.clone())
@@ -105,7 +102,9 @@ impl Credentials {
             .with_cert_resolver(own);
         server.alpn_protocols = ALPN.map(Vec::from).into();
         server.session_storage = Arc::new(NoServerSessionStorage {});
-        server.ticketer = ring::Ticketer::new()?;
+        server.ticketer = aws_lc_rs::Ticketer::new()?;
+        // Each handshake uses one up. So a client comes to hold as many as it makes handshakes at once.
+        server.send_tls13_tickets = 1;
         let (identity, expires) = read(key.end_entity_cert()?, domain)?;
         Ok(Self {
             client: client.into(),

@@ -7,3 +7,4 @@ pub(crate) mod credentials;
 pub(crate) mod handshake;
 pub(crate) mod peers;
 pub(crate) mod store;
+mod tickets;

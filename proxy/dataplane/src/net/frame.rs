@@ -7,8 +7,8 @@ use std::io::IoSlice;
 
 /// The most of the application's bytes in one frame.
 const MAX_FRAME_BYTES: usize = 0x7fff;
-/// The length of a frame's start.
-pub(crate) const HEAD_BYTES: usize = 2;
+/// The most of them that are encrypted, or decrypted, for one system call.
+pub(crate) const MAX_BYTES_AT_ONCE: usize = 128 << 10;
 
 /// What the agents tell each other.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,15 +48,35 @@ impl ControlFrame {
         [Self::Status, Self::Leaving, Self::Urgent, Self::End, Self::WindowUpdate];
 }
 
-/// The start of `parts`, as one frame.
-pub(crate) fn data_frame(parts: &[IoSlice<'_>]) -> Vec<u8> {
-    let count = parts.iter().map(|part| part.len()).sum::<usize>().min(MAX_FRAME_BYTES);
-    let mut frame = Vec::with_capacity(HEAD_BYTES + count);
-    frame.extend((count as u16).to_be_bytes());
+/// Shows `write` the start of `parts` as frames, and returns how many of their bytes that is. None is copied.
+pub(crate) fn data_frames<E>(
+    parts: &[IoSlice<'_>],
+    write: impl FnOnce(&[IoSlice<'_>]) -> Result<(), E>,
+) -> Result<usize, E> {
+    let count = parts.iter().map(|part| part.len()).sum::<usize>().min(MAX_BYTES_AT_ONCE);
+    // Every frame but the last is full.
+    let [full, last] =
+        [MAX_FRAME_BYTES, count % MAX_FRAME_BYTES].map(|bytes| (bytes as u16).to_be_bytes());
+    let (mut slices, mut done) =
+        (Vec::with_capacity(parts.len() + 2 * count.div_ceil(MAX_FRAME_BYTES)), 0);
     for part in parts {
-        frame.extend_from_slice(&part[..part.len().min(HEAD_BYTES + count - frame.len())]);
+        let mut rest = &part[..part.len().min(count - done)];
+        while !rest.is_empty() {
+            let offset = done % MAX_FRAME_BYTES;
+            if offset == 0 {
+                slices.push(IoSlice::new(if count - done >= MAX_FRAME_BYTES {
+                    &full
+                } else {
+                    &last
+                }));
+            }
+            let piece;
+            (piece, rest) = rest.split_at(rest.len().min(MAX_FRAME_BYTES - offset));
+            slices.push(IoSlice::new(piece));
+            done += piece.len();
+        }
     }
-    frame
+    write(&slices).map(|()| count)
 }
 
 impl FrameReader {
@@ -100,6 +120,30 @@ mod tests {
             }
             assert_eq!(bytes, b"\x81\x82ab");
             assert_eq!(controls, [(ControlFrame::Status, 0), (ControlFrame::Urgent, b'!')]);
+        }
+    }
+
+    #[test]
+    fn frames_hold_the_start_of_their_parts_wherever_those_end() {
+        let mut bytes = vec![0; MAX_BYTES_AT_ONCE + 9];
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        let near_a_frame = [0, 1, MAX_FRAME_BYTES - 1, MAX_FRAME_BYTES, MAX_FRAME_BYTES + 1];
+        for (first, second) in near_a_frame.into_iter().flat_map(|a| near_a_frame.map(|b| (a, b))) {
+            for length in [first + second, bytes.len()] {
+                let parts = [0..first, first..first + second, first + second..length];
+                let (mut reader, mut read) = (FrameReader::default(), Vec::<u8>::new());
+                let count = data_frames(&parts.map(|part| IoSlice::new(&bytes[part])), |frames| {
+                    for frame in frames {
+                        reader.read(frame, |piece| match piece {
+                            Piece::Data(part) => read.extend(part),
+                            Piece::Control(..) => panic!("a control frame"),
+                        });
+                    }
+                    Ok::<(), ()>(())
+                });
+                assert_eq!((count, reader.left), (Ok(length.min(MAX_BYTES_AT_ONCE)), 0));
+                assert!(read == bytes[..read.len()] && Ok(read.len()) == count);
+            }
         }
     }
 }

@@ -14,8 +14,11 @@ use std::{
 use bytes::{Buf, Bytes};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
-use super::socket::{SCRATCH, SCRATCH_BYTES, Socket};
-use crate::quota::charge::{PipeCharge, counted_copy};
+use super::{
+    frame::MAX_BYTES_AT_ONCE,
+    socket::{SCRATCH, SCRATCH_BYTES, Socket},
+};
+use crate::quota::charge::{PipeCharge, counted_copy, has_spare_memory};
 
 /// A read that fills the buffer starts splicing. A splice that moves less than this ends it: copying so little is cheaper.
 const BULK_BYTES: usize = 4 << 10;
@@ -24,6 +27,8 @@ const PIPE_BYTES: usize = 256 << 10;
 const SPARE_PIPES: usize = 8;
 
 thread_local! {
+    /// A worker's buffer for bulk data that cannot be spliced, such as all that has mTLS.
+    static LARGE_SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; MAX_BYTES_AT_ONCE].into());
     static PIPES: RefCell<Vec<[OwnedFd; 2]>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -210,12 +215,17 @@ impl HalfDuplex {
                     }
                     count => count,
                 },
-                None => ready!(SCRATCH.with_borrow_mut(|scratch| self.poll_copy(
-                    cx,
-                    (from, to),
-                    scratch,
-                    &mut observe
-                )))?,
+                None => {
+                    // What the other socket has no room for is kept, so a pod that is short of memory reads less.
+                    let buffer =
+                        if self.bulk && has_spare_memory() { &LARGE_SCRATCH } else { &SCRATCH };
+                    ready!(buffer.with_borrow_mut(|scratch| self.poll_copy(
+                        cx,
+                        (from, to),
+                        scratch,
+                        &mut observe
+                    )))?
+                }
             };
             self.remaining -= count as u64;
             if count == 0 {
@@ -234,7 +244,7 @@ impl HalfDuplex {
         scratch: &mut [u8],
         mut observe: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
-        let room = self.at_most(SCRATCH_BYTES);
+        let room = self.at_most(scratch.len());
         let mut count = ready!(from.poll_recv(cx, &mut scratch[..room]))?;
         if count == 0 {
             return Poll::Ready(Ok(0));
@@ -250,7 +260,7 @@ impl HalfDuplex {
         if !rest.is_empty() {
             self.buffered = Buffered::Bytes(counted_copy(rest, 0));
         }
-        self.bulk = count == scratch.len();
+        self.bulk = count >= SCRATCH_BYTES;
         Poll::Ready(match next {
             Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
             _ if is_last && rest.is_empty() => {

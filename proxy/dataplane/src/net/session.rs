@@ -18,7 +18,7 @@ use std::{
 use rhumb_policy::Identity;
 
 use super::{
-    frame::{ControlFrame, FrameReader, HEAD_BYTES, data_frame},
+    frame::{ControlFrame, FrameReader, data_frames},
     record::RecordReader,
     stream::{Stream, StreamState},
 };
@@ -270,13 +270,14 @@ impl Session {
         matches!(self.phase, Phase::Open) && !has_to_wait
     }
 
-    /// Encrypts the start of `parts` as one frame.
+    /// Encrypts the start of `parts`.
     pub(crate) fn encrypt(&mut self, parts: &[IoSlice<'_>]) -> io::Result<()> {
         let state = &mut self.stream.state;
         let rustls = self.rustls.as_mut().filter(|_| !state.has_ended);
-        let frame = data_frame(parts);
-        rustls.ok_or(io::ErrorKind::BrokenPipe)?.writer().write_all(&frame)?;
-        state.unreported = (frame.len() - HEAD_BYTES) as u64;
+        let mut writer = rustls.ok_or(io::ErrorKind::BrokenPipe)?.writer();
+        // With no buffer limit, it takes them all.
+        state.unreported =
+            data_frames(parts, |frames| writer.write_vectored(frames).map(drop))? as u64;
         state.in_flight += state.unreported;
         Ok(())
     }

@@ -22,6 +22,7 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::{
+    frame::MAX_BYTES_AT_ONCE,
     session::{Phase, Session},
     tcp::{TcpSocket, send},
 };
@@ -32,12 +33,16 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
 /// So little is sent at once, whatever the congestion window, and is answered by no window update.
 const SENT_AT_ONCE_BYTES: u64 = 8 << 10;
 
+/// The most of the application's bytes in one TLS record.
+const RECORD_BYTES: usize = 16 << 10;
+const MIN_READ_BYTES: usize = 64 << 10;
+
 /// Has a task for each connection that is closing in the background.
 pub(crate) static CLOSING: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
 
 thread_local! {
     /// A worker's one buffer for encrypted bytes.
-    static WIRE: RefCell<Box<[u8]>> = RefCell::new(vec![0; 64 << 10].into());
+    static WIRE: RefCell<Box<[u8]>> = RefCell::new(vec![0; MAX_BYTES_AT_ONCE].into());
 }
 
 impl Session {
@@ -194,7 +199,9 @@ impl Session {
         }
         let had_urgent = self.stream.has_urgent();
         let count = ready!(WIRE.with_borrow_mut(|wire| {
-            tcp.poll_recv(cx, wire).map(|received| match received {
+            // What does not fit into `out` costs one more copy, and rustls may hold most of a record already.
+            let room = out.len().saturating_sub(RECORD_BYTES).clamp(MIN_READ_BYTES, wire.len());
+            tcp.poll_recv(cx, &mut wire[..room]).map(|received| match received {
                 Ok(received) => self.take_received(tcp, &wire[..received], out),
                 Err(error) => {
                     self.fail(error);
