@@ -143,9 +143,7 @@ impl Rig {
             Contender::Rhumb(build) if setup.mtls => rig.enrol_both(plan, build)?,
             Contender::Rhumb(build) => {
                 let mut rhumb = vec![format!("--workers={}", setup.workers)];
-                rhumb.extend(
-                    (setup.mode == Mode::External).then(|| format!("--exclude-cidr={EXCLUDED}")),
-                );
+                rhumb.extend(setup.has_exclusion.then(|| format!("--exclude-cidr={EXCLUDED}")));
                 let flags: Vec<_> = rhumb.iter().map(String::as_str).collect();
                 let command = cpus.proxy(setup.workers, &build.path);
                 rig.agents.push(Agent::start(command, &rig.cluster, &[&rig.client], &flags)?);

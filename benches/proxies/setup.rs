@@ -24,6 +24,8 @@ pub struct Setup {
     pub workers: usize,
     /// Whether rhumb is left to take the kernel path. Otherwise an annotation keeps the port in its proxy.
     pub in_kernel: bool,
+    /// Whether the client has an exclusion, and so DNS capture and its routing rule.
+    pub has_exclusion: bool,
     /// How many backends the Service has.
     pub endpoints: usize,
     /// Whether rhumb has an agent at each end.
@@ -41,6 +43,7 @@ impl Setup {
             mode,
             workers: 1,
             in_kernel: false,
+            has_exclusion: false,
             endpoints: 1,
             mtls: false,
             rules: 0,

@@ -56,7 +56,8 @@ pub const HEADLINES: [Target; 12] = [
 ];
 
 #[rustfmt::skip]
-pub const OTHERS: [Target; 26] = [
+pub const OTHERS: [Target; 27] = [
+    target("Kernel path, from a pod with an exclusion: round trip against kube-proxy's DNAT", "kernel-overlap", Against(DNAT, P50), 1.1, 1.03),
     target("Kernel path, a connection for each request: agent's CPU against HAProxy's", "kernel-connect", CPU, 0.05, 0.01),
     target("Kernel path: the whole machine's CPU against kube-proxy's DNAT", "kernel-32-clients", Against(DNAT, MachineCpu), 1.1, 1.03),
     // An idle agent still checks its tables, so "no CPU" is a hundredth of what any proxy takes.

@@ -39,7 +39,9 @@ impl Traffic {
             setup: Setup::plain(mode),
             load: Load { mode, path: "/", clients, rate: None },
         };
-        let mut all = vec![("external".into(), flat_out(Mode::External, 1))];
+        let Self { setup, load } = flat_out(Mode::External, 1);
+        let mut all =
+            vec![("external".into(), Self { setup: Setup { has_exclusion: true, ..setup }, load })];
         for (name, mode, clients, endpoints) in [
             ("kernel", Mode::Tcp, 1, 1),
             ("kernel-32-clients", Mode::Tcp, CLIENTS, 1),
@@ -51,6 +53,11 @@ impl Traffic {
                 Self { setup: Setup { in_kernel: true, endpoints, ..setup }, load },
             ));
         }
+        let Self { setup, load } = flat_out(Mode::Tcp, 1);
+        all.push((
+            "kernel-overlap".into(),
+            Self { setup: Setup { in_kernel: true, has_exclusion: true, ..setup }, load },
+        ));
         for (name, mode) in [("tcp", Mode::Tcp), ("http1", Mode::Http1), ("http2", Mode::Http2)] {
             let Self { setup, load } = flat_out(mode, CLIENTS);
             all.extend([

@@ -33,6 +33,15 @@ const DROP: i32 = -1;
 /// A NAT table is read every two seconds, and so only up to this size.
 const MAX_NAT_BYTES: usize = 1 << 20;
 
+/// Whether the calling thread's namespace has a NAT table in either family.
+pub(crate) fn has_nat_table() -> bool {
+    let names =
+        |list| fs::read_to_string(format!("/proc/thread-self/net/{list}")).unwrap_or_default();
+    ["ip_tables_names", "ip6_tables_names"]
+        .iter()
+        .any(|list| names(list).lines().any(|name| name == "nat"))
+}
+
 /// Whether the NAT table of the calling thread's namespace has one of kube-proxy's chains.
 ///
 /// Only kube-proxy makes a table that is too large to read, so that counts too.

@@ -52,7 +52,7 @@ pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
     conntrack::{forget_closed, forget_outdated, has_connection, open_connections},
     nflog::{FlowLog, LoggedFlow},
-    route::route_to_loopback,
+    route::{route_bound_sockets, route_to_loopback},
     routing::RouteEvents,
     sock_diag::{
         OpenConnection, close_accepted, close_masqueraded, listening_ports, unproxied_connections,

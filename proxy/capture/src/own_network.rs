@@ -27,6 +27,7 @@ pub struct OwnNetwork {
     /// The generation of its nftables at which `obstacles` were read.
     generation: Option<u32>,
     legacy_drops: Vec<String>,
+    has_legacy_nat: bool,
 }
 
 impl OwnNetwork {
@@ -45,6 +46,7 @@ impl OwnNetwork {
         }
         pod.run_in(host_netns, || {
             self.legacy_drops = legacy_iptables::default_drops();
+            self.has_legacy_nat = legacy_iptables::has_nat_table();
             // gVisor takes the pod's addresses for itself, and reads the link through a packet socket.
             let reads_link = || {
                 fs::read_to_string("/proc/thread-self/net/packet")
@@ -55,6 +57,11 @@ impl OwnNetwork {
         })
     }
 
+    /// Whether its own NAT may send its callers on.
+    pub fn may_forward_callers(&self) -> bool {
+        self.obstacles.has_prerouting_chain || self.has_legacy_nat
+    }
+
     /// Whether its own rules may stop a flow that rhumb has translated.
     pub fn has_obstacles(&self) -> bool {
         self.warning(std::iter::empty()).is_some()
@@ -62,7 +69,7 @@ impl OwnNetwork {
 
     /// What the pod's owner has to change, if anything. `aliases` are the ranges that stand for outside hosts.
     pub fn warning(&self, aliases: impl Iterator<Item = IpNet>) -> Option<String> {
-        let Obstacles { default_drops, untracking } = &self.obstacles;
+        let Obstacles { default_drops, untracking, .. } = &self.obstacles;
         if let Some(chain) = untracking.first() {
             return Some(format!(
                 "its own chain `{chain}` turns conntrack off, so Service aliases and mTLS cannot work; limit that \

@@ -36,6 +36,7 @@ use crate::{
     kernel_path::{ports::KernelPorts, sampler, sampler::SamplerHandle},
     net::{
         listener::{listen, loopbacks, set_transparent},
+        options::stays_in_pod,
         tls::CLOSING,
     },
     outbound,
@@ -148,6 +149,7 @@ impl Workers {
         for queue in &self.queues {
             let listeners: Vec<_> =
                 handle.listeners.iter_mut().map(listen).collect::<io::Result<_>>()?;
+            listeners.iter().try_for_each(stays_in_pod)?;
             let owner = Owner { quota: workload.quota.clone(), descriptors: listeners.len() + 1 };
             let (workload, picker, budgets) = (workload.clone(), picker.clone(), budgets.clone());
             let (services, cluster) = (self.context.services.clone(), self.context.cluster.clone());

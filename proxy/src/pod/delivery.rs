@@ -1,4 +1,4 @@
-//! Writes a pod's delivery table, when a worker is about to deliver the pod's first mTLS connection.
+//! Writes a pod's delivery table and its routing rule, when a worker is about to deliver the pod's first mTLS connection.
 //!
 //! It has a thread of its own. A worker that wrote the table would stall its other connections, and the
 //! control loop may be in the middle of writing a hundred pods' rules.
@@ -9,7 +9,7 @@ use std::{
     thread,
 };
 
-use rhumb_capture::{Netns, delivery_table, nft::Nftables};
+use rhumb_capture::{Netns, delivery_table, netlink, nft::Nftables, route_to_loopback};
 use rhumb_dataplane::{DeliveryTableRequest, Workload};
 use tokio::sync::mpsc;
 
@@ -30,6 +30,8 @@ pub(crate) fn start_writer(
 fn write(workload: &Workload, host_netns: &Netns) -> Result<(), rhumb_capture::Error> {
     // Several connections can ask before the first is answered.
     if !workload.has_delivery_table.load(Relaxed) {
+        let add_rule = || route_to_loopback(&netlink::Socket::route()?, true);
+        workload.netns.run_in(host_netns, add_rule)?.map_err(rhumb_capture::Error::Route)?;
         workload.netns.run_in(host_netns, Nftables::open)??.apply(delivery_table())?;
         workload.has_delivery_table.store(true, Relaxed);
     }

@@ -2,12 +2,13 @@
 
 use std::{io::Write, sync::atomic::Ordering::Relaxed, thread};
 
+use rhumb_sandbox::Agent;
 use serde_json::json;
 
 use super::{Rig, ask};
 use crate::{
     operator::Operator,
-    support::{APP, accept, becomes, carries, eventually, listen},
+    support::{APP, accept, becomes, carries, eventually, listen, rhumb, run},
 };
 
 #[test]
@@ -47,6 +48,31 @@ fn the_bytes_are_those_of_the_streams() {
         (200..=600).contains(&sent) && (2 << 20..(2 << 20) + (256 << 10)).contains(&received),
         "{sent} {received}"
     );
+}
+
+#[test]
+fn a_long_connection_is_counted_to_its_end_by_conntrack_and_by_the_next_agent_too() {
+    let mut rig = Rig::new(1, "tcp");
+    let stream = rig.client.connect(APP).unwrap();
+    let is_long = |rig: &Rig| {
+        run(&rig.client, "cat", &["/proc/thread-self/net/nf_conntrack"]).contains("mark=288")
+    };
+    eventually("it is marked as long", || {
+        (0..50).all(|_| ask(&stream).is_from_kernel) && is_long(&rig)
+    });
+    let sent_by = |rig: &Rig, calls| {
+        let before = rig.metric("flow_sent_bytes_total");
+        (0..calls).for_each(|_| _ = ask(&stream));
+        rig.metric("flow_sent_bytes_total") - before
+    };
+    // Each call sends five bytes. A busy machine may send a few twice.
+    assert!((5000..5100).contains(&sent_by(&rig, 1000)));
+
+    rig.agent.process.kill().unwrap();
+    rig.agent = Agent::start(rhumb(), &rig.cluster, &[&rig.client], &[]).unwrap();
+    (0..1000).for_each(|_| _ = ask(&stream));
+    drop(stream);
+    assert!((5000..5100).contains(&rig.metric("flow_sent_bytes_total")));
 }
 
 #[test]

@@ -1,16 +1,34 @@
 //! Reads what the kernel path's rules have counted in one pod: connections and bytes, by port and endpoint.
+//!
+//! A rule that counts adds a few percent to a small round trip. Conntrack's own counters cost nearly nothing, but must
+//! be asked for one flow at a time. So the rules count a flow's first packets, and conntrack those of a long one.
 
 use std::{collections::BTreeMap, io, net::SocketAddr};
 
-use super::rules::{KernelPathRules, OPENED, RECEIVED, SENT};
+use super::{
+    flows::{KernelFlow, LONG},
+    rules::{KernelPathRules, OPENED, RECEIVED, SENT},
+};
 use crate::{
-    netlink::request::address,
+    netlink::{
+        conntrack::{Ends, add_to_mark, find},
+        request::address,
+    },
     nft::{counter_set::CounterSets, table::Family},
 };
 
+/// The most flows of one pod that are asked for one by one. The rules go on counting any others.
+const MAX_LONG_FLOWS: usize = 1024;
+/// Conntrack does not tell how long a flow's TCP headers are. This is with time stamps, as Linux sends them.
+const USUAL_TCP_HEADER_BYTES: u64 = 32;
+
 /// One pod's counters.
 #[derive(Debug)]
-pub struct KernelCounter(CounterSets);
+pub struct KernelCounter {
+    sets: CounterSets,
+    /// What conntrack had counted when it was last asked, by the application's end and the endpoint.
+    long_flows: BTreeMap<[SocketAddr; 2], [[u64; 2]; 2]>,
+}
 
 /// What is new between one address that is dialled and one endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,7 +44,27 @@ pub struct KernelCounts {
 impl KernelCounter {
     /// For the table with this id, in the calling thread's namespace.
     pub fn open(id: u16) -> io::Result<Self> {
-        CounterSets::open(KernelPathRules::name(id)).map(Self)
+        Ok(Self {
+            sets: CounterSets::open(KernelPathRules::name(id))?,
+            long_flows: BTreeMap::new(),
+        })
+    }
+
+    /// Counts a flow by conntrack's counters from now on, and no longer by the rules.
+    pub fn follow(&mut self, client: SocketAddr, endpoint: SocketAddr) {
+        let (socket, ends) = (&self.sets.socket, Ends { client, server: endpoint });
+        if self.long_flows.len() < MAX_LONG_FLOWS
+            && add_to_mark(socket, ends, LONG).is_ok()
+            && let Ok(entry) = find(socket, ends)
+        {
+            self.long_flows.entry([client, endpoint]).or_insert(entry.counts);
+        }
+    }
+
+    /// Follows those that an earlier agent followed.
+    pub fn adopt(&mut self, flows: &[KernelFlow]) {
+        let long = flows.iter().filter(|flow| flow.is_long && flow.is_open);
+        long.for_each(|flow| self.follow(flow.client, flow.endpoint));
     }
 
     /// What is new since the last call, by the address that was dialled and then the endpoint.
@@ -35,12 +73,11 @@ impl KernelCounter {
         for (set, family) in
             [OPENED, SENT, RECEIVED].into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)))
         {
-            for (key, new) in self.0.read(family.set(set))? {
+            for (key, new) in self.sets.read(family.set(set))? {
                 let Some((ends, tcp_header_bytes)) = parse(&key).filter(|_| new.packets > 0) else {
                     continue;
                 };
-                let header_bytes = family.pick(20, 40) + tcp_header_bytes;
-                let bytes = new.bytes.saturating_sub(new.packets * header_bytes);
+                let bytes = payload([new.packets, new.bytes], family, tcp_header_bytes);
                 let counts = all.entry(ends).or_default();
                 match set {
                     OPENED => counts.opened += new.packets,
@@ -49,8 +86,37 @@ impl KernelCounter {
                 }
             }
         }
+        self.read_long_flows(&mut all);
         Ok(all)
     }
+
+    /// Conntrack keeps a closed flow for at least ten seconds, so its last bytes are counted too.
+    fn read_long_flows(&mut self, all: &mut BTreeMap<[SocketAddr; 2], KernelCounts>) {
+        self.long_flows.retain(|&[client, endpoint], last| {
+            let found = find(&self.sets.socket, Ends { client, server: endpoint });
+            // Without the mark, it is a later flow from the same port.
+            let Some(entry) = found.ok().filter(|entry| entry.mark & LONG != 0) else {
+                return false;
+            };
+            if entry.counts != *last {
+                let [sent, received] = [0, 1].map(|way| {
+                    let new =
+                        [0, 1].map(|unit| entry.counts[way][unit].saturating_sub(last[way][unit]));
+                    payload(new, Family::of(client.ip()), USUAL_TCP_HEADER_BYTES)
+                });
+                let counts = all.entry([entry.original.server, endpoint]).or_default();
+                counts.sent_bytes += sent;
+                counts.received_bytes += received;
+            }
+            *last = entry.counts;
+            entry.is_open_connection
+        });
+    }
+}
+
+/// What so many packets and bytes have carried, less their headers.
+fn payload([packets, bytes]: [u64; 2], family: Family, tcp_header_bytes: u64) -> u64 {
+    bytes.saturating_sub(packets * (family.pick(20, 40) + tcp_header_bytes))
 }
 
 /// A key has two addresses with their ports, and the byte with the TCP header's length. Each is padded to four bytes.

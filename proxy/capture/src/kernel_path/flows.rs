@@ -15,6 +15,8 @@ pub(super) const REPEAT_LOGGED: u32 = 0x04;
 pub(super) const SAMPLED: u32 = 0x08;
 /// One of the caller's writes. The bits from this one up count those of a sampled flow.
 pub(super) const WRITE: u32 = 0x10;
+/// No rule follows it any more, and its bytes are read from conntrack's own counters.
+pub(super) const LONG: u32 = 0x80;
 
 /// A connection that the kernel path has made. It may have closed a moment ago.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +29,7 @@ pub struct KernelFlow {
     pub endpoint: SocketAddr,
     /// Whether it has been answered, and has not closed.
     pub is_open: bool,
+    pub(super) is_long: bool,
 }
 
 /// Those of the calling thread's namespace. It reads through the whole machine's conntrack table.
@@ -38,6 +41,7 @@ pub fn kernel_flows() -> io::Result<Vec<KernelFlow>> {
             dialled: entry.original.server,
             endpoint: entry.reply.client,
             is_open: entry.is_open_connection,
+            is_long: entry.mark & LONG != 0,
         });
         false
     })?;

@@ -9,7 +9,7 @@ use std::{
 use super::flows::CONNECTING;
 use crate::{
     netlink::{
-        conntrack::{Ends, delete_if, dialled},
+        conntrack::{Ends, delete, dialled, find},
         nflog::{PacketLog, Segment},
         socket::Socket,
     },
@@ -26,6 +26,8 @@ pub enum Logged {
     Refused,
     /// The SYN has had no answer, and has been sent again.
     RepeatedSyn,
+    /// The flow has carried many packets. See [`super::counts::KernelCounter::follow`].
+    Long,
     /// A sample begins: the endpoint has answered the SYN. The rest are of sampled connections.
     Connected,
     /// The caller has written.
@@ -63,9 +65,10 @@ pub struct KernelLog {
 }
 
 impl Logged {
-    const PREFIXES: [(Self, &str); 9] = [
+    const PREFIXES: [(Self, &str); 10] = [
         (Self::Refused, "refused"),
         (Self::RepeatedSyn, "repeated SYN"),
+        (Self::Long, "long"),
         (Self::Connected, "connected"),
         (Self::ClientSent, "client sent"),
         (Self::ClientEnded, "client ended"),
@@ -124,12 +127,13 @@ impl KernelLog {
         endpoint: SocketAddr,
         draws_again: bool,
     ) -> bool {
-        let mut is_connecting = false;
-        // It fails if a reset has deleted the entry already.
-        let _ = delete_if(&self.conntrack, Ends { client, server: endpoint }, |mark| {
-            is_connecting = mark & CONNECTING != 0;
-            is_connecting && draws_again
-        });
+        let ends = Ends { client, server: endpoint };
+        // A reset has deleted its entry already.
+        let is_connecting =
+            find(&self.conntrack, ends).is_ok_and(|entry| entry.mark & CONNECTING != 0);
+        if is_connecting && draws_again {
+            let _ = delete(&self.conntrack, ends);
+        }
         is_connecting
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    flows::{CONNECTING, HAS_OTHER_ENDPOINTS, REPEAT_LOGGED, SAMPLED, WRITE},
+    flows::{CONNECTING, HAS_OTHER_ENDPOINTS, LONG, REPEAT_LOGGED, SAMPLED, WRITE},
     log::Logged,
 };
 use crate::{
@@ -38,6 +38,11 @@ const MAX_SAMPLED_WRITES: u32 = 8;
 const SAMPLES_PER_ENDPOINT_PER_SECOND: u32 = 10;
 const SAMPLES_PER_SECOND: u32 = 200;
 const FAILURES_LOGGED_PER_SECOND: u32 = 500;
+/// A flow is logged as long once its caller has sent this many packets, until the agent marks it so.
+const LONG_FLOW_PACKETS: u64 = 64;
+const LONG_FLOWS_LOGGED_PER_SECOND: u32 = 100;
+/// The mark of a flow that the rules follow.
+const FOLLOWED: Bits = Bits { mask: KERNEL_PATH.mask | LONG, value: KERNEL_PATH.value };
 
 /// Just before the live table's chain for Service aliases.
 const ALIAS_PRIORITY: i32 = -111;
@@ -169,7 +174,7 @@ fn chances(shares: &[Share]) -> Vec<f32> {
 fn follow_output(ruleset: &mut Ruleset, group: u16) {
     let log = |what: Logged| LogAs(group, what.prefix());
     ruleset.add_chain("output", Hook::FilterOutput, FOLLOW_PRIORITY);
-    ruleset.lead("output", &[], &[FlowMarkIs(KERNEL_PATH), go_to(SENT)], Action::Accept);
+    ruleset.lead("output", &[], &[FlowMarkIs(FOLLOWED), go_to(SENT)], Action::Accept);
     ruleset.lead("output", &[], &[HasTcpFlag(tcp_flag::RST), go_to("resets")], Action::Accept);
 
     // Conntrack does not translate a packet that it finds out of its window. The pod has no socket for that one, and
@@ -181,6 +186,12 @@ fn follow_output(ruleset: &mut Ruleset, group: u16) {
     // A pod that calls itself sends the replies too, and by input those have lost their endpoint's address.
     sent.accept(&[IsReply(true), go_to(RECEIVED)]);
     sent.go_on(&[Also(Match::Protocol(TCP)), Count(SENT.into(), CountedBy::Sent)]);
+    sent.accept(&[
+        lacks(CONNECTING | SAMPLED),
+        CallerHasSent(LONG_FLOW_PACKETS),
+        AtMostPerSecond(LONG_FLOWS_LOGGED_PER_SECOND),
+        log(Logged::Long),
+    ]);
     sent.accept(&[lacks(CONNECTING | SAMPLED)]);
     sent.accept(&[
         FlowMarkIs(Bits { mask: CONNECTING | REPEAT_LOGGED, value: CONNECTING }),
@@ -210,7 +221,7 @@ fn follow_input(ruleset: &mut Ruleset, group: u16) {
     ruleset.lead(
         "input",
         &[],
-        &[FlowMarkIs(KERNEL_PATH), NotFromLoopback, go_to(RECEIVED)],
+        &[FlowMarkIs(FOLLOWED), NotFromLoopback, go_to(RECEIVED)],
         Action::Accept,
     );
 

@@ -74,6 +74,8 @@ pub(crate) struct Entry {
     pub(crate) reply: Ends,
     pub(crate) mark: u32,
     pub(crate) is_open_connection: bool,
+    /// The packets and the bytes, of the original direction and then of the reply. Zero unless conntrack counts.
+    pub(crate) counts: [[u64; 2]; 2],
 }
 
 /// Shows `visit` each flow of the calling thread's namespace, or each whose mark has these bits under this mask. It
@@ -92,18 +94,9 @@ pub(crate) fn visit_entries(
     let (reader, writer) = (Socket::netfilter()?, Socket::netfilter()?);
     reader.visit(&request, |reply| {
         let (header, attributes) = OpGetDump::decode_reply(reply);
-        let Ok(tuple) = attributes.get_tuple_orig() else { return };
-        let (Some((protocol, original)), Some((_, reply))) =
-            (flow(tuple), attributes.get_tuple_reply().ok().and_then(flow))
-        else {
-            return;
-        };
-        let is_open_connection = matches!(
-            tcp_state(attributes.get_buf()),
-            Some(TCP_CONNTRACK_SYN_RECV..TCP_CONNTRACK_TIME_WAIT)
-        );
-        let mark = attributes.get_mark().unwrap_or_default();
-        if visit(&Entry { protocol, original, reply, mark, is_open_connection }) {
+        if let Ok(tuple) = attributes.get_tuple_orig()
+            && entry(reply).is_some_and(|entry| visit(&entry))
+        {
             // It may have expired meanwhile.
             let _ = writer.call(&deletion(header.nfgen_family, tuple));
         }
@@ -219,25 +212,27 @@ pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
     Ok(entries.iter().filter_map(tracked).collect())
 }
 
-/// A connection as its client sees it, given how its server does. `socket` is one for netfilter.
-pub(crate) fn dialled(socket: &Socket, translated: Ends) -> io::Result<Ends> {
-    let ends = |entry: &Vec<u8>| tcp_flow(OpGetDump::decode_reply(entry).1.get_tuple_orig().ok()?);
+/// The connection that its server sees so. `socket` is one for netfilter.
+pub(crate) fn find(socket: &Socket, translated: Ends) -> io::Result<Entry> {
     let entries = socket.call(&about(GET, translated, |m| m)?)?;
-    entries.first().and_then(ends).ok_or(io::ErrorKind::NotFound.into())
+    entries.first().and_then(|reply| entry(reply)).ok_or(io::ErrorKind::NotFound.into())
 }
 
-/// Deletes the connection that its server sees so, if its mark passes the test.
-pub(crate) fn delete_if(
-    socket: &Socket,
-    translated: Ends,
-    test: impl FnOnce(u32) -> bool,
-) -> io::Result<()> {
-    let entries = socket.call(&about(GET, translated, |m| m)?)?;
-    let entry = entries.first().ok_or(io::ErrorKind::NotFound)?;
-    if test(OpGetDump::decode_reply(entry).1.get_mark().unwrap_or_default()) {
-        socket.call(&about(DELETE, translated, |m| m)?)?;
-    }
-    Ok(())
+/// A connection as its client sees it, given how its server does.
+pub(crate) fn dialled(socket: &Socket, translated: Ends) -> io::Result<Ends> {
+    Ok(find(socket, translated)?.original)
+}
+
+pub(crate) fn delete(socket: &Socket, translated: Ends) -> io::Result<()> {
+    socket.call(&about(DELETE, translated, |m| m)?).map(drop)
+}
+
+/// Sets these bits of a connection's mark.
+pub(crate) fn add_to_mark(socket: &Socket, translated: Ends, bits: u32) -> io::Result<()> {
+    let bits = bits.to_be_bytes();
+    let update =
+        about(UPDATE, translated, |m| m.bytes(CTA_MARK, &bits).bytes(CTA_MARK_MASK, &bits));
+    socket.call(&update?).map(drop)
 }
 
 /// Has conntrack start afresh when a new connection has the ports of this one, however this one ends. By itself it
@@ -287,6 +282,26 @@ fn deletion(family: u8, tuple: IterableTupleAttrs<'_>) -> Request {
     let mut request = Request::default();
     request.message(DELETE, 0, &payload, |m| m);
     request
+}
+
+fn entry(reply: &[u8]) -> Option<Entry> {
+    let (_, attributes) = OpGetDump::decode_reply(reply);
+    let (protocol, original) = flow(attributes.get_tuple_orig().ok()?)?;
+    let state = tcp_state(attributes.get_buf());
+    let counts =
+        [attributes.get_counters_orig(), attributes.get_counters_reply()].map(|counters| {
+            counters.map_or([0; 2], |counters| {
+                [counters.get_packets(), counters.get_bytes()].map(Result::unwrap_or_default)
+            })
+        });
+    Some(Entry {
+        protocol,
+        original,
+        reply: flow(attributes.get_tuple_reply().ok()?)?.1,
+        mark: attributes.get_mark().unwrap_or_default(),
+        is_open_connection: matches!(state, Some(TCP_CONNTRACK_SYN_RECV..TCP_CONNTRACK_TIME_WAIT)),
+        counts,
+    })
 }
 
 fn tcp_state(attributes: &[u8]) -> Option<u8> {

@@ -1,11 +1,14 @@
 //! Reads a namespace's links.
 
+use std::io;
+
 use netlink_bindings::utils::find_attr;
 
 use super::{request::Request, socket::Socket};
 
-/// The size of `struct ifinfomsg`, and where its index and its flags are.
+/// The size of `struct ifinfomsg`, and where its type, its index and its flags are.
 const HEADER_BYTES: usize = 16;
+const HEADER_TYPE: usize = 2;
 const HEADER_INDEX: usize = 4;
 const HEADER_FLAGS: usize = 8;
 
@@ -56,6 +59,17 @@ impl Link {
             is_up: number(reply.get(HEADER_FLAGS..)?)? & libc::IFF_UP as u32 != 0,
         })
     }
+}
+
+/// How many Ethernet links the calling thread's namespace has.
+pub(crate) fn ethernet_links() -> io::Result<usize> {
+    let (mut request, mut count) = (Request::default(), 0);
+    request.message(libc::RTM_GETLINK, libc::NLM_F_DUMP, &header(0, false), |m| m);
+    Socket::route()?.visit(&request, |reply| {
+        let kind = reply.get(HEADER_TYPE..HEADER_INDEX);
+        count += usize::from(kind == Some(&libc::ARPHRD_ETHER.to_ne_bytes()));
+    })?;
+    Ok(count)
 }
 
 /// A `struct ifinfomsg`. With `raises`, a request that has it sets the link up.

@@ -31,16 +31,30 @@ const RULE_PRIORITY: u32 = 1;
 /// Higher than that of any route that the kernel or the agent has through `lo`.
 const BOUND_METRIC: u32 = 4096;
 
-/// Adds or removes the routes, in the calling thread's namespace, which is that of `socket`. With no table
-/// to send packets there they do nothing, so they may outlive the agent.
+/// Adds or removes the routes and the rule, in the calling thread's namespace, which is that of `socket`. With no
+/// table to send packets there they do nothing, so they may outlive the agent.
+///
+/// Once a namespace has had a routing rule, each of its route lookups is slower. A translated flow needs one for every
+/// packet. So a pod gets this only when something marks its packets.
 pub fn route_to_loopback(socket: &Socket, wanted: bool) -> io::Result<()> {
+    in_each_family(socket, |family| {
+        requests(family, wanted).into_iter().chain(bound_routes(family, wanted)).collect()
+    })
+}
+
+/// The part of [`route_to_loopback`] that every pod needs: it lets a socket that is bound to `eth0` be redirected.
+pub fn route_bound_sockets(socket: &Socket) -> io::Result<()> {
+    in_each_family(socket, |family| bound_routes(family, true))
+}
+
+fn in_each_family(socket: &Socket, requests: impl Fn(u8) -> Vec<Request>) -> io::Result<()> {
     let is_done = [libc::EEXIST, libc::ENOENT, libc::ESRCH];
     let lacks_ipv6 = [libc::EAFNOSUPPORT, libc::EOPNOTSUPP, libc::EACCES];
     for (family, harmless) in [
         (libc::AF_INET as u8, is_done.to_vec()),
         (libc::AF_INET6 as u8, [is_done, lacks_ipv6].concat()),
     ] {
-        for request in requests(family, wanted).into_iter().chain(bound_routes(family, wanted)) {
+        for request in requests(family) {
             socket.call_unless(&request, &harmless)?;
         }
     }

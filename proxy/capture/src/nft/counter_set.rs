@@ -22,7 +22,7 @@ const NFTA_EXPR_DATA: u16 = 2;
 /// One table's sets.
 #[derive(Debug)]
 pub(crate) struct CounterSets {
-    socket: Socket,
+    pub(crate) socket: Socket,
     pub(crate) table: String,
     /// By set, and then by key.
     last: HashMap<String, HashMap<Vec<u8>, Reading>>,

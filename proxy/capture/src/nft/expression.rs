@@ -350,6 +350,9 @@ impl Compiler<'_> {
                 code.load_meta(MetaKeys::Priority, REGISTER).equals(&priority.to_ne_bytes())
             }
             Extension::TcpOption(kind) => code.load_has_tcp_option(*kind).equals(&[1]),
+            Extension::SourcePort(port) => {
+                code.load(SOURCE_PORT, REGISTER).equals(&port.to_be_bytes())
+            }
             Extension::Tracked => ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).equals(&[0; 4]),
             Extension::Untracked => {
                 ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).differs(&[0; 4])
@@ -374,6 +377,10 @@ impl Compiler<'_> {
             Extension::AtMostPerEndpoint(set, per_second) => {
                 load_key(code, self.family, CountedBy::Received).limit_in(set, *per_second)
             }
+            Extension::CallerHasSent(packets) => code
+                .load_original_ct(CtKeys::Pkts)
+                .make_big_endian(8)
+                .compare(CmpOps::Gte, &packets.to_be_bytes()),
             Extension::AtMostPerSecond(count) => code.limit(*count),
             Extension::Chance(chance) => {
                 let wins = (chance * DRAWS as f32).ceil() as u32;

@@ -23,6 +23,8 @@ pub(crate) struct Obstacles {
     pub(crate) default_drops: Vec<String>,
     /// The chains that hide every packet from conntrack.
     pub(crate) untracking: Vec<String>,
+    /// Whether it has any chain at prerouting, which may send its callers on to another host.
+    pub(crate) has_prerouting_chain: bool,
 }
 
 /// What one rule does, as far as that matters here.
@@ -47,6 +49,7 @@ impl Nftables {
                 if table.starts_with("rhumb_") {
                     continue;
                 }
+                found.has_prerouting_chain |= hook as i32 == libc::NF_INET_PRE_ROUTING;
                 let effects = self.effects(family, &table, &name)?;
                 let always = |does: fn(&Effect) -> bool| {
                     effects.iter().any(|e| !e.is_conditional && does(e))

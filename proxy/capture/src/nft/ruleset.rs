@@ -102,6 +102,8 @@ pub(crate) enum Extension {
     Priority(u32),
     /// It has this TCP option.
     TcpOption(u8),
+    /// It is from this port.
+    SourcePort(u16),
     /// No rule has hidden it from conntrack.
     Tracked,
     /// One has.
@@ -161,6 +163,8 @@ pub(crate) enum Extension {
     MarkFromFlow(u32),
     /// It is TCP, and has any of these [flags](tcp_flag).
     HasTcpFlag(u8),
+    /// Its flow's caller has sent at least this many packets. A rule with this has conntrack count every new flow.
+    CallerHasSent(u64),
     /// Holds at random, with this probability.
     Chance(f32),
     /// Holds at most this often.

@@ -12,6 +12,9 @@ use crate::nft::table::{Action, Match, Rule};
 /// Starts the name of each agent's own table.
 pub(crate) const LIVE_TABLES: &str = "rhumb_live_";
 
+/// The first priority that a NAT chain may have, so that no translation of the pod's own ends the flow's way first.
+pub(crate) const FIRST_NAT: i32 = -199;
+
 /// Every address of each family.
 pub(crate) const EVERYTHING: [IpNet; 2] = [
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0)),

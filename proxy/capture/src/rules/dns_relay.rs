@@ -9,55 +9,39 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use super::{
-    common::{accept_non_syn, lookup},
-    pod_network::PodNetwork,
-};
+use super::common::{accept_non_syn, lookup};
 use crate::{
     marks::{LOOPBACK_MARK, UPSTREAM_MARK},
-    nft::{
-        ruleset::Ruleset,
-        table::{Action, Chain, Hook, Match, Rule, TCP, UDP},
-    },
+    nft::table::{Action, Chain, Hook, Match, Rule, TCP, UDP},
 };
 
 const RELAY_ZONE: u16 = 0x4001;
-/// After an agent's capture and the pod's own raw chains, and before conntrack.
-const ZONE_PRIORITY: i32 = -299;
 /// After an agent's capture, and before the base table's refusal.
 const RELAY_PRIORITY: i32 = -116;
 
-impl PodNetwork {
-    /// Adds the rules to a base table that refuses lookups.
-    pub(super) fn relay_lookups(
-        &self,
-        ruleset: &mut Ruleset,
-        relays: &BTreeMap<IpAddr, [SocketAddr; 2]>,
-    ) {
-        let served = [UPSTREAM_MARK, LOOPBACK_MARK]
-            .map(|mark| Rule(vec![Match::Mark(mark)], Action::Accept));
-        let mut separate =
-            [&[Rule(vec![Match::Protocol(TCP)], Action::Accept)], &served[..]].concat();
-        let mut translate = [&[accept_non_syn()], &served[..]].concat();
-        for (&nameserver, &[udp, tcp]) in relays {
-            let asks = |protocol| [lookup(protocol), vec![Match::To(nameserver.into())]].concat();
-            separate.push(Rule(asks(UDP), Action::Zone(RELAY_ZONE)));
-            translate.extend([
-                Rule(asks(UDP), Action::Translate(udp)),
-                Rule(asks(TCP), Action::Translate(tcp)),
-            ]);
-            ruleset.lead("lookups", &asks(UDP), &[], Action::Accept);
-        }
-        let for_guests = Chain::new(
-            "separate_lookups_guests",
-            Hook::FilterPrerouting,
-            ZONE_PRIORITY,
-            separate.clone(),
-        );
-        self.add_for_guests(ruleset, for_guests);
-        ruleset.table.chains.extend([
-            Chain::new("separate_lookups", Hook::FilterOutput, ZONE_PRIORITY, separate),
-            Chain::new("relay_lookups", Hook::NatOutput, RELAY_PRIORITY, translate),
-        ]);
+/// For some nameservers, where their lookups go over UDP, and over TCP.
+pub(super) type Relays = BTreeMap<IpAddr, [SocketAddr; 2]>;
+
+/// The rules that put UDP lookups in the zone. They belong after an agent's capture, and before conntrack.
+pub(super) fn separation(relays: &Relays) -> Vec<Rule> {
+    relays
+        .keys()
+        .map(|&nameserver| Rule(unserved(UDP, nameserver), Action::Zone(RELAY_ZONE)))
+        .collect()
+}
+
+/// The chain that sends lookups on.
+pub(super) fn translation(relays: &Relays) -> Chain {
+    let mut rules = vec![accept_non_syn()];
+    for (&nameserver, &[udp, tcp]) in relays {
+        rules.push(Rule(unserved(UDP, nameserver), Action::Translate(udp)));
+        rules.push(Rule(unserved(TCP, nameserver), Action::Translate(tcp)));
     }
+    Chain::new("relay_lookups", Hook::NatOutput, RELAY_PRIORITY, rules)
+}
+
+/// A lookup that is neither captured nor the agent's own.
+fn unserved(protocol: u8, nameserver: IpAddr) -> Vec<Match> {
+    let unmarked = [UPSTREAM_MARK, LOOPBACK_MARK].map(Match::NotMark);
+    [&lookup(protocol)[..], &[Match::To(nameserver.into())], &unmarked].concat()
 }

@@ -3,7 +3,7 @@
 //! The counting is in NAT chains, which see only a flow's first packet. These rules change no flow.
 
 use super::{
-    common::{DNS_PORT, LIVE_TABLES, accept_non_syn},
+    common::{DNS_PORT, FIRST_NAT, LIVE_TABLES, accept_non_syn},
     inbound::NOT_PLAINTEXT,
 };
 use crate::{
@@ -25,8 +25,6 @@ pub(crate) const MAX_COUNTERS: u32 = 768;
 /// All that matters of [`TRANSLATED`] is whether it is empty.
 const MAX_TRANSLATED: u32 = 24;
 
-/// The first priority that a NAT chain may have, so that no translation of the pod's own ends the flow's way first.
-const FIRST_NAT: i32 = -199;
 /// After the pod's own firewall, so that a response which it drops names nothing.
 const AFTER_FILTERS: i32 = 200;
 

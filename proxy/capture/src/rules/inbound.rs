@@ -20,6 +20,10 @@ pub const INBOUND_TABLE: &str = "rhumb_inbound";
 /// Another, for a pod that has been called with mTLS.
 pub const DELIVERY_TABLE: &str = "rhumb_delivery";
 
+/// The chain of the plaintext filters.
+pub(super) const GATE_CHAIN: &str = "gate";
+pub(super) const GATE_PRIORITY: i32 = -10;
+
 /// The DSCP of a SYN that opens mTLS. It is from the pool for local use.
 pub const MTLS_DSCP: u8 = 0x17;
 /// Its window too, since some networks clear DSCP. A prime, so no multiple of a segment size.
@@ -76,7 +80,7 @@ impl InboundRules {
         if self.gates.iter().any(|filter| filter.enforced) {
             let enforced = self.gates.iter().filter(|filter| filter.enforced);
             let rules = plaintext(&mut table, enforced, Action::Refuse);
-            table.chains.push(Chain::new("gate", Hook::FilterInput, -10, rules));
+            table.chains.push(Chain::new(GATE_CHAIN, Hook::FilterInput, GATE_PRIORITY, rules));
         }
         table
     }

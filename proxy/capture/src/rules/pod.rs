@@ -18,6 +18,10 @@ use crate::{
 /// The table that outlives the agent.
 pub const BASE_TABLE: &str = "rhumb_base";
 
+/// The chains that refuse the lookups which no agent has captured: the pod's own, and its guests'.
+pub(super) const LOOKUPS_CHAIN: &str = "lookups";
+pub(super) const GUEST_LOOKUPS_CHAIN: &str = "lookups_guests";
+
 pub(crate) const BALANCED_SET: &str = "balanced";
 pub(crate) const PASSED_SET: &str = "passed";
 
@@ -72,7 +76,7 @@ impl BaseRules {
                 accept_link_local(),
                 refuse_lookups(UDP),
             ];
-            chains.push(Chain::new("lookups", Hook::FilterOutput, -125, rules));
+            chains.push(Chain::new(LOOKUPS_CHAIN, Hook::FilterOutput, -125, rules));
         }
         exclude.push(Rule(vec![Match::ToPort("pinned".into())], Action::Accept));
         exclude.push(Rule(vec![Match::ToPort("refused".into())], Action::Refuse));
@@ -168,11 +172,12 @@ impl LiveRules {
 
 /// Whether the namespace has a base table that was written with [`BaseRules::refuse_lookups`].
 pub fn refuses_lookups(nftables: &Nftables) -> bool {
-    nftables.has_chain(BASE_TABLE, "lookups")
+    // Release 0.1.0 writes only the first, and later ones only the second.
+    [LOOKUPS_CHAIN, GUEST_LOOKUPS_CHAIN].iter().any(|chain| nftables.has_chain(BASE_TABLE, chain))
 }
 
 /// Those that are neither captured nor the agent's own.
-fn refuse_lookups(protocol: u8) -> Rule {
+pub(super) fn refuse_lookups(protocol: u8) -> Rule {
     let unmarked = [UPSTREAM_MARK, LOOPBACK_MARK].map(Match::NotMark);
     Rule([&lookup(protocol)[..], &unmarked].concat(), Action::Refuse)
 }

@@ -5,9 +5,10 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::{
+    common::FIRST_NAT,
     inbound::{
-        DELIVERY_ZONE, InboundRules, MARKED, NOT_PLAINTEXT, REFUSED_WINDOW, TRANSLATED_MARK,
-        accepting_table, plaintext, set,
+        DELIVERY_ZONE, GATE_CHAIN, GATE_PRIORITY, InboundRules, MARKED, NOT_PLAINTEXT,
+        PlaintextFilter, REFUSED_WINDOW, TRANSLATED_MARK, accepting_table, plaintext, set,
     },
     log::LogRules,
     pod_network::PodNetwork,
@@ -21,7 +22,6 @@ use crate::{
 };
 
 /// The kernel runs every NAT chain at prerouting as one step, at -100, whatever their own priorities.
-const BEFORE_NAT: i32 = -105;
 const AFTER_NAT: i32 = -90;
 
 impl PodNetwork {
@@ -32,27 +32,25 @@ impl PodNetwork {
         let mut ruleset = self.ruleset(rules.table());
         let translated = self.translated_from_outside();
 
-        // Such a flow meets no later NAT chain, and so not the one that refuses mTLS when no agent takes it.
-        let chain = "refuse_unserved_translated";
-        add_filter_chain(&mut ruleset, chain, Hook::FilterPrerouting, AFTER_NAT + 2);
-        for mark in MARKED {
-            ruleset.lead(chain, &[Match::Opening, mark], &translated, Action::Refuse);
-        }
+        // Every packet that comes into the pod pays for each chain at input, so these rules go ahead of the filters' own.
         if filters.is_empty() {
-            return ruleset;
+            ruleset.add_chain(GATE_CHAIN, Hook::FilterInput, GATE_PRIORITY);
         }
-        for (chain, hook) in
-            [("gate_guests", Hook::FilterForward), ("gate_translated", Hook::FilterInput)]
-        {
-            add_filter_chain(&mut ruleset, chain, hook, -9);
-            let masqueraded = [Match::Opening, Match::Window(REFUSED_WINDOW)];
-            ruleset.lead(chain, &masqueraded, &translated, Action::Refuse);
+        ruleset.add_chain("gate_guests", Hook::FilterForward, GATE_PRIORITY);
+        for chain in [GATE_CHAIN, "gate_guests"] {
+            pass_all_but_untaken_syns(&mut ruleset, chain);
+            // Such a flow meets no later NAT chain, and so not the one that refuses mTLS when no agent takes it.
+            for mark in MARKED {
+                ruleset.lead(chain, &[Match::Opening, mark], &translated, Action::Refuse);
+            }
+            if !filters.is_empty() {
+                let masqueraded = [Match::Opening, Match::Window(REFUSED_WINDOW)];
+                ruleset.lead(chain, &masqueraded, &translated, Action::Refuse);
+            }
             for filter in &filters {
-                let there =
-                    [&translated[..], &[Extension::OriginalPorts(filter.ports.clone())]].concat();
-                let allowed = Match::FromSet(set(&mut ruleset.table, &filter.allowed));
-                ruleset.lead(chain, &[Match::Opening, allowed], &there, Action::Accept);
-                ruleset.lead(chain, &[Match::Opening], &there, Action::Refuse);
+                let forbidden =
+                    [&translated[..], &forbidden_as_dialled(&mut ruleset, filter)].concat();
+                ruleset.lead(chain, &[Match::Opening], &forbidden, Action::Refuse);
             }
         }
         ruleset
@@ -69,23 +67,23 @@ impl PodNetwork {
         let mut rules: Vec<_> =
             passed.map(|pass| Rule(vec![Match::Opening, pass], Action::Accept)).collect();
         rules.extend(plaintext(&mut ruleset.table, filters.iter(), log));
-        ruleset.lead("gate_dialled", &[Match::MidStream], &[], Action::Accept);
+        // As a NAT chain, it sees only a flow's first packet.
         ruleset.table.chains.push(Chain::new(
             "gate_dialled",
-            Hook::FilterPrerouting,
-            BEFORE_NAT,
+            Hook::NatPrerouting,
+            FIRST_NAT,
             rules,
         ));
 
         // The plain chain comes after the NAT, and must pass whoever has been logged already.
-        for passed in [Match::MidStream, Match::FirstAndUntranslated] {
-            ruleset.lead("gate", &[passed], &[], Action::Accept);
-        }
+        ruleset.run_only_for(
+            "gate",
+            &[],
+            &[Extension::HasTcpFlag(tcp_flag::SYN), Extension::Translated],
+        );
         ruleset.lead("gate", &[Match::Opening, Match::Window(REFUSED_WINDOW)], &[], Action::Accept);
         for filter in &filters {
-            let allowed = set(&mut ruleset.table, &filter.allowed);
-            let forbidden =
-                [Extension::OriginalPorts(filter.ports.clone()), Extension::NotFromSet(allowed)];
+            let forbidden = forbidden_as_dialled(&mut ruleset, filter);
             ruleset.lead("gate", &[Match::Opening], &forbidden, Action::Accept);
         }
         ruleset
@@ -108,7 +106,8 @@ impl PodNetwork {
         let from_guest = [to_agent.clone(), Match::NotLocal];
         ruleset.lead(chain, &[&to_guest[..], &[Match::MidStream]].concat(), &[], divert.clone());
         ruleset.lead(chain, &from_guest, &[], divert.clone());
-        add_filter_chain(&mut ruleset, chain, Hook::FilterPrerouting, AFTER_NAT);
+        ruleset.add_chain(chain, Hook::FilterPrerouting, AFTER_NAT);
+        pass_all_but_untaken_syns(&mut ruleset, chain);
         for flow in [taken.clone(), to_agent] {
             ruleset.run_only_for(chain, &[flow], &[]);
         }
@@ -139,9 +138,14 @@ impl PodNetwork {
     }
 }
 
-/// Adds a chain whose later rules see only the SYNs that no agent has taken.
-fn add_filter_chain(ruleset: &mut Ruleset, name: &str, hook: Hook, priority: i32) {
-    ruleset.add_chain(name, hook, priority);
+/// The conditions that a filter forbids a caller on the port that it dialled.
+fn forbidden_as_dialled(ruleset: &mut Ruleset, filter: &PlaintextFilter) -> [Extension; 2] {
+    let allowed = set(&mut ruleset.table, &filter.allowed);
+    [Extension::OriginalPorts(filter.ports.clone()), Extension::NotFromSet(allowed)]
+}
+
+/// Has a chain's later rules see only the SYNs that no agent has taken.
+fn pass_all_but_untaken_syns(ruleset: &mut Ruleset, name: &str) {
     ruleset.run_only_for(name, &[], &[Extension::HasTcpFlag(tcp_flag::SYN)]);
     for passed in NOT_PLAINTEXT {
         ruleset.lead(name, &[passed], &[], Action::Accept);

@@ -14,12 +14,14 @@ use std::{
 use super::{
     common::{Aliases, DNS_PORT, EVERYTHING, accept_link_local, lookup},
     dns::{BEFORE_RAW, DnsRules},
-    pod::{BaseRules, LiveRules},
+    dns_relay,
+    dns_relay::Relays,
+    pod::{BaseRules, GUEST_LOOKUPS_CHAIN, LOOKUPS_CHAIN, LiveRules, refuse_lookups},
 };
 use crate::{
     error::Error,
     marks::{AGENT_PRIORITY, DELIVERY_MARK, LOOPBACK_MARK, UPSTREAM_MARK},
-    netlink::route::uplink_index,
+    netlink::{link::ethernet_links, route::uplink_index},
     netns::own_addresses,
     nft::{
         ruleset::{Extension, LOCAL_SET, Ruleset},
@@ -49,6 +51,8 @@ pub struct PodNetwork {
     local: Arc<Ranges>,
     /// What it does not route to its node, if that is more than its own addresses.
     diverted: Arc<[Diverted]>,
+    /// Whether it has a second Ethernet link, as any guest needs.
+    pub may_have_guests: bool,
 }
 
 /// What else steers a pod's calls.
@@ -69,7 +73,8 @@ impl PodNetwork {
         let mut diverted = uplink.map(|link| routing.not_by(link)).unwrap_or_default();
         // The pod's own addresses have a rule already, and are often all that is diverted. Each set costs kernel memory.
         diverted.retain(|entry| entry.destinations.iter().any(|range| !local.contains(range)));
-        Ok(Self { uplink, local: local.into(), diverted: diverted.into() })
+        let may_have_guests = ethernet_links().map_err(Error::Route)? > 1;
+        Ok(Self { uplink, local: local.into(), diverted: diverted.into(), may_have_guests })
     }
 
     /// Whether some of the pod's calls to this address do not leave by its link to its node, nor stay in the pod.
@@ -107,8 +112,11 @@ impl PodNetwork {
             }
         }
         self.accept_other_routes(&mut ruleset, "exclude");
-        if refuses_lookups && !dns_relays.is_empty() {
-            self.relay_lookups(&mut ruleset, dns_relays);
+        // The refusal of lookups goes into the chain below.
+        ruleset.table.chains.retain(|chain| chain.name != LOOKUPS_CHAIN);
+        let relays = if refuses_lookups { dns_relays } else { &BTreeMap::new() };
+        if !relays.is_empty() {
+            ruleset.table.chains.push(dns_relay::translation(relays));
         }
 
         // A guest's flows are forwarded and not sent, so they need the NAT chains again at prerouting.
@@ -125,7 +133,7 @@ impl PodNetwork {
         let mut for_guests: Vec<_> = output.filter(|_| !aliases.is_empty()).map(copy).collect();
         if refuses_lookups {
             let rules = vec![accept_link_local(), Rule(lookup(UDP), Action::Refuse)];
-            for_guests.push(Chain::new("lookups_guests", Hook::FilterForward, -125, rules));
+            for_guests.push(Chain::new(GUEST_LOOKUPS_CHAIN, Hook::FilterForward, -125, rules));
         }
         for chain in for_guests {
             self.add_for_guests(&mut ruleset, chain);
@@ -136,9 +144,9 @@ impl PodNetwork {
                 ruleset.lead(chain, &[Match::To(service)], &[], Action::Refuse);
             }
         }
-        if has_bypass {
-            self.track_exclusions(&mut ruleset, &aliases);
-        }
+        let tracked = if has_bypass { &aliases[..] } else { &[] };
+        add_output_chain(&mut ruleset, has_bypass, refuses_lookups.then_some(relays));
+        self.add_prerouting_chain(&mut ruleset, tracked, relays);
         ruleset
     }
 
@@ -205,14 +213,20 @@ impl PodNetwork {
             Rule(lookup(UDP), Action::Untrack(LOOPBACK_MARK)),
             Rule(lookup(TCP), Action::Mark(LOOPBACK_MARK)),
         ];
-        // This chain sees every packet that the pod receives, and most are done with at the first rule.
-        self.accept_unless_from_guest(&mut ruleset, "divert_guests");
-        ruleset.table.chains.push(Chain::new(
-            "divert_guests",
-            Hook::FilterPrerouting,
-            BEFORE_RAW,
-            divert,
-        ));
+        // Every packet that the pod receives pays for this chain. Until it is there, the base table refuses such lookups.
+        if self.may_have_guests {
+            self.accept_unless_from_guest(&mut ruleset, "divert_guests");
+            ruleset.table.chains.push(Chain::new(
+                "divert_guests",
+                Hook::FilterPrerouting,
+                BEFORE_RAW,
+                divert,
+            ));
+        }
+        for chain in ["divert", "divert_guests", "deliver"] {
+            ruleset.run_only_for(chain, &[Match::Port(DNS_PORT)], &[]);
+        }
+        ruleset.run_only_for("divert", &[], &[Extension::SourcePort(DNS_PORT)]);
         ruleset.lead("deliver", &[Match::NotMark(LOOPBACK_MARK)], &[], Action::Accept);
         for to in listeners {
             let when = [&[Match::Mark(LOOPBACK_MARK)], &lookup(TCP)[..]].concat();
@@ -259,22 +273,51 @@ impl PodNetwork {
         ruleset.table.chains.push(chain);
     }
 
-    /// Undoes a `notrack` of the pod's own for excluded addresses. With no conntrack there is no NAT, and
-    /// those would reach the Service. Giving a packet a zone has it tracked again, and zero is the usual one.
-    fn track_exclusions(&self, ruleset: &mut Ruleset, aliases: &[Aliases]) {
-        let calls = vec![
-            Rule(vec![Match::Mark(LOOPBACK_MARK)], Action::Accept),
-            Rule(vec![Match::ToSet("bypass".into())], Action::Zone(0)),
-        ];
-        for (name, hook, rules) in [
-            ("track", Hook::FilterOutput, calls),
-            ("track_replies", Hook::FilterPrerouting, Vec::new()),
-        ] {
-            ruleset.lead(name, &[], &[Extension::Tracked], Action::Accept);
-            ruleset.table.chains.push(Chain::new(name, hook, BEFORE_CONNTRACK, rules));
+    /// Like [`add_output_chain`], for the replies of excluded hosts, and for guests' lookups.
+    fn add_prerouting_chain(&self, ruleset: &mut Ruleset, tracked: &[Aliases], relays: &Relays) {
+        const NAME: &str = "prerouting";
+        for &Aliases { external, .. } in tracked {
+            let is_hidden_reply = [Extension::Untracked, Extension::From(external)];
+            ruleset.lead(NAME, &[], &is_hidden_reply, Action::Zone(0));
         }
-        for &Aliases { external, .. } in aliases {
-            ruleset.lead("track_replies", &[], &[Extension::From(external)], Action::Zone(0));
+        if !tracked.is_empty() {
+            ruleset.run_only_for(NAME, &[], &[Extension::Untracked]);
         }
+        if !relays.is_empty() {
+            ruleset.run_only_for(NAME, &[Match::Port(DNS_PORT)], &[]);
+            let rules = dns_relay::separation(relays);
+            self.add_for_guests(
+                ruleset,
+                Chain::new(NAME, Hook::FilterPrerouting, BEFORE_CONNTRACK, rules),
+            );
+        } else if !tracked.is_empty() {
+            ruleset.add_chain(NAME, Hook::FilterPrerouting, BEFORE_CONNTRACK);
+        }
+    }
+}
+
+/// Adds the base table's one chain that every packet of the pod's passes, since each such chain costs them all.
+///
+/// With `relays`, it sets apart the lookups that those will take, and refuses any other that no agent has captured.
+/// It also undoes a `notrack` of the pod's own for excluded addresses. With no conntrack there is no NAT, and
+/// those would reach the Service. Giving a packet a zone has it tracked again, and zero is the usual one.
+fn add_output_chain(ruleset: &mut Ruleset, has_bypass: bool, relays: Option<&Relays>) {
+    const NAME: &str = "output";
+    let mut rules = Vec::new();
+    if let Some(relays) = relays {
+        ruleset.run_only_for(NAME, &[Match::Port(DNS_PORT)], &[]);
+        rules.extend(dns_relay::separation(relays));
+        rules.extend([accept_link_local(), refuse_lookups(UDP)]);
+    }
+    for Rule(when, action) in rules {
+        ruleset.lead(NAME, &when, &[], action);
+    }
+    if has_bypass {
+        ruleset.run_only_for(NAME, &[], &[Extension::Untracked]);
+        let is_excluded = [Match::NotMark(LOOPBACK_MARK), Match::ToSet("bypass".into())];
+        ruleset.lead(NAME, &is_excluded, &[Extension::Untracked], Action::Zone(0));
+    }
+    if has_bypass || relays.is_some() {
+        ruleset.add_chain(NAME, Hook::FilterOutput, BEFORE_CONNTRACK);
     }
 }

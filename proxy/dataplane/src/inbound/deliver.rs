@@ -15,7 +15,11 @@ use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    net::{listener::set_transparent, options::tcp_socket, socket::Socket},
+    net::{
+        listener::set_transparent,
+        options::{stays_in_pod, tcp_socket},
+        socket::Socket,
+    },
     workload::Workload,
 };
 
@@ -86,6 +90,7 @@ async fn connect_from(workload: &Workload, from: SocketAddr, to: SocketAddr) -> 
     let socket = workload.marked_socket(DELIVERY_MARK, || tcp_socket(to))?;
     // A transparent socket may bind to an address that the pod does not have.
     set_transparent(&socket)?;
+    stays_in_pod(&socket)?;
     socket.set_reuse_address(true)?;
     socket.bind(&from.into())?;
     Socket::connect(socket, to).await

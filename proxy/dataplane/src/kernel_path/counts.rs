@@ -77,6 +77,13 @@ impl KernelPorts {
         counts.may_have_changed = false;
     }
 
+    /// See [`KernelCounter::follow`]. The flow is logged again if the counter is being read now.
+    pub(super) fn follow(&self, client: SocketAddr, endpoint: SocketAddr) {
+        if let Ok(Counts { counter: Some(counter), .. }) = self.counts.try_lock().as_deref_mut() {
+            counter.follow(client, endpoint);
+        }
+    }
+
     /// Counts new connections for the Service and the pod. The endpoint counts a call by its outcome.
     pub(super) fn count_opened(
         &self,

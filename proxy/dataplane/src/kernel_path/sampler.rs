@@ -84,6 +84,7 @@ impl Sampler<'_> {
             (Logged::RepeatedSyn, _) => {
                 return self.repeated.push_back((now() + REPEATED_SYN_TIMEOUT, ends));
             }
+            (Logged::Long, _) => return self.ports.follow(client, endpoint),
             (Logged::Connected, _) => return self.start_sample(ends),
             (_, None) => return,
             (Logged::ClientSent, Some(sample)) => {

@@ -40,6 +40,11 @@ pub(crate) fn stagger_keepalive(socket: impl AsFd) -> io::Result<()> {
     Ok(net::sockopt::set_tcp_keepintvl(&socket, draw(KEEPALIVE_INTERVAL))?)
 }
 
+/// For a socket whose peer is in the same pod. That hop cannot be congested, and Reno does the least for each packet.
+pub(crate) fn stays_in_pod(socket: &socket2::Socket) -> io::Result<()> {
+    socket.set_tcp_congestion(b"reno")
+}
+
 /// Who sends first on a new connection.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum FirstSpeaker {

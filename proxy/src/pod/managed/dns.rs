@@ -30,6 +30,7 @@ impl ManagedPod {
     }
 
     pub(crate) fn capture_dns(&mut self, node: &NodeContext) -> Result<(), Error> {
+        self.ensure_loopback_rule(node)?;
         let dns = match &self.dns {
             Some(dns) => dns,
             None => {

@@ -195,7 +195,12 @@ impl ManagedPod {
             let rules = KernelPathRules { id: self.live_id, log, ..KernelPathRules::default() };
             Ok(Box::new(WrittenTable { rules, at: Instant::now(), _sampler }))
         };
-        ports.set_counter(Some(KernelCounter::open(self.live_id)?));
+        let mut counter = KernelCounter::open(self.live_id)?;
+        // Only a pod that has made calls can have flows from an earlier table.
+        if !ports.called().is_empty() && self.is_adopted {
+            counter.adopt(&kernel_flows().unwrap_or_default());
+        }
+        ports.set_counter(Some(counter));
         start().or_else(|_: std::io::Error| start())
     }
 

@@ -18,7 +18,7 @@ use rhumb_capture::{
     Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OtherProxies, OwnNetwork, PodNetwork,
     forget_outdated, netlink,
     nft::{Nftables, Ports, Ruleset},
-    route_to_loopback,
+    route_bound_sockets, route_to_loopback,
 };
 use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
 use rhumb_destination::{Inbound, Name, grpc::DnsRelays};
@@ -69,6 +69,8 @@ pub(crate) struct ManagedPod {
     pub(crate) has_foreign_resets: bool,
     /// Whether conntrack may have entries from an earlier enrolment, for connections that it did not see end.
     has_unseen_closes: bool,
+    /// Whether this agent has given it the routing rule for marked packets.
+    has_loopback_rule: bool,
     /// The plan last applied.
     pub(crate) plan: PodPlan,
     /// The addresses that its base table sends as aliases now.
@@ -119,7 +121,7 @@ impl ManagedPod {
         let workload = Arc::new(workload.map_err(Error::Listen)?);
         workload.addresses.store(addresses.into());
         let listen = || {
-            route_to_loopback(&netlink::Socket::route()?, true)?;
+            route_bound_sockets(&netlink::Socket::route()?)?;
             node.workers.serve_outbound(&workload)
         };
         let outbound = workload.netns.run_in(host_netns, listen)?.map_err(Error::Listen)?;
@@ -166,6 +168,7 @@ impl ManagedPod {
             is_adopted,
             has_foreign_resets: is_adopted,
             has_unseen_closes: !is_adopted,
+            has_loopback_rule: false,
             plan: PodPlan::default(),
             bypassed: IpSet::default(),
             forgotten_for: IpSet::default(),
@@ -184,7 +187,8 @@ impl ManagedPod {
     /// Looks at what the pod has done to its own network. If that cannot be read, the last findings stand.
     /// Returns whether its tables have to follow.
     pub(crate) fn inspect_own_network(&mut self, node: &NodeContext) -> bool {
-        let had_obstacles = self.own_network.has_obstacles();
+        let findings = |own: &OwnNetwork| [own.has_obstacles(), own.may_forward_callers()];
+        let before = findings(&self.own_network);
         let has_addresses = !self.addresses().is_empty();
         if let Err(error) = self.own_network.refresh(
             &self.workload.netns,
@@ -194,7 +198,7 @@ impl ManagedPod {
         ) {
             tracing::debug!(pod = %self.name(), %error, "cannot read the pod's own rules");
         }
-        self.own_network.is_sandboxed || self.own_network.has_obstacles() != had_obstacles
+        self.own_network.is_sandboxed || findings(&self.own_network) != before
     }
 
     /// Reads the pod's links and routes again if they have changed, and returns whether its tables have to follow.
@@ -306,6 +310,11 @@ impl ManagedPod {
         self.traffic.follow(planner.snapshot);
         self.apply_flow_log(rules, self.observer.is_active(), node);
         let enforced = self.inbound.enforce(rules, &mut self.nftables, node);
+        // An mTLS call that the pod's own NAT sends on is marked before any delivery.
+        let may_forward = self.network.may_have_guests || self.own_network.may_forward_callers();
+        if wants_mtls && may_forward {
+            self.ensure_loopback_rule(node)?;
+        }
         // The filters come first, so that no caller is let in by an older rule.
         self.follow_mtls_state(enforced, node)
     }
@@ -365,6 +374,15 @@ impl ManagedPod {
         }
         self.inbound.set_phase(self.lifecycle.inbound_phase());
         result
+    }
+
+    fn ensure_loopback_rule(&mut self, node: &NodeContext) -> Result<(), Error> {
+        if !self.has_loopback_rule {
+            let add = || route_to_loopback(&netlink::Socket::route()?, true);
+            self.workload.netns.run_in(&node.host_netns, add)?.map_err(Error::Listen)?;
+            self.has_loopback_rule = true;
+        }
+        Ok(())
     }
 
     /// Writes a table that hands the pod's calls or lookups to this agent.
