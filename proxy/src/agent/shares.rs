@@ -12,7 +12,7 @@ use crate::reconcile::reconciler::Reconciler;
 
 /// How often the shares follow the workers' news, at most.
 const MIN_INTERVAL: Duration = Duration::from_millis(25);
-/// How often they follow the estimates as those fade, while some pod is calling.
+/// How often they follow the estimates as those fade or warm up.
 const FADE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct ShareTimer {
@@ -46,24 +46,24 @@ impl ShareTimer {
         tokio::select! { () = news => Cause::News, () = fading => Cause::Fading }
     }
 
-    pub(super) fn restart(&mut self, cause: Cause, is_any_calling: bool) {
+    pub(super) fn restart(&mut self, cause: Cause, is_any_changing: bool) {
         let now = Instant::now();
         self.quiet_until = now + MIN_INTERVAL;
         let pending_fade = self.next_fade.filter(|_| cause == Cause::News);
-        self.next_fade = is_any_calling.then(|| pending_fade.unwrap_or(now + FADE_INTERVAL));
+        self.next_fade = pending_fade.or(is_any_changing.then_some(now + FADE_INTERVAL));
     }
 }
 
 impl Agent {
-    /// Returns whether any pod is calling a port that suits the kernel path.
+    /// Returns whether any share that it has looked at may go on changing.
     pub(super) fn follow_estimates(&mut self, cause: Cause) -> bool {
         let (Reconciler { pods, context, .. }, planner) =
             (&mut self.reconciler, self.cache.planner());
-        let mut is_any_calling = false;
+        let mut is_any_changing = false;
         for pod in pods.current.values_mut() {
-            is_any_calling |= pod.follow_estimates(cause == Cause::News, &planner, context);
+            is_any_changing |= pod.follow_estimates(cause == Cause::News, &planner, context);
         }
-        is_any_calling
+        is_any_changing
     }
 
     /// Follows an update. It needs no whole pass, which may not be due, or may fail before it comes to a pod.

@@ -37,6 +37,8 @@ pub(crate) struct NodeContext {
     pub(crate) refuse_lookups: bool,
     /// Whether this kernel needs [`rhumb_capture::hide_source_ports`], and allows it.
     pub(crate) hides_source_ports: bool,
+    /// Whether it lets a rule rewrite a packet.
+    pub(crate) can_rewrite: bool,
     /// Where lookups that would be refused can go instead.
     pub(crate) dns_relays: DnsRelays,
     /// Higher than that of any older agent on the node.

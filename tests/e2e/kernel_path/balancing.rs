@@ -8,11 +8,12 @@ use std::{
     time::Duration,
 };
 
-use rhumb_sandbox::{Agent, twin};
+use nix::sys::signal::{Signal, kill};
+use rhumb_sandbox::{Agent, scaled_timeout, twin};
 use serde_json::json;
 
 use super::{Reply, Rig, ask, filter, serve};
-use crate::support::{APP, eventually, listen, rhumb, run};
+use crate::support::{APP, abort, ending, eventually, listen, rhumb, run};
 
 /// Starts a call every 5 ms, without waiting for the earlier ones.
 fn call_steadily(rig: &Rig, calls: usize) -> Vec<Reply> {
@@ -106,8 +107,75 @@ fn a_lone_endpoints_refusal_reaches_the_caller_and_so_does_the_refusal_of_them_a
 }
 
 #[test]
-fn a_syn_that_is_lost_once_still_reaches_its_endpoint() {
+fn a_refused_connect_reaches_another_endpoint_with_its_second_syn_and_needs_no_agent_for_that() {
+    let rig = Rig::new(5, "tcp");
+    rig.backends[..4]
+        .iter()
+        .for_each(|backend| filter(&backend.pod, "tcp dport 7000 reject with tcp reset"));
+    let pid = nix::unistd::Pid::from_raw(rig.agent.process.0.id() as i32);
+    kill(pid, Signal::SIGSTOP).unwrap();
+    // A SYN that waited for its usual second would be too late.
+    let connect = |n: usize| {
+        TcpStream::connect_timeout(
+            &(twin(APP.0)[n % 2], APP.1).into(),
+            scaled_timeout(Duration::from_millis(500)),
+        )
+    };
+    let streams = rig.client.run(|| Vec::from_iter((0..20).map(connect)));
+    kill(pid, Signal::SIGCONT).unwrap();
+    assert!(streams.into_iter().all(|stream| ask(&stream.unwrap()).backend == 4));
+}
+
+#[test]
+fn a_silent_endpoint_is_found_out_though_its_callers_give_up_before_their_second_syn() {
     let rig = Rig::new(2, "tcp");
+    filter(&rig.backends[0].pod, "tcp dport 7000 drop");
+    let connects = || {
+        rig.client
+            .run(|| TcpStream::connect_timeout(&APP.into(), Duration::from_millis(300)))
+            .is_ok()
+    };
+    eventually("every connect succeeds", || (0..50).all(|_| connects()));
+    assert!(rig.metric("connect_failures_total") > 0);
+}
+
+#[test]
+fn a_connection_that_inherits_a_dead_endpoint_from_its_ports_last_one_moves_on() {
+    let mut rig = Rig::new(1, "tcp");
+    let doomed = rig.cluster.pod("default/doomed").unwrap();
+    let listener = listen(&doomed, APP.1);
+    listener.set_nonblocking(true).unwrap();
+    rig.cluster.services[0].endpoints.push(doomed.addresses);
+    rig.publish();
+    let mut ends = None;
+    eventually("a call reaches it", || {
+        let client = rig.client.connect(APP).unwrap();
+        ends = listener
+            .accept()
+            .ok()
+            .filter(|(_, from)| from.port() == client.local_addr().unwrap().port())
+            .map(|(server, _)| (client, server));
+        ends.is_some()
+    });
+    let (client, server) = ends.unwrap();
+    let own = client.local_addr().unwrap();
+    filter(&doomed, "tcp dport 7000 reject with tcp reset");
+    abort(server);
+    assert_eq!(ending(&client), Some(ErrorKind::ConnectionReset));
+    drop(client);
+
+    let again = rig
+        .client
+        .run(|| socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None))
+        .unwrap();
+    again.bind(&own.into()).unwrap();
+    again.connect(&std::net::SocketAddr::from(APP).into()).unwrap();
+    assert_eq!(ask(&again.into()).backend, 0);
+}
+
+#[test]
+fn a_syn_that_is_lost_once_still_reaches_a_lone_endpoint() {
+    let rig = Rig::new(1, "tcp");
     for backend in &rig.backends {
         filter(&backend.pod, "tcp flags syn numgen inc mod 2 == 0 drop");
     }
@@ -123,6 +191,7 @@ fn client_ip_affinity_holds_through_a_restart_and_moves_only_when_its_endpoint_d
         cluster.services[0].spec = json!({"sessionAffinity": "ClientIP"});
     });
     let kept = rig.call().backend;
+    eventually("the kernel has the proxy's choice", || rig.call().is_from_kernel);
     for _ in 0..3 {
         assert_eq!(rig.spread(50)[kept], 50);
         rig.agent.process.kill().unwrap();
@@ -143,8 +212,8 @@ fn client_ip_affinity_holds_through_a_restart_and_moves_only_when_its_endpoint_d
 
 #[test]
 fn an_endpoint_that_joins_warms_up_and_one_that_leaves_gets_nothing() {
+    // The pod has made no call yet, and may open a whole pool with its first.
     let mut rig = Rig::with(2, "tcp", &[], |cluster| cluster.services[0].endpoints.truncate(1));
-    assert_eq!(rig.spread(20), [20, 0]);
     let ask_share = |rig: &Rig| {
         let said = crate::operator::Operator(&rig.cluster, &rig.agent).words(&[
             "explain",

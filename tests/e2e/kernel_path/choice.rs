@@ -142,3 +142,24 @@ fn in_a_large_cluster_a_pod_has_its_own_namespaces_ports_and_those_that_it_has_c
     eventually("the port is written", || rig.call().is_from_kernel);
     assert_eq!(run(&rig.client, "nft", &["list ruleset"]).matches("chain port_").count(), 3);
 }
+
+#[test]
+fn ports_that_cannot_all_fit_do_not_take_turns() {
+    let rig = Rig::with(0, "tcp", &[], |cluster| {
+        cluster.services[0].endpoints = Vec::from_iter((1..=250).map(|n| twin([10, 1, 9, n])));
+        let app = cluster.services.remove(0);
+        let copy =
+            |n| Service { name: format!("s{n}"), cluster_ip: [10, 0, 3, n].into(), ..app.clone() };
+        cluster.services.extend((1..=5).map(copy));
+    });
+    run(&rig.cluster.onprem, "ip", &["route", "add", "local", "10.1.9.0/24", "dev", "lo"]);
+    let onprem = rig.cluster.onprem.addresses[0].to_string();
+    run(rig.cluster.router(), "ip", &["route", "add", "10.1.9.0/24", "via", &onprem]);
+    serve(listen(&rig.cluster.onprem, APP.1), 0);
+    for _ in 0..30 {
+        let in_kernel = [1, 2, 3, 4, 5]
+            .map(|n| ask(&rig.client.connect(([10, 0, 3, n], APP.1)).unwrap()).is_from_kernel);
+        assert_eq!(in_kernel, [true, true, true, true, false]);
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+}

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     netlink::{
-        conntrack::{Ends, add_to_mark, find},
+        conntrack::{Ends, find, mark_and_trust_server},
         request::address,
     },
     nft::{counter_set::CounterSets, table::Family},
@@ -50,11 +50,12 @@ impl KernelCounter {
         })
     }
 
-    /// Counts a flow by conntrack's counters from now on, and no longer by the rules.
+    /// Counts a flow by conntrack's counters from now on, and no longer by the rules. It then needs no rule to keep a packet
+    /// that is out of its window from cutting it, either.
     pub fn follow(&mut self, client: SocketAddr, endpoint: SocketAddr) {
         let (socket, ends) = (&self.sets.socket, Ends { client, server: endpoint });
         if self.long_flows.len() < MAX_LONG_FLOWS
-            && add_to_mark(socket, ends, LONG).is_ok()
+            && mark_and_trust_server(socket, ends, LONG).is_ok()
             && let Ok(entry) = find(socket, ends)
         {
             self.long_flows.entry([client, endpoint]).or_insert(entry.counts);

@@ -28,7 +28,9 @@ pub enum Logged {
     RepeatedSyn,
     /// The flow has carried many packets. See [`super::counts::KernelCounter::follow`].
     Long,
-    /// A sample begins: the endpoint has answered the SYN. The rest are of sampled connections.
+    /// A sample begins, with its first SYN. The rest are of sampled connections.
+    Syn,
+    /// The endpoint has answered the SYN.
     Connected,
     /// The caller has written.
     ClientSent,
@@ -65,10 +67,11 @@ pub struct KernelLog {
 }
 
 impl Logged {
-    const PREFIXES: [(Self, &str); 10] = [
+    const PREFIXES: [(Self, &str); 11] = [
         (Self::Refused, "refused"),
         (Self::RepeatedSyn, "repeated SYN"),
         (Self::Long, "long"),
+        (Self::Syn, "SYN"),
         (Self::Connected, "connected"),
         (Self::ClientSent, "client sent"),
         (Self::ClientEnded, "client ended"),

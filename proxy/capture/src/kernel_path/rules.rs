@@ -30,6 +30,8 @@ pub(super) const SENT: &str = "sent";
 pub(super) const RECEIVED: &str = "received";
 /// The set that limits each endpoint's samples.
 const SAMPLES: &str = "samples";
+/// The set of the ports that have just been refused, whose calls go to the proxy.
+const REFUSED: &str = "refused";
 /// The set of every endpoint in the table.
 const ENDPOINTS: &str = "endpoints";
 
@@ -37,6 +39,9 @@ const ENDPOINTS: &str = "endpoints";
 const MAX_SAMPLED_WRITES: u32 = 8;
 const SAMPLES_PER_ENDPOINT_PER_SECOND: u32 = 10;
 const SAMPLES_PER_SECOND: u32 = 200;
+/// The agent has heard of a refusal long before this ends.
+const REFUSED_MILLISECONDS: u64 = 1500;
+const MAX_REFUSED_PORTS: u32 = 48;
 const FAILURES_LOGGED_PER_SECOND: u32 = 500;
 /// A flow is logged as long once its caller has sent this many packets, until the agent marks it so.
 const LONG_FLOW_PACKETS: u64 = 64;
@@ -60,6 +65,8 @@ pub struct KernelPathRules {
     pub log: u16,
     /// The alias ranges.
     pub aliases: Vec<Aliases>,
+    /// Whether a rule may rewrite a packet. See [`crate::can_set_window`].
+    pub can_rewrite: bool,
     /// The pod's own addresses.
     pub sources: Vec<IpAddr>,
     /// How each ClusterIP and port is shared out.
@@ -100,10 +107,11 @@ impl PodNetwork {
             ..Table::default()
         });
         ruleset.flow_sets = [OPENED, SENT, RECEIVED, SAMPLES].map(String::from).into();
+        ruleset.counters = vec![(REFUSED.into(), MAX_REFUSED_PORTS)];
         self.take_calls(&mut ruleset, rules);
         draw_endpoints(&mut ruleset, rules);
         follow_output(&mut ruleset, rules.log);
-        follow_input(&mut ruleset, rules.log);
+        follow_input(&mut ruleset, rules);
         ruleset
     }
 
@@ -125,6 +133,7 @@ impl PodNetwork {
         for option in SIGNATURE_OPTIONS {
             calls.accept(&[Also(Match::Opening), TcpOption(option)]);
         }
+        calls.accept(&[Also(Match::ToPort(REFUSED.into()))]);
         for &source in &rules.sources {
             // A flow that has a mark already has it from the pod's own rules, which would miss it.
             let is_new_call = [Match::Opening, Match::FlowMark(0)].map(Also);
@@ -174,13 +183,26 @@ fn chances(shares: &[Share]) -> Vec<f32> {
 fn follow_output(ruleset: &mut Ruleset, group: u16) {
     let log = |what: Logged| LogAs(group, what.prefix());
     ruleset.add_chain("output", Hook::FilterOutput, FOLLOW_PRIORITY);
-    ruleset.lead("output", &[], &[FlowMarkIs(FOLLOWED), go_to(SENT)], Action::Accept);
-    ruleset.lead("output", &[], &[HasTcpFlag(tcp_flag::RST), go_to("resets")], Action::Accept);
+    let is_syn_or_reset = HasTcpFlag(tcp_flag::SYN | tcp_flag::RST);
+    ruleset.lead("output", &[], &[is_syn_or_reset, go_to("syn_or_reset")], Action::Accept);
+    let follow = [FlowMarkIs(FOLLOWED), go_to(SENT)];
+    ruleset.lead("output", &[], &follow, Action::Accept);
 
+    let mut syn_or_reset = ruleset.regular_chain("syn_or_reset");
     // Conntrack does not translate a packet that it finds out of its window. The pod has no socket for that one, and
     // its reset would cut the connection.
-    let is_stray = [HasNoFlow, Also(Match::ToPort(ENDPOINTS.into()))];
-    ruleset.regular_chain("resets").rule(&is_stray, Action::Drop);
+    let is_stray = [HasTcpFlag(tcp_flag::RST), HasNoFlow, Also(Match::ToPort(ENDPOINTS.into()))];
+    syn_or_reset.rule(&is_stray, Action::Drop);
+    // A connection takes over the entry of one from the same port that its server has reset, and that one's endpoint.
+    let state = !KERNEL_PATH.mask & !HAS_OTHER_ENDPOINTS;
+    let start_again = SetFlowMarkBits(Bits { mask: state, value: CONNECTING });
+    syn_or_reset.accept(&[
+        FlowMarkIs(KERNEL_PATH),
+        lacks(CONNECTING),
+        Also(Match::Opening),
+        start_again,
+    ]);
+    syn_or_reset.accept(&follow);
 
     let mut sent = ruleset.regular_chain(SENT);
     // A pod that calls itself sends the replies too, and by input those have lost their endpoint's address.
@@ -201,6 +223,15 @@ fn follow_output(ruleset: &mut Ruleset, group: u16) {
         set(REPEAT_LOGGED),
         log(Logged::RepeatedSyn),
     ]);
+    sent.accept(&[
+        has(CONNECTING),
+        Also(Match::Opening),
+        lacks(SAMPLED | REPEAT_LOGGED),
+        AtMostPerEndpoint(SAMPLES.into(), SAMPLES_PER_ENDPOINT_PER_SECOND),
+        AtMostPerSecond(SAMPLES_PER_SECOND),
+        set(SAMPLED),
+        log(Logged::Syn),
+    ]);
     sent.accept(&[lacks(SAMPLED)]);
     for earlier in 0..MAX_SAMPLED_WRITES {
         let writes =
@@ -215,8 +246,8 @@ fn follow_output(ruleset: &mut Ruleset, group: u16) {
     sent.accept(&[HasTcpFlag(tcp_flag::FIN), log(Logged::ClientEnded)]);
 }
 
-fn follow_input(ruleset: &mut Ruleset, group: u16) {
-    let log = |what: Logged| LogAs(group, what.prefix());
+fn follow_input(ruleset: &mut Ruleset, rules: &KernelPathRules) {
+    let log = |what: Logged| LogAs(rules.log, what.prefix());
     ruleset.add_chain("input", Hook::FilterInput, FOLLOW_PRIORITY);
     ruleset.lead(
         "input",
@@ -237,23 +268,25 @@ fn follow_input(ruleset: &mut Ruleset, group: u16) {
 
     let mut connecting = ruleset.regular_chain("connecting");
     connecting.accept(&[HasTcpFlag(tcp_flag::SYN), clear(CONNECTING), go_to(OPENED)]);
-    connecting.accept(&[HasTcpFlag(tcp_flag::RST), go_to("refused")]);
+    connecting.accept(&[HasTcpFlag(tcp_flag::RST), go_to(REFUSED)]);
     connecting.accept(&[Also(Match::Protocol(TCP))]);
     // What is left is an ICMP error about the SYN.
-    connecting.accept(&[go_to("refused")]);
+    connecting.accept(&[go_to(REFUSED)]);
 
-    let mut refused = ruleset.regular_chain("refused");
+    let mut refused = ruleset.regular_chain(REFUSED);
     refused.go_on(&[AtMostPerSecond(FAILURES_LOGGED_PER_SECOND), log(Logged::Refused)]);
-    refused.rule(&[has(HAS_OTHER_ENDPOINTS)], Action::Drop);
+    refused.accept(&[lacks(HAS_OTHER_ENDPOINTS)]);
+    refused.go_on(&[RememberDialled(REFUSED.into(), REFUSED_MILLISECONDS)]);
+    // Linux takes a wrong acknowledgement of its SYN for a stray from an older connection. It ignores the reset, and
+    // sends the SYN again after two ticks of its clock. If it hears nothing, that takes a second.
+    if rules.can_rewrite {
+        refused.accept(&[Also(Match::Protocol(TCP)), ClearAcknowledgement]);
+    }
+    refused.rule(&[], Action::Drop);
 
     // A connection is either sampled, and then counted by whoever reads the log, or counted here.
     let mut opened = ruleset.regular_chain(OPENED);
-    opened.accept(&[
-        AtMostPerEndpoint(SAMPLES.into(), SAMPLES_PER_ENDPOINT_PER_SECOND),
-        AtMostPerSecond(SAMPLES_PER_SECOND),
-        set(SAMPLED),
-        log(Logged::Connected),
-    ]);
+    opened.accept(&[has(SAMPLED), log(Logged::Connected)]);
     opened.accept(&[Count(OPENED.into(), CountedBy::Received)]);
 }
 

@@ -44,6 +44,7 @@ const TCP_CONNTRACK_SYN_RECV: u8 = 2;
 const TCP_CONNTRACK_TIME_WAIT: u8 = 7;
 const TCP_CONNTRACK_CLOSE: u8 = 8;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
+const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
 /// Conntrack sets this on the side that first sends a FIN.
 const IP_CT_TCP_FLAG_CLOSE_INIT: u8 = 0x04;
 /// Conntrack sets this on a connection that it first saw in mid-stream.
@@ -227,26 +228,33 @@ pub(crate) fn delete(socket: &Socket, translated: Ends) -> io::Result<()> {
     socket.call(&about(DELETE, translated, |m| m)?).map(drop)
 }
 
-/// Sets these bits of a connection's mark.
-pub(crate) fn add_to_mark(socket: &Socket, translated: Ends, bits: u32) -> io::Result<()> {
+/// Sets these bits of a connection's mark. It also has conntrack take each of the server's packets, in its window or not.
+pub(crate) fn mark_and_trust_server(
+    socket: &Socket,
+    translated: Ends,
+    bits: u32,
+) -> io::Result<()> {
     let bits = bits.to_be_bytes();
-    let update =
-        about(UPDATE, translated, |m| m.bytes(CTA_MARK, &bits).bytes(CTA_MARK_MASK, &bits));
+    let update = about(UPDATE, translated, |m| {
+        let m = m.bytes(CTA_MARK, &bits).bytes(CTA_MARK_MASK, &bits);
+        set_tcp_flag(m, CTA_PROTOINFO_TCP_FLAGS_REPLY, IP_CT_TCP_FLAG_BE_LIBERAL)
+    });
     socket.call(&update?).map(drop)
 }
 
 /// Has conntrack start afresh when a new connection has the ports of this one, however this one ends. By itself it
 /// does that only after a FIN, or a reset from the client.
 pub(crate) fn prevent_reuse(socket: &Socket, translated: Ends) -> io::Result<()> {
-    let flag_and_mask = [IP_CT_TCP_FLAG_CLOSE_INIT; 2];
     let update = about(UPDATE, translated, |m| {
-        m.nested(CTA_PROTOINFO, |m| {
-            m.nested(CTA_PROTOINFO_TCP, |m| {
-                m.bytes(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &flag_and_mask)
-            })
-        })
+        set_tcp_flag(m, CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, IP_CT_TCP_FLAG_CLOSE_INIT)
     });
     socket.call(&update?).map(drop)
+}
+
+fn set_tcp_flag(message: &mut Request, side: u16, flag: u8) -> &mut Request {
+    let flag_and_mask = [flag; 2];
+    message
+        .nested(CTA_PROTOINFO, |m| m.nested(CTA_PROTOINFO_TCP, |m| m.bytes(side, &flag_and_mask)))
 }
 
 /// An operation on the connection that its server sees so.

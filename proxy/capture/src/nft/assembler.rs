@@ -34,6 +34,7 @@ const NFTA_EXPR_DATA: u16 = 2;
 const NFTA_DYNSET_SET_NAME: u16 = 1;
 const NFTA_DYNSET_OP: u16 = 3;
 const NFTA_DYNSET_SREG_KEY: u16 = 4;
+const NFTA_DYNSET_TIMEOUT: u16 = 6;
 const NFTA_DYNSET_EXPR: u16 = 7;
 const NFTA_LOOKUP_SET: u16 = 1;
 const NFTA_LOOKUP_SREG: u16 = 2;
@@ -96,6 +97,7 @@ const IPV6_HOP_LIMIT: Field = Field::network(7, 1);
 const IPV4_CHECKSUM: Field = Field::network(10, 2);
 pub(crate) const SOURCE_PORT: Field = Field::transport(0, 2);
 pub(crate) const DESTINATION_PORT: Field = Field::transport(2, 2);
+pub(crate) const TCP_ACKNOWLEDGEMENT: Field = Field::transport(8, 4);
 /// The byte whose upper half is the TCP header's length, in units of four bytes.
 pub(crate) const TCP_DATA_OFFSET: Field = Field::transport(12, 1);
 pub(crate) const TCP_FLAGS: Field = Field::transport(13, 1);
@@ -329,12 +331,24 @@ impl<'a> Assembler<'a> {
 
     /// Adds the loaded key to the set or renews it there, and counts the packet against it.
     pub(crate) fn count_in(&mut self, set: &str) -> &mut Self {
-        self.update_in(set, "counter", &Request::default())
+        self.update_in(set, |data| {
+            data.nested(NFTA_DYNSET_EXPR, |each| each.text(NFTA_EXPR_NAME, "counter"))
+        })
     }
 
     /// Adds or renews the loaded key likewise. The rule goes on at most this often for each key.
     pub(crate) fn limit_in(&mut self, set: &str, per_second: u32) -> &mut Self {
-        self.update_in(set, "limit", &limit(per_second))
+        self.update_in(set, |data| {
+            data.nested(NFTA_DYNSET_EXPR, |each| {
+                each.text(NFTA_EXPR_NAME, "limit")
+                    .nested(NFTA_EXPR_DATA, |data| data.raw(limit(per_second).as_bytes()))
+            })
+        })
+    }
+
+    /// Adds or renews the loaded key, for this long.
+    pub(crate) fn remember_in(&mut self, set: &str, milliseconds: u64) -> &mut Self {
+        self.update_in(set, |data| data.bytes(NFTA_DYNSET_TIMEOUT, &milliseconds.to_be_bytes()))
     }
 
     /// The rule goes on only if this BPF program does not return 0. The rule keeps the program loaded.
@@ -530,16 +544,17 @@ impl<'a> Assembler<'a> {
         self
     }
 
-    /// Adds the loaded key to the set or renews it there, and runs the key's own copy of an expression.
-    fn update_in(&mut self, set: &str, expression: &str, attributes: &Request) -> &mut Self {
+    /// Adds the loaded key to the set or renews it there. `more` adds to the expression's attributes.
+    fn update_in(
+        &mut self,
+        set: &str,
+        more: impl FnOnce(&mut Request) -> &mut Request,
+    ) -> &mut Self {
         let mut data = Request::default();
         data.text(NFTA_DYNSET_SET_NAME, &self.family.set(set));
         data.bytes(NFTA_DYNSET_OP, &libc::NFT_DYNSET_OP_UPDATE.to_be_bytes());
         data.bytes(NFTA_DYNSET_SREG_KEY, &REGISTER.to_be_bytes());
-        data.nested(NFTA_DYNSET_EXPR, |each| {
-            each.text(NFTA_EXPR_NAME, expression)
-                .nested(NFTA_EXPR_DATA, |data| data.raw(attributes.as_bytes()))
-        });
+        more(&mut data);
         self.untyped(c"dynset", data.as_bytes());
         self
     }

@@ -38,6 +38,8 @@ pub(crate) struct Counted {
 struct Reading {
     total: Counted,
     milliseconds_left: u64,
+    /// Whether the last dump lacked its key.
+    was_missing: bool,
 }
 
 impl CounterSets {
@@ -60,7 +62,9 @@ impl CounterSets {
         let last = self.last.entry(set).or_default();
         let new = readings.iter().map(|(key, reading)| (key.clone(), reading.since(last.get(key))));
         let new = new.collect();
-        *last = readings;
+        // A dump can skip a key while the set grows, and its whole count would then look new.
+        last.retain(|_, reading| !std::mem::replace(&mut reading.was_missing, true));
+        last.extend(readings);
         Ok(new)
     }
 }
@@ -89,6 +93,7 @@ fn element(attributes: &[u8]) -> Option<(Vec<u8>, Reading)> {
             bytes: counted(NFTA_COUNTER_BYTES)?,
         },
         milliseconds_left: number(&[NFTA_SET_ELEM_EXPIRATION]).unwrap_or_default(),
+        was_missing: false,
     };
     Some((at(&[NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE])?.into(), reading))
 }
@@ -102,6 +107,7 @@ mod tests {
         let at = |packets, milliseconds_left| Reading {
             total: Counted { packets, bytes: 0 },
             milliseconds_left,
+            was_missing: false,
         };
         assert_eq!(at(3, 60_000).since(None).packets, 3);
         assert_eq!(at(5, 58_000).since(Some(&at(3, 60_000))).packets, 2);

@@ -14,7 +14,7 @@ use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictC
 use super::{
     assembler::{
         Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, Field, ICMP_TYPE, REGISTER, SOURCE_PORT,
-        TCP_DATA_OFFSET, TCP_FLAGS, TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
+        TCP_ACKNOWLEDGEMENT, TCP_DATA_OFFSET, TCP_FLAGS, TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
     },
     ruleset::{CountedBy, Extension, LOCAL_SET, Programs, Ruleset, tcp_flag},
     table::{Action, Family, Hook, Lookup, Match, Rule, TCP, UDP},
@@ -109,6 +109,7 @@ impl Rule {
                     | Extension::FromHost(_)
                     | Extension::Count(..)
                     | Extension::AtMostPerEndpoint(..)
+                    | Extension::RememberDialled(..)
             )
         }) || (local_test == LocalTest::InSet && self.tests_local());
         let families = match fixed {
@@ -375,7 +376,7 @@ impl Compiler<'_> {
                 .compare(CmpOps::Lte, &ports.end().to_be_bytes()),
             Extension::Count(set, by) => load_key(code, self.family, *by).count_in(set),
             Extension::AtMostPerEndpoint(set, per_second) => {
-                load_key(code, self.family, CountedBy::Received).limit_in(set, *per_second)
+                load_key(code, self.family, CountedBy::Sent).limit_in(set, *per_second)
             }
             Extension::CallerHasSent(packets) => code
                 .load_original_ct(CtKeys::Pkts)
@@ -387,6 +388,16 @@ impl Compiler<'_> {
                 code.load_random(DRAWS).make_big_endian(4).compare(CmpOps::Lt, &wins.to_be_bytes())
             }
             Extension::LogAs(group, prefix) => code.log_as(*group, prefix),
+            Extension::RememberDialled(set, milliseconds) => {
+                let after_address = REGISTER + self.family.pick(1, 4);
+                code.load_original_ct(self.family.pick(CtKeys::DstIp, CtKeys::DstIp6))
+                    .constant(after_address, &[TCP])
+                    .load_original_ct_into(CtKeys::ProtoDst, after_address + 1)
+                    .remember_in(set, *milliseconds)
+            }
+            Extension::ClearAcknowledgement => {
+                code.constant(REGISTER, &[0; 4]).store_in_tcp_header(TCP_ACKNOWLEDGEMENT)
+            }
             Extension::GoOn => code,
             Extension::DnsAnswer => code
                 .load(SOURCE_PORT, REGISTER)

@@ -169,10 +169,14 @@ pub(crate) enum Extension {
     Chance(f32),
     /// Holds at most this often.
     AtMostPerSecond(u32),
-    /// Likewise, for each key of [`CountedBy::Received`] in this flow set.
+    /// Likewise, for each key of [`CountedBy::Sent`] in this flow set.
     AtMostPerEndpoint(String, u32),
     /// Always holds, and sends the packet to this log, with this prefix.
     LogAs(u16, &'static str),
+    /// Holds while the set has room, and keeps there for so many milliseconds the TCP port that its flow was dialled to.
+    RememberDialled(String, u64),
+    /// Always holds, and sets its TCP acknowledgement number to 0.
+    ClearAcknowledgement,
     /// Goes on to the next rule, in place of the rule's action.
     GoOn,
     /// Always holds, and lowers a SYN's maximum segment size to what its routes carry.

@@ -144,6 +144,11 @@ impl PeakEwma {
         self.streak >= FAILURES_TO_EJECT && !self.is_spared && now < self.last_outcome_at + period
     }
 
+    /// Whether it is warming up or failing, and so is due less than its share.
+    pub(crate) fn is_unsettled(&self, now: Time) -> bool {
+        now < self.warm_at || self.failures(now) >= FAILING_RATE
+    }
+
     /// Whether a call is waiting for it, and it has answered none since `time`.
     pub(crate) fn is_stalled_since(&self, time: Time) -> bool {
         self.pending > 0 && self.last_latency_at <= time

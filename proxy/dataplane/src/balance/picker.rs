@@ -79,8 +79,13 @@ impl EndpointPicker {
     }
 
     /// The endpoint that the pod has under session affinity, if it has one.
-    pub(crate) fn sticky_endpoint(&self, balancer: &ServiceBalancer) -> Option<SocketAddr> {
-        Some(self.sticky.get(&balancer.address)?.endpoint.backend.address)
+    pub(crate) fn sticky_endpoint(
+        &self,
+        balancer: &ServiceBalancer,
+        now: Time,
+    ) -> Option<SocketAddr> {
+        let kept = self.sticky.get(&balancer.address)?;
+        (now <= kept.until && !kept.endpoint.is_retired()).then_some(kept.endpoint.backend.address)
     }
 
     /// Gives the pod the endpoint that it had under the previous agent.

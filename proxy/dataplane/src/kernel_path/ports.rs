@@ -4,7 +4,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::{
         Arc, Mutex,
@@ -74,14 +74,19 @@ impl KernelPorts {
         ports
     }
 
-    /// Those that it has called lately, whose shares change as time passes.
-    pub fn active(&self) -> Vec<SocketAddr> {
+    /// The ports whose shares change as time passes: those that it has called lately, and those with an endpoint that is
+    /// warming up or failing.
+    pub fn active(&self) -> BTreeSet<SocketAddr> {
+        let is_unsettled = |address: &SocketAddr| {
+            self.services.at(*address).is_some_and(|balancer| is_unsettled(&balancer, now()))
+        };
+        let mut ports =
+            BTreeSet::from_iter(lock(&self.written).iter().copied().filter(is_unsettled));
         let called = lock(&self.called);
-        called
-            .iter()
-            .filter(|(_, port)| port.is_active(now()))
-            .map(|(address, _)| *address)
-            .collect()
+        ports.extend(
+            called.iter().filter(|(_, port)| port.is_active(now())).map(|(address, _)| *address),
+        );
+        ports
     }
 
     /// Whether any share may have changed since the last call.
@@ -95,11 +100,14 @@ impl KernelPorts {
         let (set, now) = (balancer.endpoint_set(), now());
         let (endpoints, port) = (set.endpoints(), lock(&self.called).get(&address).copied());
         let weights = match set.options.affinity {
+            // The proxy makes the first choice, when the pod makes its first call.
             Some(_) => {
-                let kept = self.picker.pick(&balancer, &[], now)?;
-                endpoints.iter().map(|other| f32::from(other.id == kept.id)).collect()
+                let kept = self.picker.sticky_endpoint(&balancer, now)?;
+                endpoints.iter().map(|other| f32::from(other.backend.address == kept)).collect()
             }
-            None if port.is_some_and(|port| port.is_active(now)) => {
+            None if port.is_some_and(|port| port.is_active(now))
+                || is_unsettled(&balancer, now) =>
+            {
                 endpoint::shares(endpoints, now)
             }
             None => vec![1.0 / endpoints.len() as f32; endpoints.len()],
@@ -121,6 +129,8 @@ impl KernelPorts {
     /// Says which ports the kernel is about to have.
     pub fn set_written(&self, ports: Vec<SocketAddr>) {
         *lock(&self.written) = ports;
+        // The control loop then starts to follow those that are active.
+        self.announce();
     }
 
     /// Goes on from an earlier agent's connections: the pod keeps those ports in the kernel, and its affinities.
@@ -135,7 +145,7 @@ impl KernelPorts {
         }
     }
 
-    /// The proxy has taken a connection that carries no HTTP. The next one may not need it.
+    /// The proxy has made a connection that carries no HTTP. The next one may not need it.
     pub(crate) fn note_proxied(&self, balancer: &ServiceBalancer) {
         if balancer.called_service().is_some() && self.suits(balancer) {
             self.note_call(balancer, |_| {});
@@ -208,4 +218,12 @@ impl CalledPort {
     fn is_active(self, now: Time) -> bool {
         now < self.last_call_at + ACTIVE_PERIOD
     }
+}
+
+fn is_unsettled(balancer: &ServiceBalancer, now: Time) -> bool {
+    balancer
+        .endpoint_set()
+        .endpoints()
+        .iter()
+        .any(|endpoint| endpoint.learn(|estimate| estimate.is_unsettled(now)))
 }

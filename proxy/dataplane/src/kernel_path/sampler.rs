@@ -3,13 +3,7 @@
 //!
 //! The kernel gives a packet that is being sent no time stamp, so each is timed as it is read.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    io,
-    net::SocketAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use rhumb_capture::{KernelEvent, KernelLog, Logged};
 use tokio::{io::Interest, sync::oneshot, time::sleep};
@@ -28,6 +22,8 @@ use crate::{
     net::options::register,
 };
 
+/// How long a sampled connect gets while its Service has other endpoints. Its second SYN then goes to one of those.
+const SYN_TIMEOUT: Seconds = 0.5;
 /// How long a repeated SYN gets to be answered. With the second before it, that is what the proxy gives a connect.
 const REPEATED_SYN_TIMEOUT: Seconds = 0.25;
 /// A sample is given up after this long, in case its last packet was lost from the log.
@@ -47,8 +43,13 @@ struct Sampler<'a> {
     ports: &'a KernelPorts,
     log: &'a KernelLog,
     samples: BTreeMap<Ends, FirstReply>,
-    /// The connects whose SYN has been repeated, each with the time at which it has failed. The soonest is first.
-    repeated: VecDeque<(Time, Ends)>,
+    /// The connects that may not have been answered, each with the time at which it has failed.
+    connecting: BTreeMap<Ends, Connecting>,
+}
+
+struct Connecting {
+    deadline: Time,
+    is_repeated: bool,
 }
 
 pub(crate) async fn run(
@@ -57,8 +58,8 @@ pub(crate) async fn run(
     mut stop: oneshot::Receiver<()>,
 ) -> io::Result<()> {
     let log = register(log, Interest::READABLE)?;
-    let (samples, repeated) = Default::default();
-    let mut sampler = Sampler { ports: &ports, log: log.get_ref(), samples, repeated };
+    let (samples, connecting) = Default::default();
+    let mut sampler = Sampler { ports: &ports, log: log.get_ref(), samples, connecting };
     loop {
         let wait = sampler.next_deadline().map(|at| (at - now()).max(0.0));
         tokio::select! {
@@ -79,10 +80,16 @@ pub(crate) async fn run(
 impl Sampler<'_> {
     fn take(&mut self, KernelEvent { what, client, endpoint, bytes }: KernelEvent) {
         let ends = (client, endpoint);
+        if matches!(what, Logged::Refused | Logged::Connected) {
+            self.connecting.remove(&ends);
+        }
         match (what, self.samples.get_mut(&ends)) {
             (Logged::Refused, _) => return self.refused(ends),
-            (Logged::RepeatedSyn, _) => {
-                return self.repeated.push_back((now() + REPEATED_SYN_TIMEOUT, ends));
+            (Logged::Syn | Logged::RepeatedSyn, _) => {
+                let is_repeated = what == Logged::RepeatedSyn;
+                let deadline = now() + if is_repeated { REPEATED_SYN_TIMEOUT } else { SYN_TIMEOUT };
+                self.connecting.insert(ends, Connecting { deadline, is_repeated });
+                return;
             }
             (Logged::Long, _) => return self.ports.follow(client, endpoint),
             (Logged::Connected, _) => return self.start_sample(ends),
@@ -157,19 +164,22 @@ impl Sampler<'_> {
 
     fn next_deadline(&self) -> Option<Time> {
         let samples = self.samples.values().map(|sample| sample.connected_at + SAMPLE_TIMEOUT);
-        samples.chain(self.repeated.front().map(|(at, _)| *at)).min_by(Time::total_cmp)
+        samples
+            .chain(self.connecting.values().map(|connect| connect.deadline))
+            .min_by(Time::total_cmp)
     }
 
     fn expire(&mut self) {
         let is_old =
             |_: &Ends, sample: &mut FirstReply| sample.connected_at + SAMPLE_TIMEOUT <= now();
         self.samples.extract_if(.., is_old).for_each(|(_, sample)| give_up(sample));
-        while let Some((_, ends @ (client, to))) =
-            self.repeated.pop_front_if(|(at, _)| *at <= now())
-        {
+        let overdue =
+            Vec::from_iter(self.connecting.extract_if(.., |_, connect| connect.deadline <= now()));
+        for (ends @ (client, to), Connecting { is_repeated, .. }) in overdue {
             let Some(balancer) = self.balancer_of(ends) else { continue };
             let endpoint = balancer.endpoint_set().find(to);
-            if self.log.is_connecting(client, to, has_others(&balancer) || endpoint.is_none()) {
+            let has_others = has_others(&balancer) || endpoint.is_none();
+            if (has_others || is_repeated) && self.log.is_connecting(client, to, has_others) {
                 self.count_failure(&balancer, to);
                 endpoint.inspect(|endpoint| self.ports.note_failure(&balancer, endpoint));
             }

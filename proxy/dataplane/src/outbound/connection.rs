@@ -12,7 +12,7 @@ use rhumb_traffic::Peer;
 use super::pod::WorkerPod;
 use crate::{
     balance::{baseline::TrafficClass, in_flight::InFlight, service::ServiceBalancer},
-    clock::Time,
+    clock::{Time, now},
     detect::DetectedProtocol,
     handover::message::{Kind, Moved},
     long_lived::LongLivedKind,
@@ -91,7 +91,7 @@ impl Connection {
 
     /// What the next agent is told of it, apart from its sockets.
     pub(crate) fn describe(&self, kind: Kind) -> Moved {
-        let sticky = self.pod.picker.sticky_endpoint(&self.balancer);
+        let sticky = self.pod.picker.sticky_endpoint(&self.balancer, now());
         let sticky_endpoint = sticky.map(|address| address.to_string()).unwrap_or_default();
         Moved { sticky_endpoint, ..Moved::new(kind, self.dialled) }
     }

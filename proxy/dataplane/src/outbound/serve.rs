@@ -125,7 +125,6 @@ async fn proxy(
             Box::pin(http2::server::serve(connection, client, first, upstream)).await
         }
         DetectedProtocol::Tcp => {
-            connection.pod.kernel_ports.note_proxied(&connection.balancer);
             Box::pin(tcp::serve(connection, &client, first, upstream, None)).await
         }
     }

@@ -131,6 +131,7 @@ async fn connect<'a>(
     };
     if let Ok(upstream) = &upstream {
         connection.endpoint.set(Some(upstream.in_flight.endpoint.backend.address));
+        connection.pod.kernel_ports.note_proxied(&connection.balancer);
     }
     if let Some(request) = &request {
         connection.endpoint.get().inspect(|endpoint| request.attempt(*endpoint));

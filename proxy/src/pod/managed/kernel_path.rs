@@ -42,6 +42,8 @@ pub(super) enum KernelPathState {
 
 pub(super) struct WrittenTable {
     rules: KernelPathRules,
+    /// The ports that there was no room for.
+    left_out: BTreeSet<SocketAddr>,
     at: Instant,
     _sampler: SamplerHandle,
 }
@@ -80,8 +82,8 @@ impl ManagedPod {
         }
     }
 
-    /// Follows the estimates of the ports that the pod is calling, and returns whether there are any. With
-    /// `needs_news`, it does nothing unless a worker has learnt something.
+    /// Follows the estimates, and returns whether any share may go on changing. With `needs_news`, it does nothing
+    /// unless there is some.
     pub(crate) fn follow_estimates(
         &mut self,
         needs_news: bool,
@@ -89,11 +91,17 @@ impl ManagedPod {
         node: &NodeContext,
     ) -> bool {
         let has_news = self.outbound.kernel_ports.take_news();
-        let active = self.outbound.kernel_ports.active();
         if needs_news && !has_news {
-            return !active.is_empty();
+            return false;
         }
-        let written = self.written_table();
+        let (written, mut active) = (self.written_table(), self.outbound.kernel_ports.active());
+        // These have yet to go back to equal shares, or hold an affinity that will end.
+        let is_uneven = |shares: &[Share]| {
+            shares.iter().any(|share| share.is_proxied || share.weight != shares[0].weight)
+        };
+        active.extend(
+            self.written_ports().filter(|(_, shares)| is_uneven(shares)).map(|(port, _)| *port),
+        );
         let is_settled = written.is_none_or(|table| table.at.elapsed() >= SETTLING_TIME);
         let factor = if is_settled { SMALL_CHANGE } else { LARGE_CHANGE };
         let is_outdated = |port: &SocketAddr| match (
@@ -101,7 +109,11 @@ impl ManagedPod {
             self.shares(*port, planner),
         ) {
             (Some(old), Some(new)) => differ(old, &new, factor),
-            (old, new) => old.is_some() != new.is_some(),
+            // One that found no room is tried again only as time passes.
+            (None, Some(_)) => {
+                !needs_news || written.is_none_or(|table| !table.left_out.contains(port))
+            }
+            (old, None) => old.is_some(),
         };
         if active.iter().any(is_outdated) {
             self.plan_kernel_path(planner, node);
@@ -134,19 +146,28 @@ impl ManagedPod {
         Ok(())
     }
 
-    fn plan_kernel_path(&mut self, planner: &Planner<'_>, node: &NodeContext) {
+    pub(super) fn plan_kernel_path(&mut self, planner: &Planner<'_>, node: &NodeContext) {
         if matches!(self.kernel_path, KernelPathState::Off | KernelPathState::Failed) {
             return;
         }
-        let called = self.outbound.kernel_ports.called();
-        let (mut ports, mut room) = (PortShares::new(), MAX_ENDPOINTS);
+        let (mut called, active) =
+            (self.outbound.kernel_ports.called(), self.outbound.kernel_ports.active());
+        // A port that is in use keeps its room, or ports that cannot all fit would take turns.
+        let is_written =
+            |port| self.written_table().is_some_and(|table| table.rules.ports.contains_key(&port));
+        called.sort_by_key(|port| !(active.contains(port) && is_written(*port)));
+        let (mut ports, mut left_out, mut room) =
+            (PortShares::new(), BTreeSet::new(), MAX_ENDPOINTS);
         for port in
             called.iter().copied().chain(planner.declared.preloaded(self.name().namespace()))
         {
-            let shares = self.shares(port, planner).filter(|_| !ports.contains_key(&port));
-            if let Some(shares) = shares.filter(|shares| shares.len() <= room) {
-                room -= shares.len();
-                ports.insert(port, shares);
+            match self.shares(port, planner).filter(|_| !ports.contains_key(&port)) {
+                Some(shares) if shares.len() <= room => {
+                    room -= shares.len();
+                    ports.insert(port, shares);
+                }
+                Some(_) => _ = left_out.insert(port),
+                None => {}
             }
         }
         // The table has two chains that every packet passes, so a pod that cannot need it has none.
@@ -154,7 +175,10 @@ impl ManagedPod {
             (self.stop_kernel_path().map_err(Box::from), KernelPathState::Empty)
         } else {
             match self.write_kernel_path(ports, planner, node) {
-                Ok(table) => (Ok(()), KernelPathState::Written(table)),
+                Ok(table) => (
+                    Ok(()),
+                    KernelPathState::Written(Box::new(WrittenTable { left_out, ..*table })),
+                ),
                 Err(error) => (Err(error), KernelPathState::Failed),
             }
         };
@@ -192,8 +216,18 @@ impl ManagedPod {
         let start = || {
             let log = fastrand::u16(1024..);
             let _sampler = node.workers.serve_kernel_log(log, &self.workload, ports.clone())?;
-            let rules = KernelPathRules { id: self.live_id, log, ..KernelPathRules::default() };
-            Ok(Box::new(WrittenTable { rules, at: Instant::now(), _sampler }))
+            let rules = KernelPathRules {
+                id: self.live_id,
+                log,
+                can_rewrite: node.can_rewrite,
+                ..KernelPathRules::default()
+            };
+            Ok(Box::new(WrittenTable {
+                rules,
+                left_out: BTreeSet::new(),
+                at: Instant::now(),
+                _sampler,
+            }))
         };
         let mut counter = KernelCounter::open(self.live_id)?;
         // Only a pod that has made calls can have flows from an earlier table.

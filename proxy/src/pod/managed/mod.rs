@@ -316,7 +316,13 @@ impl ManagedPod {
             self.ensure_loopback_rule(node)?;
         }
         // The filters come first, so that no caller is let in by an older rule.
-        self.follow_mtls_state(enforced, node)
+        let had_mtls = self.workload.has_mtls();
+        let result = self.follow_mtls_state(enforced, node);
+        // The pass may fail before it comes to the pod's own calls, which must not stay in plaintext.
+        if self.workload.has_mtls() != had_mtls {
+            self.plan_kernel_path(planner, node);
+        }
+        result
     }
 
     /// Writes the rules for the pod's own calls. `neighbours` are this agent's pods that accept mTLS.
