@@ -114,7 +114,8 @@ fn connections_that_open_together_do_not_send_their_keepalives_together() {
 fn a_complete_stream_is_delivered_to_a_slow_reader_after_its_sender_has_gone() {
     let rig = Rig::new(1, "main");
     let (client, server) = pair(&rig, &rig.listen(0));
-    let data = vec![7; 600_000];
+    // More than the client's socket holds, and the rest fits into the agent's.
+    let data = vec![7; 200_000];
     (&server).write_all(&data).unwrap();
     server.shutdown(Shutdown::Write).unwrap();
     eventually("the agent has read the end", || {

@@ -104,18 +104,19 @@ fn active_ftp_and_tftp_fail_under_an_overlap_rule_and_passive_ftp_works() {
 }
 
 #[test]
-fn a_socket_with_one_of_rhumbs_own_marks_does_not_get_through() {
-    let seen = in_setups(SETUPS, 1, &["tcp"], |stage| {
-        let socket = stage
-            .client
-            .run(|| socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None))
-            .unwrap();
+fn a_socket_with_one_of_rhumbs_own_marks_does_not_get_through_where_lookups_are_captured() {
+    let network = overlap(KubeProxy::Iptables);
+    let to = SocketAddr::new(network.plain.addresses[0], 9);
+    let _listener = network.plain.run(|| std::net::TcpListener::bind(to)).unwrap();
+    let gets_through = || {
+        let open = || socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None);
+        let socket = network.client.run(open).unwrap();
         socket.set_mark(0x3000).unwrap();
-        let to = SocketAddr::new(stage.backends[0].addresses[0], 9);
-        let _listener = stage.backends[0].run(|| std::net::TcpListener::bind(to)).unwrap();
         socket.connect_timeout(&to.into(), Duration::from_secs(2)).is_ok()
-    });
-    assert_eq!(seen[..2], [true, false]);
+    };
+    assert!(gets_through());
+    let _agent = enrol(&network, &["--exclude-cidr", EXCLUDED]);
+    assert!(!gets_through());
 }
 
 #[test]

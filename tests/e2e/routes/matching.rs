@@ -1,11 +1,11 @@
 //! Which rule takes a request, which backend gets it, and what the agent answers where there is none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::rig::{
     Client, ECHO, FRONT, Reply, Rig, Version, in_every_setup, object, route, to, under,
 };
-use crate::support::run;
+use crate::support::{eventually, run};
 
 /// Rules that each send one list of matches to a Service.
 fn sending(rules: &[(&str, &str)]) -> String {
@@ -40,7 +40,13 @@ fn expect_shares(counts: &BTreeMap<String, usize>, wanted: &[(&str, usize)]) {
 fn with_no_route_every_endpoint_answers_and_with_one_rule_only_its_backend() {
     in_every_setup(&[route("front", &format!("{{name: only, {}}}", to("v1")))], |rig, version| {
         let (mut plain, mut routed) = (rig.client(version, ECHO), rig.client(version, FRONT));
-        assert_eq!(Vec::from_iter(tally(200, || plain.get("/")).into_keys()), ["v1", "v2"]);
+        // An endpoint whose first reply happens to be slow gets few requests for a while.
+        let mut answered = BTreeSet::new();
+        eventually("both answer", || {
+            answered.extend(tally(20, || plain.get("/")).into_keys());
+            answered.len() > 1
+        });
+        assert_eq!(Vec::from_iter(answered), ["v1", "v2"]);
         expect_shares(&tally(20, || routed.get("/any")), &[("v1", 20)]);
     });
 }

@@ -237,7 +237,10 @@ impl<'a> World<'a> {
 }
 
 fn agent(cluster: &Cluster, pods: &[&Host]) -> Agent {
-    let flags = ["--destination", "http://10.0.0.2:8443", "--workers=2", "--drain-seconds=1"];
+    // The held connections are there to be handed over. The load's own TCP port may take the kernel path.
+    let held = format!("--proxied-ports={}", STEADY.1);
+    let flags =
+        ["--destination", "http://10.0.0.2:8443", "--workers=2", "--drain-seconds=1", &held];
     Agent::start(rhumb(), cluster, pods, &flags).unwrap()
 }
 
