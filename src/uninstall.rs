@@ -72,7 +72,7 @@ async fn name_connections(api: &Api, namespace: &str) -> anyhow::Result<()> {
         let service = service.map(|service| format!(" ({service})")).unwrap_or_default();
         let how = match carrier {
             Carrier::Http2 => "HTTP/2, whose streams end if they outlast the drain",
-            Carrier::Kernel => "through an exclusion or an alias",
+            Carrier::Kernel => "translated in the kernel",
             _ => "relayed as TCP",
         };
         let count = pluralize(count, "connection");

@@ -121,7 +121,7 @@ fn calls() -> [(MissingFeature, io::Result<()>); 4] {
         (
             feature(
                 "nf_conntrack_netlink (CONFIG_NF_CT_NETLINK)",
-                Some("closing and forgetting connections when a rule changes"),
+                Some("the kernel path, and closing and forgetting connections when a rule changes"),
             ),
             conntrack::probe(),
         ),

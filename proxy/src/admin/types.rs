@@ -170,7 +170,7 @@ pub struct Connections {
 pub enum Carrier {
     /// The agent's HTTP/2 proxy. Only the streams that outlast the drain end.
     Http2,
-    /// The rules that translate an exclusion or an alias, or that send a call to an egress gateway.
+    /// The rules of the kernel path, an exclusion, an alias or an egress gateway.
     Kernel,
     /// The agent's TCP relay.
     #[default]

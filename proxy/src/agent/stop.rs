@@ -28,7 +28,7 @@ const CAUSE_POLL: Duration = Duration::from_secs(2);
 pub(crate) struct Stop {
     shutdown: Shutdown,
     cause: watch::Receiver<Option<Cause>>,
-    /// When conntrack was last read, and whether it had a connection through an exclusion or an alias.
+    /// When conntrack was last read, and whether it had a connection that rhumb's rules translate.
     translated: Option<(Instant, bool)>,
 }
 

@@ -9,7 +9,7 @@ use std::{
 use super::flows::CONNECTING;
 use crate::{
     netlink::{
-        conntrack::{Ends, delete, dialled, find},
+        conntrack::{self, Ends, delete, dialled, find},
         nflog::{PacketLog, Segment},
         socket::Socket,
     },
@@ -91,8 +91,10 @@ impl Logged {
 }
 
 impl KernelLog {
-    /// Listens to this group of the calling thread's namespace.
+    /// Listens to this group of the calling thread's namespace. It fails on a kernel whose conntrack cannot be asked,
+    /// where no sample could be matched to its port.
     pub fn open(group: u16) -> io::Result<Self> {
+        conntrack::probe()?;
         Ok(Self { packets: PacketLog::open(group, COPIED_BYTES)?, conntrack: Socket::netfilter()? })
     }
 
@@ -122,22 +124,17 @@ impl KernelLog {
         Ok(dialled(&self.conntrack, Ends { client, server: endpoint })?.server)
     }
 
-    /// Says whether a connection is still waiting for its endpoint. If it is, and `draws_again`, its next SYN is
-    /// translated anew. No SYN of it may be on its way then, or the answer would find no entry.
-    pub fn is_connecting(
-        &self,
-        client: SocketAddr,
-        endpoint: SocketAddr,
-        draws_again: bool,
-    ) -> bool {
-        let ends = Ends { client, server: endpoint };
+    /// Whether a connection is still waiting for its endpoint.
+    pub fn is_connecting(&self, client: SocketAddr, endpoint: SocketAddr) -> bool {
         // A reset has deleted its entry already.
-        let is_connecting =
-            find(&self.conntrack, ends).is_ok_and(|entry| entry.mark & CONNECTING != 0);
-        if is_connecting && draws_again {
-            let _ = delete(&self.conntrack, ends);
-        }
-        is_connecting
+        find(&self.conntrack, Ends { client, server: endpoint })
+            .is_ok_and(|entry| entry.mark & CONNECTING != 0)
+    }
+
+    /// Has the next SYN of a connection that [is connecting](Self::is_connecting) translated anew. No SYN of it may
+    /// be on its way, or the answer would find no entry.
+    pub fn draw_again(&self, client: SocketAddr, endpoint: SocketAddr) {
+        let _ = delete(&self.conntrack, Ends { client, server: endpoint });
     }
 }
 

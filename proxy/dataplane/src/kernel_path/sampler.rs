@@ -144,7 +144,9 @@ impl Sampler<'_> {
             .map_or_else(|| self.ports.with_endpoint(to), |known| vec![known]);
         let Some(first) = balancers.first() else { return };
         // An ICMP error leaves the entry, and the next SYN would follow it.
-        self.log.is_connecting(client, to, has_others(first));
+        if has_others(first) && self.log.is_connecting(client, to) {
+            self.log.draw_again(client, to);
+        }
         self.count_failure(first, to);
         for balancer in &balancers {
             let endpoint = balancer.endpoint_set().find(to);
@@ -179,7 +181,10 @@ impl Sampler<'_> {
             let Some(balancer) = self.balancer_of(ends) else { continue };
             let endpoint = balancer.endpoint_set().find(to);
             let has_others = has_others(&balancer) || endpoint.is_none();
-            if (has_others || is_repeated) && self.log.is_connecting(client, to, has_others) {
+            if (has_others || is_repeated) && self.log.is_connecting(client, to) {
+                if has_others {
+                    self.log.draw_again(client, to);
+                }
                 self.count_failure(&balancer, to);
                 endpoint.inspect(|endpoint| self.ports.note_failure(&balancer, endpoint));
             }

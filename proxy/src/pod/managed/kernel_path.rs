@@ -171,29 +171,24 @@ impl ManagedPod {
             }
         }
         // The table has two chains that every packet passes, so a pod that cannot need it has none.
-        let (result, state) = if ports.is_empty() && called.is_empty() {
-            (self.stop_kernel_path().map_err(Box::from), KernelPathState::Empty)
+        let state = if ports.is_empty() && called.is_empty() {
+            self.stop_kernel_path().map(|()| KernelPathState::Empty).map_err(Box::from)
         } else {
-            match self.write_kernel_path(ports, planner, node) {
-                Ok(table) => (
-                    Ok(()),
-                    KernelPathState::Written(Box::new(WrittenTable { left_out, ..*table })),
-                ),
-                Err(error) => (Err(error), KernelPathState::Failed),
-            }
+            self.write_kernel_path(ports, left_out, planner, node).map(KernelPathState::Written)
         };
-        self.kernel_path = state;
-        if let Err(error) = result {
+        self.kernel_path = state.unwrap_or_else(|error| {
             tracing::warn!(pod = %self.name(), %error, "cannot balance in the kernel, so the proxy carries all its calls");
             // The kernel must not go on by rules that nobody keeps up to date.
             let _ = self.nftables.remove(&KernelPathRules::name(self.live_id));
-            self.kernel_path = KernelPathState::Failed;
-        }
+            self.outbound.kernel_ports.set_counter(None);
+            KernelPathState::Failed
+        });
     }
 
     fn write_kernel_path(
         &mut self,
         ports: PortShares,
+        left_out: BTreeSet<SocketAddr>,
         planner: &Planner<'_>,
         node: &NodeContext,
     ) -> Result<Box<WrittenTable>, Box<dyn Error>> {
@@ -205,6 +200,7 @@ impl ManagedPod {
         table.rules.aliases = planner.aliases();
         table.rules.sources = self.addresses().to_vec();
         table.rules.ports = ports;
+        table.left_out = left_out;
         table.at = Instant::now();
         self.nftables.apply_ruleset(self.network.kernel_path(&table.rules))?;
         Ok(table)
