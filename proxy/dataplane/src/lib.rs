@@ -66,7 +66,7 @@ pub use inbound::{
     config::{InboundConfig, InboundPhase},
     deliver::DeliveryTableRequest,
 };
-pub use kernel_path::{ports::KernelPorts, sampler::SamplerHandle};
+pub use kernel_path::{counts::KernelMeter, ports::KernelPorts, sampler::SamplerHandle};
 pub use long_lived::LongLivedKind;
 pub use outbound::connection::CONNECTION_LOG;
 pub use pod_calls::PodCalls;

@@ -122,7 +122,7 @@ impl PodTraffic {
 
     /// The same, if connections on its kernel path may have opened or closed since.
     pub(super) fn kernel_scan_due_since(&self) -> Option<Option<Instant>> {
-        let has_changed = self.kernel_ports.upgrade()?.read_counter();
+        let has_changed = self.kernel_ports.upgrade()?.meter().read_counter();
         has_changed.then(|| lock(&self.state).scanned_at)
     }
 
@@ -226,13 +226,13 @@ impl PodTraffic {
                 is_inbound: false,
             })
         });
-        ports.set_open(&flows);
+        ports.meter().set_open(&flows);
         Ok(found.into_iter().collect())
     }
 
     fn read_counter(&self, state: &mut State, now: Instant) {
         state.may_have_open |=
-            self.kernel_ports.upgrade().is_some_and(|ports| ports.read_counter());
+            self.kernel_ports.upgrade().is_some_and(|ports| ports.meter().read_counter());
         let Some(Ok(mut counts)) = state.counter.as_mut().map(FlowCounter::read) else { return };
         state.may_lack_callers |= counts.may_lack_callers;
         counts.answers.iter().for_each(|response| state.host_names.note(response));

@@ -88,7 +88,7 @@ impl EndpointPicker {
         (now <= kept.until && !kept.endpoint.is_retired()).then_some(kept.endpoint.backend.address)
     }
 
-    /// Gives the pod the endpoint that it had under the previous agent.
+    /// Keeps the pod with an endpoint that an earlier agent or the kernel has given it.
     pub(crate) fn stick_to(&self, balancer: &ServiceBalancer, address: SocketAddr, now: Time) {
         let set = balancer.endpoint_set();
         if let Some((affinity, endpoint)) = set.options.affinity.zip(set.find(address)) {

@@ -3,22 +3,29 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
 };
 
 use rhumb_capture::{KernelCounter, KernelCounts, KernelFlow};
 use rhumb_traffic::Peer;
 
-use super::ports::KernelPorts;
 use crate::{
-    balance::{endpoint::Endpoint, service::ServiceBalancer},
+    balance::{endpoint::Endpoint, service::ServiceBalancer, table::ServiceTable},
     detect::DetectedProtocol,
     pod_calls::ConnectionMeter,
     sync::lock,
+    workload::Workload,
 };
 
+/// Counts one pod's connections on the kernel path.
+pub struct KernelMeter {
+    workload: Arc<Workload>,
+    services: Arc<ServiceTable>,
+    counts: Mutex<Counts>,
+}
+
 #[derive(Default)]
-pub(super) struct Counts {
+struct Counts {
     /// None while the pod has no table for the kernel path.
     counter: Option<KernelCounter>,
     open: Vec<OpenConnection>,
@@ -34,7 +41,11 @@ struct OpenConnection {
     _meter: ConnectionMeter,
 }
 
-impl KernelPorts {
+impl KernelMeter {
+    pub(super) fn new(workload: Arc<Workload>, services: Arc<ServiceTable>) -> Self {
+        Self { workload, services, counts: Mutex::default() }
+    }
+
     /// Counts by this from now on. With None, the open connections are left for another agent to count.
     pub fn set_counter(&self, counter: Option<KernelCounter>) {
         self.read_counter();
@@ -68,7 +79,7 @@ impl KernelPorts {
             balancer.stats().open.fetch_add(1, Relaxed);
             endpoint.iter().for_each(|endpoint| endpoint.add("in_flight", 1));
             Some(OpenConnection {
-                _meter: self.meter(&balancer, flow.endpoint),
+                _meter: self.connection(&balancer, flow.endpoint),
                 balancer,
                 endpoint,
             })
@@ -92,12 +103,12 @@ impl KernelPorts {
         count: u64,
     ) -> ConnectionMeter {
         balancer.stats().connections[DetectedProtocol::Tcp as usize].fetch_add(count, Relaxed);
-        let meter = self.meter(balancer, endpoint);
+        let meter = self.connection(balancer, endpoint);
         meter.add_opened(count);
         meter
     }
 
-    pub(super) fn meter(
+    pub(super) fn connection(
         &self,
         balancer: &ServiceBalancer,
         endpoint: SocketAddr,

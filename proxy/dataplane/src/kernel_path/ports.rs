@@ -15,7 +15,7 @@ use std::{
 use rhumb_capture::{KernelFlow, Share};
 use tokio::sync::Notify;
 
-use super::counts::Counts;
+use super::counts::KernelMeter;
 use crate::{
     balance::{
         endpoint, endpoint::Endpoint, picker::EndpointPicker, service::ServiceBalancer,
@@ -40,7 +40,7 @@ const FAILOVER_PERIOD: Seconds = 4.0;
 pub struct KernelPorts {
     pub(super) workload: Arc<Workload>,
     pub(super) services: Arc<ServiceTable>,
-    pub(super) counts: Mutex<Counts>,
+    meter: KernelMeter,
     picker: Arc<EndpointPicker>,
     called: Mutex<BTreeMap<SocketAddr, CalledPort>>,
     /// The ports that the kernel has now.
@@ -63,8 +63,14 @@ impl KernelPorts {
         picker: Arc<EndpointPicker>,
         news: Arc<Notify>,
     ) -> Self {
-        let (counts, called, written, has_news) = Default::default();
-        Self { workload, services, counts, picker, called, written, has_news, news }
+        let meter = KernelMeter::new(workload.clone(), services.clone());
+        let (called, written, has_news) = Default::default();
+        Self { workload, services, meter, picker, called, written, has_news, news }
+    }
+
+    /// What counts the connections to these ports.
+    pub fn meter(&self) -> &KernelMeter {
+        &self.meter
     }
 
     /// The ports that the pod has called, the latest first.

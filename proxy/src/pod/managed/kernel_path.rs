@@ -138,7 +138,7 @@ impl ManagedPod {
     /// Makes no more connections. Those that are open go on.
     pub(super) fn stop_kernel_path(&mut self) -> Result<(), rhumb_capture::Error> {
         self.kernel_path = KernelPathState::Off;
-        self.outbound.kernel_ports.set_counter(None);
+        self.outbound.kernel_ports.meter().set_counter(None);
         let name = KernelPathRules::name(self.live_id);
         if self.nftables.manages(&name) {
             self.nftables.remove(&name)?;
@@ -180,7 +180,7 @@ impl ManagedPod {
             tracing::warn!(pod = %self.name(), %error, "cannot balance in the kernel, so the proxy carries all its calls");
             // The kernel must not go on by rules that nobody keeps up to date.
             let _ = self.nftables.remove(&KernelPathRules::name(self.live_id));
-            self.outbound.kernel_ports.set_counter(None);
+            self.outbound.kernel_ports.meter().set_counter(None);
             KernelPathState::Failed
         });
     }
@@ -230,7 +230,7 @@ impl ManagedPod {
         if !ports.called().is_empty() && self.is_adopted {
             counter.adopt(&kernel_flows().unwrap_or_default());
         }
-        ports.set_counter(Some(counter));
+        ports.meter().set_counter(Some(counter));
         start().or_else(|_: std::io::Error| start())
     }
 
