@@ -213,16 +213,15 @@ impl PodNetwork {
             Rule(lookup(UDP), Action::Untrack(LOOPBACK_MARK)),
             Rule(lookup(TCP), Action::Mark(LOOPBACK_MARK)),
         ];
-        // Every packet that the pod receives pays for this chain. Until it is there, the base table refuses such lookups.
-        if self.may_have_guests {
-            self.accept_unless_from_guest(&mut ruleset, "divert_guests");
-            ruleset.table.chains.push(Chain::new(
-                "divert_guests",
-                Hook::FilterPrerouting,
-                BEFORE_RAW,
-                divert,
-            ));
-        }
+        // Every packet that the pod receives pays for this chain. A pod with no guest has it too, since its first
+        // guest may look a name up before the agent has seen its link.
+        self.accept_unless_from_guest(&mut ruleset, "divert_guests");
+        ruleset.table.chains.push(Chain::new(
+            "divert_guests",
+            Hook::FilterPrerouting,
+            BEFORE_RAW,
+            divert,
+        ));
         for chain in ["divert", "divert_guests", "deliver"] {
             ruleset.run_only_for(chain, &[Match::Port(DNS_PORT)], &[]);
         }
