@@ -9,6 +9,7 @@
 
 mod bpf;
 mod cleanup;
+mod closed_connections;
 pub mod cni;
 mod compat;
 mod data_plane;
@@ -30,6 +31,7 @@ mod shared_ports;
 mod socket_balancer;
 
 pub use cleanup::{Removed, abandoned, cleanup, restore};
+pub use closed_connections::{forget_closed, forget_outdated, open_connections};
 #[allow(deprecated, reason = "the released names")]
 pub use compat::{Flow, Gate, MUTUAL_DSCP, Presence, Unsupported, kube_proxy_uses_iptables};
 pub use data_plane::{DataPlane, KubeProxyMode};
@@ -50,7 +52,7 @@ pub use kernel_path::{
 pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
-    conntrack::{forget_closed, forget_outdated, has_connection, open_connections},
+    conntrack::has_connection,
     nflog::{FlowLog, LoggedFlow},
     route::{route_bound_sockets, route_to_loopback},
     routing::RouteEvents,

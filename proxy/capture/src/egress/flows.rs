@@ -36,14 +36,14 @@ impl From<&Entry> for EgressFlow {
             client: entry.original.client.ip(),
             server: (entry.reply.client.ip(), entry.reply.client.port()),
             source: entry.reply.server.ip(),
-            is_open_connection: entry.is_open_connection,
+            is_open_connection: entry.is_open_connection(),
         }
     }
 }
 
 /// Shows `visit` each flow that has an egress mark.
 pub fn egress_flows(mut visit: impl FnMut(EgressFlow)) -> io::Result<()> {
-    conntrack::visit_entries(Some([ANY.value, ANY.mask]), |entry| {
+    conntrack::visit_entries(Some(ANY), |entry| {
         visit(entry.into());
         false
     })

@@ -110,7 +110,7 @@ impl KernelCounter {
                 counts.received_bytes += received;
             }
             *last = entry.counts;
-            entry.is_open_connection
+            entry.is_open_connection()
         });
     }
 }

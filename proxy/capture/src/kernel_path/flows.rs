@@ -2,7 +2,10 @@
 
 use std::{io, net::SocketAddr};
 
-use crate::{marks::KERNEL_PATH, netlink::conntrack::visit_entries};
+use crate::{
+    marks::{Bits, KERNEL_PATH},
+    netlink::conntrack::visit_entries,
+};
 
 // The bits in the last byte of a flow's mark.
 /// The endpoint has not answered the SYN yet.
@@ -35,12 +38,13 @@ pub struct KernelFlow {
 /// Those of the calling thread's namespace. It reads through the whole machine's conntrack table.
 pub fn kernel_flows() -> io::Result<Vec<KernelFlow>> {
     let mut flows = Vec::new();
-    visit_entries(Some([KERNEL_PATH.value, KERNEL_PATH.mask | CONNECTING]), |entry| {
+    let connected = Bits { mask: KERNEL_PATH.mask | CONNECTING, ..KERNEL_PATH };
+    visit_entries(Some(connected), |entry| {
         flows.push(KernelFlow {
             client: entry.original.client,
             dialled: entry.original.server,
             endpoint: entry.reply.client,
-            is_open: entry.is_open_connection,
+            is_open: entry.is_open_connection(),
             is_long: entry.mark & LONG != 0,
         });
         false

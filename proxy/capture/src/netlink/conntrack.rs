@@ -1,17 +1,13 @@
 //! Reads and edits conntrack's table.
 //!
-//! It tells who opened a connection, and whether the node masqueraded it. It also forgets closed connections,
-//! whose translation would otherwise outlive the rule that made it: conntrack does not always see one end, and
-//! a new one from the same port then takes over the old entry, and goes where the old one went.
+//! It tells who opened a connection, where NAT sends it, and what it has carried.
 
 use std::{
-    collections::BTreeSet,
-    fs, io,
+    io,
     net::{IpAddr, SocketAddr},
 };
 
 use netlink_bindings::{
-    conntrack,
     conntrack::{IterableTupleAttrs, Nfgenmsg, OpGetDump, PushConntrackAttrs},
     traits::{NetlinkRequest, Pusher},
     utils::find_attr,
@@ -21,6 +17,7 @@ use super::{
     request::{Request, family},
     socket::Socket,
 };
+use crate::marks::Bits;
 
 /// `IPCTNL_MSG_CT_NEW`, which without `NLM_F_CREATE` changes an entry.
 const UPDATE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
@@ -30,8 +27,6 @@ const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
 /// `IPCTNL_MSG_CT_GET_STATS_CPU`.
 const GET_STATS: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 4;
-/// That state, as `/proc/net/tcp` prints it.
-const TIME_WAIT: &str = "06";
 
 // From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`.
 const CTA_PROTOINFO: u16 = 4;
@@ -57,51 +52,77 @@ pub(crate) struct Ends {
     pub(crate) server: SocketAddr,
 }
 
-/// A connection in conntrack's table.
-pub(crate) struct Tracked {
-    /// As its client sees it.
-    pub(crate) dialled: Ends,
-    /// As its server sees it.
-    pub(crate) translated: Ends,
-    /// If not, the end that happened to send first is taken for the client.
-    pub(crate) saw_opening: bool,
-}
-
 /// A flow of any protocol. One with no ports has 0 for each.
 pub(crate) struct Entry {
     pub(crate) protocol: u8,
+    /// As its client sees it.
     pub(crate) original: Ends,
     /// The ends of a reply, whose `client` is thus the flow's server.
     pub(crate) reply: Ends,
     pub(crate) mark: u32,
-    pub(crate) is_open_connection: bool,
+    /// None unless it is TCP.
+    pub(crate) state: Option<TcpState>,
+    /// Whether it is TCP, and conntrack saw its SYN. If not, the end that happened to send first is taken for the client.
+    pub(crate) saw_opening: bool,
     /// The packets and the bytes, of the original direction and then of the reply. Zero unless conntrack counts.
     pub(crate) counts: [[u64; 2]; 2],
 }
 
-/// Shows `visit` each flow of the calling thread's namespace, or each whose mark has these bits under this mask. It
-/// returns whether to delete the flow.
+/// How far conntrack has seen a connection get.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum TcpState {
+    /// Its SYN has had no answer.
+    Connecting,
+    Open,
+    Closed,
+    Reset,
+}
+
+impl Entry {
+    /// As its server sees it.
+    pub(crate) fn translated(&self) -> Ends {
+        Ends { client: self.reply.server, server: self.reply.client }
+    }
+
+    pub(crate) fn is_open_connection(&self) -> bool {
+        self.state == Some(TcpState::Open)
+    }
+}
+
+/// Shows `visit` each flow of the calling thread's namespace, or each whose mark has these bits. It returns whether to
+/// delete the flow.
 pub(crate) fn visit_entries(
-    mark_and_mask: Option<[u32; 2]>,
+    marked: Option<Bits>,
     mut visit: impl FnMut(&Entry) -> bool,
 ) -> io::Result<()> {
-    let mut request = Request::default();
-    request.message(GET, libc::NLM_F_DUMP, Nfgenmsg::new().as_slice(), |m| match mark_and_mask {
-        Some([mark, mask]) => {
-            m.bytes(CTA_MARK, &mark.to_be_bytes()).bytes(CTA_MARK_MASK, &mask.to_be_bytes())
-        }
-        None => m,
-    });
     let (reader, writer) = (Socket::netfilter()?, Socket::netfilter()?);
-    reader.visit(&request, |reply| {
-        let (header, attributes) = OpGetDump::decode_reply(reply);
-        if let Ok(tuple) = attributes.get_tuple_orig()
-            && entry(reply).is_some_and(|entry| visit(&entry))
-        {
-            // It may have expired meanwhile.
-            let _ = writer.call(&deletion(header.nfgen_family, tuple));
+    reader.visit(&dump(marked), |reply| {
+        if entry(reply).is_some_and(|entry| visit(&entry)) {
+            delete_listed(&writer, reply);
         }
     })
+}
+
+/// The TCP connections of the calling thread's namespace.
+pub(crate) fn connections() -> io::Result<Vec<Entry>> {
+    Ok(Socket::netfilter()?
+        .call(&dump(None))?
+        .iter()
+        .filter_map(|reply| connection(reply))
+        .collect())
+}
+
+/// Deletes those that pass a test. It reads the whole table before it tests any.
+pub(crate) fn delete_connections(
+    mut is_deleted: impl FnMut(Entry) -> io::Result<bool>,
+) -> io::Result<()> {
+    let socket = Socket::netfilter()?;
+    for reply in socket.call(&dump(None))? {
+        if connection(&reply).map_or(Ok(false), &mut is_deleted)? {
+            delete_listed(&socket, &reply);
+        }
+    }
+    Ok(())
 }
 
 /// How many new flows conntrack has had to drop because another had their addresses and ports.
@@ -116,73 +137,9 @@ pub(crate) fn failed_inserts() -> io::Result<u64> {
     Ok(Socket::netfilter()?.call(&request)?.iter().filter_map(of_cpu).sum())
 }
 
-/// Deletes the entries of TCP connections that were dialled to an `affected` address and have no
-/// socket any more, in the calling thread's namespace.
-pub fn forget_closed(affected: impl Fn(IpAddr) -> bool) -> io::Result<()> {
-    forget_outdated(affected, false, &[])
-}
-
-/// Like [`forget_closed`]. With `resets`, it also deletes those of translated TCP connections that have been reset.
-///
-/// Those of an agent that has gone name its listeners, so a connection that took one over would be refused.
-///
-/// Given the namespace's `own` addresses, it also deletes those of its own connections that ended while conntrack
-/// was not running there. They would last for days, and a connection that took one over would skip every NAT rule.
-///
-/// One call does all three, since each reads through the whole machine's table.
-pub fn forget_outdated(
-    affected: impl Fn(IpAddr) -> bool,
-    resets: bool,
-    own: &[IpAddr],
-) -> io::Result<()> {
-    let socket = Socket::netfilter()?;
-    let mut open = None;
-    for entry in socket.execute(&conntrack::Request::new().op_get_dump(&Nfgenmsg::new()))? {
-        let (header, attributes) = OpGetDump::decode_reply(&entry);
-        let (Ok(original), Ok(reply)) = (attributes.get_tuple_orig(), attributes.get_tuple_reply())
-        else {
-            continue;
-        };
-        let Some(Ends { client, server }) = tcp_flow(original) else { continue };
-        let state = tcp_state(attributes.get_buf());
-        let is_translated = tcp_flow(reply).is_none_or(|ends| ends.client != server);
-        let is_reset = resets && state == Some(TCP_CONNTRACK_CLOSE) && is_translated;
-        let looks_open = matches!(state, Some(..TCP_CONNTRACK_TIME_WAIT));
-        // What the pod forwards to a container or guest inside it has no socket here, though it is open.
-        let is_own = own.contains(&client.ip()) || (own.contains(&server.ip()) && !is_translated);
-        let is_affected = affected(server.ip()) || (looks_open && is_own);
-        // Read after the dump, so that every connection in that which is still open is among them.
-        if is_affected && open.is_none() {
-            open = Some(open_ports()?);
-        }
-        let is_closed = open.as_ref().is_some_and(|open| {
-            let is_accepted =
-                own.contains(&server.ip()) && open.contains(&[server.port(), client.port()]);
-            !is_accepted && !open.contains(&[client.port(), server.port()])
-        });
-        if is_reset || (is_affected && is_closed) {
-            // It may have expired meanwhile.
-            let _ = socket.call(&deletion(header.nfgen_family, original));
-        }
-    }
-    Ok(())
-}
-
-/// Where each open TCP connection of the calling thread's namespace was dialled to, and where NAT sends it.
-pub fn open_connections() -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
-    let (all, open) = (connections()?.into_iter(), open_ports()?);
-    let is_open = |tracked: &Tracked| {
-        open.contains(&[tracked.dialled.client.port(), tracked.dialled.server.port()])
-    };
-    Ok(all
-        .filter(is_open)
-        .map(|tracked| (tracked.dialled.server, tracked.translated.server))
-        .collect())
-}
-
 /// Whether the calling thread's namespace tracks a TCP connection whose client and server pass this test.
 pub fn has_connection(test: impl Fn(IpAddr, IpAddr) -> bool) -> io::Result<bool> {
-    let mut dialled = connections()?.into_iter().map(|tracked| tracked.dialled);
+    let mut dialled = connections()?.into_iter().map(|entry| entry.original);
     Ok(dialled.any(|Ends { client, server }| test(client.ip(), server.ip())))
 }
 
@@ -193,24 +150,6 @@ pub(crate) fn probe() -> io::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => Ok(()),
     }
-}
-
-/// The TCP connections of the calling thread's namespace.
-pub(crate) fn connections() -> io::Result<Vec<Tracked>> {
-    let entries =
-        Socket::netfilter()?.execute(&conntrack::Request::new().op_get_dump(&Nfgenmsg::new()))?;
-    let tracked = |entry: &Vec<u8>| {
-        let (_, attributes) = OpGetDump::decode_reply(entry);
-        let reply = tcp_flow(attributes.get_tuple_reply().ok()?)?;
-        let tcp = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_FLAGS_ORIGINAL];
-        let flags = tcp.into_iter().try_fold(attributes.get_buf(), find_attr)?.first()?;
-        Some(Tracked {
-            dialled: tcp_flow(attributes.get_tuple_orig().ok()?)?,
-            translated: Ends { client: reply.server, server: reply.client },
-            saw_opening: flags & IP_CT_TCP_FLAG_BE_LIBERAL == 0,
-        })
-    };
-    Ok(entries.iter().filter_map(tracked).collect())
 }
 
 /// The connection that its server sees so. `socket` is one for netfilter.
@@ -284,18 +223,48 @@ fn about(
     Ok(request)
 }
 
-fn deletion(family: u8, tuple: IterableTupleAttrs<'_>) -> Request {
-    let mut payload = Nfgenmsg { nfgen_family: family, ..Nfgenmsg::new() }.as_slice().to_vec();
+fn dump(marked: Option<Bits>) -> Request {
+    let mut request = Request::default();
+    request.message(GET, libc::NLM_F_DUMP, Nfgenmsg::new().as_slice(), |m| match marked {
+        Some(Bits { mask, value }) => {
+            m.bytes(CTA_MARK, &value.to_be_bytes()).bytes(CTA_MARK_MASK, &mask.to_be_bytes())
+        }
+        None => m,
+    });
+    request
+}
+
+/// Deletes the flow that one reply of a dump describes.
+fn delete_listed(socket: &Socket, reply: &[u8]) {
+    let (header, attributes) = OpGetDump::decode_reply(reply);
+    let Ok(tuple) = attributes.get_tuple_orig() else { return };
+    let header = Nfgenmsg { nfgen_family: header.nfgen_family, ..Nfgenmsg::new() };
+    let mut payload = header.as_slice().to_vec();
     PushConntrackAttrs::new(&mut payload).nested_tuple_orig().as_vec_mut().extend(tuple.get_buf());
     let mut request = Request::default();
     request.message(DELETE, 0, &payload, |m| m);
-    request
+    // It may have expired meanwhile.
+    let _ = socket.call(&request);
+}
+
+fn connection(reply: &[u8]) -> Option<Entry> {
+    entry(reply).filter(|entry| i32::from(entry.protocol) == libc::IPPROTO_TCP)
 }
 
 fn entry(reply: &[u8]) -> Option<Entry> {
     let (_, attributes) = OpGetDump::decode_reply(reply);
     let (protocol, original) = flow(attributes.get_tuple_orig().ok()?)?;
-    let state = tcp_state(attributes.get_buf());
+    let of_tcp = |attribute| {
+        let path = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, attribute];
+        path.into_iter().try_fold(attributes.get_buf(), find_attr)?.first().copied()
+    };
+    let state = of_tcp(CTA_PROTOINFO_TCP_STATE).map(|state| match state {
+        ..TCP_CONNTRACK_SYN_RECV => TcpState::Connecting,
+        TCP_CONNTRACK_SYN_RECV..TCP_CONNTRACK_TIME_WAIT => TcpState::Open,
+        TCP_CONNTRACK_CLOSE => TcpState::Reset,
+        _ => TcpState::Closed,
+    });
+    let flags = of_tcp(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL);
     let counts =
         [attributes.get_counters_orig(), attributes.get_counters_reply()].map(|counters| {
             counters.map_or([0; 2], |counters| {
@@ -307,19 +276,10 @@ fn entry(reply: &[u8]) -> Option<Entry> {
         original,
         reply: flow(attributes.get_tuple_reply().ok()?)?.1,
         mark: attributes.get_mark().unwrap_or_default(),
-        is_open_connection: matches!(state, Some(TCP_CONNTRACK_SYN_RECV..TCP_CONNTRACK_TIME_WAIT)),
+        state,
+        saw_opening: flags.is_some_and(|flags| flags & IP_CT_TCP_FLAG_BE_LIBERAL == 0),
         counts,
     })
-}
-
-fn tcp_state(attributes: &[u8]) -> Option<u8> {
-    let path = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_STATE];
-    path.into_iter().try_fold(attributes, find_attr)?.first().copied()
-}
-
-fn tcp_flow(tuple: IterableTupleAttrs<'_>) -> Option<Ends> {
-    let (protocol, ends) = flow(tuple)?;
-    (i32::from(protocol) == libc::IPPROTO_TCP).then_some(ends)
 }
 
 /// A tuple's protocol and ends.
@@ -338,17 +298,4 @@ fn flow(tuple: IterableTupleAttrs<'_>) -> Option<(u8, Ends)> {
         server: SocketAddr::new(to, transport.get_proto_dst_port().unwrap_or_default()),
     };
     Some((transport.get_proto_num().ok()?, ends))
-}
-
-/// The local and remote port of each TCP socket.
-fn open_ports() -> io::Result<BTreeSet<[u16; 2]>> {
-    let v6 = fs::read_to_string("/proc/thread-self/net/tcp6").unwrap_or_default();
-    let tables = fs::read_to_string("/proc/thread-self/net/tcp")? + &v6;
-    let ports = tables.lines().filter_map(|line| {
-        let mut fields = line.split_whitespace().skip(1);
-        let mut port = || u16::from_str_radix(fields.next()?.split_once(':')?.1, 16).ok();
-        let ports = [port()?, port()?];
-        (fields.next()? != TIME_WAIT).then_some(ports)
-    });
-    Ok(ports.collect())
 }

@@ -76,8 +76,8 @@ pub fn close_masqueraded(
     let masqueraded = LazyCell::new(|| {
         let all = node.run_in(pod, connections).ok().and_then(Result::ok).unwrap_or_default();
         let forwarded =
-            all.into_iter().filter(|flow| !node_addresses.contains(&flow.dialled.client.ip()));
-        forwarded.map(|flow| flow.translated).collect::<BTreeSet<_>>()
+            all.into_iter().filter(|flow| !node_addresses.contains(&flow.original.client.ip()));
+        forwarded.map(|flow| flow.translated()).collect::<BTreeSet<_>>()
     });
     let forbids_node = |source, port| node_addresses.contains(&source) && forbids(source, port);
     pod.run_in(node, || close(forbids_node, |dialled| masqueraded.contains(&dialled)))
@@ -98,7 +98,7 @@ fn close(
     let ends: BTreeSet<_> =
         all.iter().chain(&again).map(|found| (found.local, found.remote)).collect();
     let opened: BTreeMap<_, _> = (connections()?.into_iter().filter(|flow| flow.saw_opening))
-        .map(|flow| (flow.translated, flow.dialled))
+        .map(|flow| (flow.translated(), flow.original))
         .collect();
     let dialled_here: BTreeSet<_> = opened.values().collect();
     let ephemeral = ephemeral_ports()?;
