@@ -54,7 +54,7 @@ pub(super) fn tunnel_port() -> [Match; 2] {
 }
 
 pub(super) fn from_tunnel() -> Extension {
-    Extension::ArrivedByName(TUNNELS.into())
+    Extension::ArrivedByName(TUNNELS.into(), true)
 }
 
 pub(super) fn into_tunnel() -> Extension {

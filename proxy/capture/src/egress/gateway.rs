@@ -179,7 +179,7 @@ fn guard_sources(rules: &EgressRules, ruleset: &mut Ruleset) {
 }
 
 fn by_own_tunnel(policy: &PolicyRules) -> Extension {
-    Extension::ArrivedByName(tunnel_name(policy.number))
+    Extension::ArrivedByName(tunnel_name(policy.number), true)
 }
 
 fn hosts_set(policy: &PolicyRules) -> String {

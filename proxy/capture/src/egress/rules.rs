@@ -59,7 +59,7 @@ impl EgressRules {
 
     /// Gives each packet its flow's mark for the route lookup, and takes it off again. This holds for the flows of a policy that has gone too.
     fn carry_open_flows(&self, ruleset: &mut Ruleset, has_earlier_flows: bool) {
-        let outer = [Extension::Untracked, Extension::NotArrivedByName(TUNNELS.into())];
+        let outer = [Extension::IsTracked(false), Extension::ArrivedByName(TUNNELS.into(), false)];
         ruleset.lead(STEER.0, &[Match::Port(TUNNEL_PORT)], &outer, Action::Accept);
         for (kind, is_reply) in
             ROUTED.into_iter().filter(|(kind, _)| has_earlier_flows || self.has_flows_of(*kind))
@@ -111,7 +111,7 @@ impl EgressRules {
                 Action::Accept,
             );
         }
-        ruleset.run_only_for(INPUT.0, &[], &[Extension::Tracked]);
+        ruleset.run_only_for(INPUT.0, &[], &[Extension::IsTracked(true)]);
         ruleset.lead(INPUT.0, &tunnel_port(), &[], Action::Drop);
 
         // In IPVS mode this chain also refuses calls, whose packets have no mark.

@@ -6,6 +6,9 @@ use netlink_bindings::utils::find_attr;
 
 use super::{request::Request, socket::Socket};
 
+/// The interface index that `lo` has in every namespace.
+pub(crate) const LOOPBACK_INDEX: u32 = 1;
+
 /// The size of `struct ifinfomsg`, and where its type, its index and its flags are.
 const HEADER_BYTES: usize = 16;
 const HEADER_TYPE: usize = 2;

@@ -24,8 +24,6 @@ use super::{
 };
 use crate::marks::LOOPBACK_MARK;
 
-/// The interface index that `lo` has in every namespace.
-const LOOPBACK_INDEX: u32 = 1;
 /// Right after the kernel's own rule for local addresses.
 const RULE_PRIORITY: u32 = 1;
 /// Higher than that of any route that the kernel or the agent has through `lo`.
@@ -75,7 +73,7 @@ pub(crate) fn uplink_index() -> Option<u32> {
 /// Sets the loopback interface up.
 pub(crate) fn raise_loopback() -> io::Result<()> {
     let mut request = Request::default();
-    request.message(libc::RTM_NEWLINK, 0, &link::header(LOOPBACK_INDEX, true), |m| m);
+    request.message(libc::RTM_NEWLINK, 0, &link::header(link::LOOPBACK_INDEX, true), |m| m);
     Socket::route()?.call(&request).map(drop)
 }
 
@@ -123,7 +121,7 @@ fn requests(family: u8, wanted: bool) -> [Request; 2] {
     let route = local_route(family);
     let rule = rule_header(family);
     let describe_route = |attributes: PushRouteAttrs<&mut Vec<u8>>| {
-        attributes.push_table(LOOPBACK_MARK).push_oif(LOOPBACK_INDEX);
+        attributes.push_table(LOOPBACK_MARK).push_oif(link::LOOPBACK_INDEX);
     };
     let describe_rule = |attributes: PushFibRuleAttrs<&mut Vec<u8>>| {
         attributes

@@ -2,140 +2,37 @@
 //!
 //! The kernel runs a rule as a small program: load something into a register, compare it, and act. Each
 //! method here is one such instruction. Unless it takes a register, it works on [`REGISTER`].
+//! [`super::untyped`] has the rest.
 
-use std::{
-    ffi::CStr,
-    net::{IpAddr, SocketAddr},
-    os::fd::RawFd,
+use std::net::{IpAddr, SocketAddr};
+
+use netlink_bindings::nftables::{
+    CmpOps, CtDirection, CtKeys, FibFlags, MetaKeys, NatRangeFlags, NumgenTypes, PushExprAttrs,
+    PushExprListAttrs, Registers, RejectInetCode, RejectTypes, VerdictCode,
 };
 
-use netlink_bindings::{
-    nftables::{
-        CmpOps, CtDirection, CtKeys, FibFlags, MetaKeys, NatRangeFlags, NumgenTypes, PayloadBase,
-        PushExprAttrs, PushExprListAttrs, PushExprMasqAttrs, Registers, RejectInetCode,
-        RejectTypes, VerdictCode,
+use super::{
+    field::{
+        Field, ICMPV6_CHECKSUM, IPV4_CHECKSUM, IPV4_TTL, IPV6_HOP_LIMIT, QUOTED_IPV4_CHECKSUM,
+        QUOTED_IPV4_SOURCE, QUOTED_IPV6_SOURCE, TCP_CHECKSUM,
     },
-    traits::Pusher,
-    utils::{finalize_nested_header, push_nested_header},
+    table::Family,
 };
-
-use super::table::Family;
-use crate::netlink::request::{Request, octets};
+use crate::netlink::request::octets;
 
 /// The first 32-bit register. A value takes as many as it needs from here.
 pub(crate) const REGISTER: u32 = Registers::Reg3200 as u32;
 /// The first register beyond an IPv6 address.
 const PORT_REGISTER: u32 = Registers::Reg3204 as u32;
 
-// netlink-bindings has no `redir`, `exthdr`, `match`, `limit`, `dynset`, `rt` or `objref`, and its numbers for `lookup`'s registers
-// and for `FibResult` are not the kernel's. These are from `linux/netfilter/nf_tables.h`.
-const NFTA_EXPR_NAME: u16 = 1;
-const NFTA_EXPR_DATA: u16 = 2;
-const NFTA_DYNSET_SET_NAME: u16 = 1;
-const NFTA_DYNSET_OP: u16 = 3;
-const NFTA_DYNSET_SREG_KEY: u16 = 4;
-const NFTA_DYNSET_TIMEOUT: u16 = 6;
-const NFTA_DYNSET_EXPR: u16 = 7;
-const NFTA_LOOKUP_SET: u16 = 1;
-const NFTA_LOOKUP_SREG: u16 = 2;
-const NFTA_LOOKUP_FLAGS: u16 = 5;
-const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
-const NFTA_REDIR_FLAGS: u16 = 3;
-const NFTA_LIMIT_RATE: u16 = 1;
-const NFTA_LIMIT_UNIT: u16 = 2;
-const NFTA_LIMIT_BURST: u16 = 3;
-const NFTA_EXTHDR_DREG: u16 = 1;
-const NFTA_EXTHDR_TYPE: u16 = 2;
-const NFTA_EXTHDR_OFFSET: u16 = 3;
-const NFTA_EXTHDR_LEN: u16 = 4;
-const NFTA_EXTHDR_FLAGS: u16 = 5;
-const NFTA_EXTHDR_OP: u16 = 6;
-const NFTA_EXTHDR_SREG: u16 = 7;
-const NFTA_RT_DREG: u16 = 1;
-const NFTA_RT_KEY: u16 = 2;
-const NFT_RT_NEXTHOP4: u32 = 1;
-const NFT_RT_NEXTHOP6: u32 = 2;
-const NFT_RT_TCPMSS: u32 = 3;
-const NFTA_BYTEORDER_SREG: u16 = 1;
-const NFTA_BYTEORDER_DREG: u16 = 2;
-const NFTA_BYTEORDER_OP: u16 = 3;
-const NFTA_BYTEORDER_LEN: u16 = 4;
-const NFTA_BYTEORDER_SIZE: u16 = 5;
-const NFTA_OBJREF_IMM_TYPE: u16 = 1;
-const NFTA_OBJREF_IMM_NAME: u16 = 2;
-pub(crate) const NFT_OBJECT_COUNTER: u32 = 1;
-const NFTA_MATCH_NAME: u16 = 1;
-const NFTA_MATCH_REV: u16 = 2;
-const NFTA_MATCH_INFO: u16 = 3;
-const NFT_EXTHDR_F_PRESENT: u32 = 1;
-const NFT_EXTHDR_OP_TCPOPT: u32 = 1;
+// From `linux/netfilter/nf_tables.h`. netlink-bindings' numbers for `FibResult` are not the kernel's.
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const NFT_PAYLOAD_L4CSUM_PSEUDOHDR: u32 = 1;
-
-const TCP_OPTION_MSS: u8 = 2;
-
-// These two are from `linux/netfilter/xt_bpf.h`.
-const XT_BPF_MODE_FD_ELF: u16 = 2;
-const XT_BPF_INFO_V1_BYTES: usize = 528;
-
-/// Some bytes of a packet's headers.
-#[derive(Clone, Copy)]
-pub(crate) struct Field {
-    header: PayloadBase,
-    offset: u32,
-    length: u32,
-}
-
-/// The two bytes that hold the DSCP, in either family.
-pub(crate) const TRAFFIC_CLASS: Field = Field::network(0, 2);
-const IPV4_SOURCE: Field = Field::network(12, 4);
-const IPV6_SOURCE: Field = Field::network(8, 16);
-const IPV4_DESTINATION: Field = Field::network(16, 4);
-const IPV6_DESTINATION: Field = Field::network(24, 16);
-const IPV4_TTL: Field = Field::network(8, 1);
-const IPV6_HOP_LIMIT: Field = Field::network(7, 1);
-const IPV4_CHECKSUM: Field = Field::network(10, 2);
-pub(crate) const SOURCE_PORT: Field = Field::transport(0, 2);
-pub(crate) const DESTINATION_PORT: Field = Field::transport(2, 2);
-pub(crate) const TCP_ACKNOWLEDGEMENT: Field = Field::transport(8, 4);
-/// The byte whose upper half is the TCP header's length, in units of four bytes.
-pub(crate) const TCP_DATA_OFFSET: Field = Field::transport(12, 1);
-pub(crate) const TCP_FLAGS: Field = Field::transport(13, 1);
-/// The four bytes that have the flags as their second.
-pub(crate) const TCP_FLAGS_WORD: Field = Field::transport(12, 4);
-pub(crate) const TCP_WINDOW: Field = Field::transport(14, 2);
-const TCP_CHECKSUM: Field = Field::transport(16, 2);
-pub(crate) const ICMP_TYPE: Field = Field::transport(0, 1);
-const ICMPV6_CHECKSUM: Field = Field::transport(2, 2);
-// These are in the IP header that an ICMP error quotes, after its own eight bytes.
-const QUOTED_IPV4_SOURCE: Field = Field::transport(8 + 12, 4);
-const QUOTED_IPV4_CHECKSUM: Field = Field::transport(8 + 10, 2);
-const QUOTED_IPV6_SOURCE: Field = Field::transport(8 + 8, 16);
-/// `ANCOUNT`, in a DNS message that follows a UDP header.
-pub(crate) const DNS_ANSWER_COUNT: Field = Field::transport(14, 2);
-
-impl Field {
-    pub(crate) fn source(family: Family) -> Self {
-        family.pick(IPV4_SOURCE, IPV6_SOURCE)
-    }
-
-    pub(crate) fn destination(family: Family) -> Self {
-        family.pick(IPV4_DESTINATION, IPV6_DESTINATION)
-    }
-
-    const fn network(offset: u32, length: u32) -> Self {
-        Self { header: PayloadBase::NetworkHeader, offset, length }
-    }
-
-    const fn transport(offset: u32, length: u32) -> Self {
-        Self { header: PayloadBase::TransportHeader, offset, length }
-    }
-}
 
 /// Appends expressions to one rule, for one address family.
 pub(crate) struct Assembler<'a> {
     out: &'a mut Vec<u8>,
-    family: Family,
+    pub(super) family: Family,
 }
 
 impl<'a> Assembler<'a> {
@@ -213,64 +110,6 @@ impl<'a> Assembler<'a> {
         self
     }
 
-    /// Loads one byte, which is 1 if the packet has this TCP option.
-    pub(crate) fn load_has_tcp_option(&mut self, kind: u8) -> &mut Self {
-        let mut data = Request::default();
-        data.bytes(NFTA_EXTHDR_DREG, &REGISTER.to_be_bytes());
-        data.bytes(NFTA_EXTHDR_TYPE, &[kind]);
-        data.bytes(NFTA_EXTHDR_OFFSET, &0u32.to_be_bytes());
-        data.bytes(NFTA_EXTHDR_LEN, &1u32.to_be_bytes());
-        data.bytes(NFTA_EXTHDR_FLAGS, &NFT_EXTHDR_F_PRESENT.to_be_bytes());
-        data.bytes(NFTA_EXTHDR_OP, &NFT_EXTHDR_OP_TCPOPT.to_be_bytes());
-        self.untyped(c"exthdr", data.as_bytes());
-        self
-    }
-
-    pub(crate) fn load_next_hop(&mut self) -> &mut Self {
-        self.load_from_route(self.family.pick(NFT_RT_NEXTHOP4, NFT_RT_NEXTHOP6))
-    }
-
-    /// Turns the loaded number, of this many bytes, into one that compares by its size.
-    pub(crate) fn make_big_endian(&mut self, bytes: u32) -> &mut Self {
-        let mut data = Request::default();
-        for (attribute, value) in [
-            (NFTA_BYTEORDER_SREG, REGISTER),
-            (NFTA_BYTEORDER_DREG, REGISTER),
-            (NFTA_BYTEORDER_OP, libc::NFT_BYTEORDER_HTON as u32),
-            (NFTA_BYTEORDER_LEN, bytes),
-            (NFTA_BYTEORDER_SIZE, bytes),
-        ] {
-            data.bytes(attribute, &value.to_be_bytes());
-        }
-        self.untyped(c"byteorder", data.as_bytes());
-        self
-    }
-
-    /// Lowers a SYN's maximum segment size to what its routes carry. The kernel never raises it.
-    pub(crate) fn clamp_segment_size(&mut self) -> &mut Self {
-        let mut store = Request::default();
-        store.bytes(NFTA_EXTHDR_TYPE, &[TCP_OPTION_MSS]);
-        for (attribute, value) in [
-            (NFTA_EXTHDR_SREG, REGISTER),
-            (NFTA_EXTHDR_OFFSET, 2),
-            (NFTA_EXTHDR_LEN, 2),
-            (NFTA_EXTHDR_OP, NFT_EXTHDR_OP_TCPOPT),
-        ] {
-            store.bytes(attribute, &value.to_be_bytes());
-        }
-        self.load_from_route(NFT_RT_TCPMSS).make_big_endian(2);
-        self.untyped(c"exthdr", store.as_bytes());
-        self
-    }
-
-    pub(crate) fn count_as(&mut self, counter: &str) -> &mut Self {
-        let mut data = Request::default();
-        data.bytes(NFTA_OBJREF_IMM_TYPE, &NFT_OBJECT_COUNTER.to_be_bytes());
-        data.text(NFTA_OBJREF_IMM_NAME, counter);
-        self.untyped(c"objref", data.as_bytes());
-        self
-    }
-
     pub(crate) fn load_random(&mut self, below: u32) -> &mut Self {
         // netlink-bindings writes this one register in the host's byte order, and the kernel wants the
         // network's.
@@ -317,57 +156,6 @@ impl<'a> Assembler<'a> {
 
     pub(crate) fn accept(&mut self) -> &mut Self {
         self.verdict(VerdictCode::Accept)
-    }
-
-    /// The rule goes on only if the loaded key is in the set.
-    pub(crate) fn lookup(&mut self, set: &str) -> &mut Self {
-        self.lookup_with_flags(set, 0)
-    }
-
-    /// The rule goes on only if the loaded key is not in the set.
-    pub(crate) fn lookup_absent(&mut self, set: &str) -> &mut Self {
-        self.lookup_with_flags(set, libc::NFT_LOOKUP_F_INV as u32)
-    }
-
-    /// Adds the loaded key to the set or renews it there, and counts the packet against it.
-    pub(crate) fn count_in(&mut self, set: &str) -> &mut Self {
-        self.update_in(set, |data| {
-            data.nested(NFTA_DYNSET_EXPR, |each| each.text(NFTA_EXPR_NAME, "counter"))
-        })
-    }
-
-    /// Adds or renews the loaded key likewise. The rule goes on at most this often for each key.
-    pub(crate) fn limit_in(&mut self, set: &str, per_second: u32) -> &mut Self {
-        self.update_in(set, |data| {
-            data.nested(NFTA_DYNSET_EXPR, |each| {
-                each.text(NFTA_EXPR_NAME, "limit")
-                    .nested(NFTA_EXPR_DATA, |data| data.raw(limit(per_second).as_bytes()))
-            })
-        })
-    }
-
-    /// Adds or renews the loaded key, for this long.
-    pub(crate) fn remember_in(&mut self, set: &str, milliseconds: u64) -> &mut Self {
-        self.update_in(set, |data| data.bytes(NFTA_DYNSET_TIMEOUT, &milliseconds.to_be_bytes()))
-    }
-
-    /// The rule goes on only if this BPF program does not return 0. The rule keeps the program loaded.
-    pub(crate) fn run_program(&mut self, program: RawFd) -> &mut Self {
-        let mut info = [0; XT_BPF_INFO_V1_BYTES];
-        info[..2].copy_from_slice(&XT_BPF_MODE_FD_ELF.to_ne_bytes());
-        info[4..8].copy_from_slice(&program.to_ne_bytes());
-        let mut data = Request::default();
-        data.text(NFTA_MATCH_NAME, "bpf");
-        data.bytes(NFTA_MATCH_REV, &1u32.to_be_bytes());
-        data.bytes(NFTA_MATCH_INFO, &info);
-        self.untyped(c"match", data.as_bytes());
-        self
-    }
-
-    /// The rule goes on at most this often.
-    pub(crate) fn limit(&mut self, per_second: u32) -> &mut Self {
-        self.untyped(c"limit", limit(per_second).as_bytes());
-        self
     }
 
     pub(crate) fn set_mark(&mut self, mark: u32) -> &mut Self {
@@ -440,11 +228,6 @@ impl<'a> Assembler<'a> {
         self
     }
 
-    pub(crate) fn notrack(&mut self) -> &mut Self {
-        self.untyped(c"notrack", &[]);
-        self
-    }
-
     pub(crate) fn verdict(&mut self, code: VerdictCode) -> &mut Self {
         self.expression()
             .nested_data_immediate()
@@ -476,15 +259,6 @@ impl<'a> Assembler<'a> {
             .nested_data_reject()
             .push_type(RejectTypes::IcmpxUnreach as u32)
             .push_icmp_code(RejectInetCode::IcmpxPortUnreach as u8);
-        self
-    }
-
-    pub(crate) fn redirect(&mut self, port: u16) -> &mut Self {
-        self.constant(REGISTER, &port.to_be_bytes());
-        let mut data = Request::default();
-        data.bytes(NFTA_REDIR_REG_PROTO_MIN, &REGISTER.to_be_bytes());
-        data.bytes(NFTA_REDIR_FLAGS, &(NatRangeFlags::ProtoSpecified as u32).to_be_bytes());
-        self.untyped(c"redir", data.as_bytes());
         self
     }
 
@@ -536,48 +310,6 @@ impl<'a> Assembler<'a> {
         self
     }
 
-    pub(crate) fn masquerade(&mut self) -> &mut Self {
-        // Sequential ports collide when many flows start at once, and the losers are dropped.
-        let data =
-            PushExprMasqAttrs::new(Vec::new()).push_flags(NatRangeFlags::ProtoRandomFully as u32);
-        self.untyped(c"masq", &data.end_nested());
-        self
-    }
-
-    /// Adds the loaded key to the set or renews it there. `more` adds to the expression's attributes.
-    fn update_in(
-        &mut self,
-        set: &str,
-        more: impl FnOnce(&mut Request) -> &mut Request,
-    ) -> &mut Self {
-        let mut data = Request::default();
-        data.text(NFTA_DYNSET_SET_NAME, &self.family.set(set));
-        data.bytes(NFTA_DYNSET_OP, &libc::NFT_DYNSET_OP_UPDATE.to_be_bytes());
-        data.bytes(NFTA_DYNSET_SREG_KEY, &REGISTER.to_be_bytes());
-        more(&mut data);
-        self.untyped(c"dynset", data.as_bytes());
-        self
-    }
-
-    fn load_from_route(&mut self, key: u32) -> &mut Self {
-        let mut data = Request::default();
-        data.bytes(NFTA_RT_DREG, &REGISTER.to_be_bytes());
-        data.bytes(NFTA_RT_KEY, &key.to_be_bytes());
-        self.untyped(c"rt", data.as_bytes());
-        self
-    }
-
-    fn lookup_with_flags(&mut self, set: &str, flags: u32) -> &mut Self {
-        let mut data = Request::default();
-        data.text(NFTA_LOOKUP_SET, &self.family.set(set));
-        data.bytes(NFTA_LOOKUP_SREG, &REGISTER.to_be_bytes());
-        if flags != 0 {
-            data.bytes(NFTA_LOOKUP_FLAGS, &flags.to_be_bytes());
-        }
-        self.untyped(c"lookup", data.as_bytes());
-        self
-    }
-
     fn load_socket_address(&mut self, address: SocketAddr) {
         self.constant(REGISTER, &octets(address.ip()));
         self.constant(PORT_REGISTER, &address.port().to_be_bytes());
@@ -601,25 +333,7 @@ impl<'a> Assembler<'a> {
     }
 
     /// Starts the next expression. It is complete once the returned builder is dropped.
-    fn expression(&mut self) -> PushExprAttrs<PushExprListAttrs<&mut Vec<u8>>> {
+    pub(super) fn expression(&mut self) -> PushExprAttrs<PushExprListAttrs<&mut Vec<u8>>> {
         PushExprListAttrs::new(&mut *self.out).nested_elem()
     }
-
-    /// An expression that netlink-bindings has no builder for. `data` is its attributes.
-    fn untyped(&mut self, name: &CStr, data: &[u8]) {
-        let mut expression = self.expression().push_name(name);
-        let out = expression.as_vec_mut();
-        let start = push_nested_header(out, NFTA_EXPR_DATA);
-        out.extend(data);
-        finalize_nested_header(out, start);
-    }
-}
-
-/// The attributes of a limit that allows a second's worth at once.
-fn limit(per_second: u32) -> Request {
-    let mut data = Request::default();
-    data.bytes(NFTA_LIMIT_RATE, &u64::from(per_second).to_be_bytes());
-    data.bytes(NFTA_LIMIT_UNIT, &1u64.to_be_bytes());
-    data.bytes(NFTA_LIMIT_BURST, &per_second.to_be_bytes());
-    data
 }

@@ -9,6 +9,7 @@ use netlink_bindings::{
 use super::{
     counter::{NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS},
     message::inet,
+    untyped::NFTA_EXPR_DATA,
 };
 use crate::netlink::socket::Socket;
 
@@ -17,7 +18,6 @@ const NFTA_SET_ELEM_KEY: u16 = 1;
 const NFTA_SET_ELEM_EXPIRATION: u16 = 5;
 const NFTA_SET_ELEM_EXPR: u16 = 7;
 const NFTA_DATA_VALUE: u16 = 1;
-const NFTA_EXPR_DATA: u16 = 2;
 
 /// One table's sets.
 #[derive(Debug)]

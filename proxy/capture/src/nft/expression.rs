@@ -1,27 +1,26 @@
-//! Compiles a [`Rule`] to the kernel's expressions.
-//!
-//! One rule may become several: one for each address family that it needs, and one for each way of
-//! refusing. [`super::assembler`] writes the single expressions.
+//! Compiles one [`Variant`] of a rule to the kernel's expressions, each of which [`super::assembler`] writes.
 //!
 //! The kernel runs a load of up to four header bytes, a mask of four and a comparison in line. Every other expression is a
 //! call, and costs several times as much. So a rule that every packet meets should start with a port, if it has one.
 
-use std::{collections::BTreeSet, os::fd::AsRawFd};
+use std::os::fd::AsRawFd;
 
 use ipnet::IpNet;
 use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictCode};
 
 use super::{
-    assembler::{
-        Assembler, DESTINATION_PORT, DNS_ANSWER_COUNT, Field, ICMP_TYPE, REGISTER, SOURCE_PORT,
-        TCP_ACKNOWLEDGEMENT, TCP_DATA_OFFSET, TCP_FLAGS, TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
+    assembler::{Assembler, REGISTER},
+    field::{
+        DESTINATION_PORT, DNS_ANSWER_COUNT, Field, ICMP_TYPE, SOURCE_PORT, TCP_ACKNOWLEDGEMENT,
+        TCP_DATA_OFFSET, TCP_FLAGS, TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
     },
     ruleset::{CountedBy, Extension, LOCAL_SET, Programs, Ruleset, tcp_flag},
-    table::{Action, Family, Hook, Lookup, Match, Rule, TCP, UDP},
+    table::{Action, DNS_PORT, Family, Match, TCP, UDP},
+    variant::{LocalTest, Variant},
 };
 use crate::{
     marks::{Bits, LOOPBACK_MARK},
-    netlink::request::octets,
+    netlink::{link::LOOPBACK_INDEX, request::octets},
 };
 
 const CT_STATE_ESTABLISHED_OR_RELATED: u32 = 2 | 4;
@@ -35,100 +34,9 @@ const CT_STATUS_SNAT: u32 = 16;
 /// A protocol and a type. In IPv4, "fragmentation needed" is one code of that type.
 const ICMP_UNREACHABLE: [u8; 2] = [libc::IPPROTO_ICMP as u8, 3];
 const ICMPV6_TOO_BIG: [u8; 2] = [libc::IPPROTO_ICMPV6 as u8, 2];
-const LOOPBACK_INDEX: u32 = 1;
 const LOGGED_PER_SECOND: u32 = 500;
 /// A chance is a number of draws out of so many.
 const DRAWS: u32 = 1_000_000;
-
-/// One rule as the kernel needs it: for one family, and with one way of refusing.
-#[derive(Clone, Copy)]
-pub(crate) struct Variant<'a> {
-    rule: &'a Rule,
-    extensions: &'a [Extension],
-    family: Option<Family>,
-    reset: bool,
-    local_test: LocalTest,
-}
-
-/// How a rule tells whether a packet is for its own namespace.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum LocalTest {
-    /// It has been routed, and so leaves by the loopback interface.
-    LeavesByLoopback,
-    /// Its destination is in [`LOCAL_SET`].
-    InSet,
-    /// `fib` says so. Some kernels lack that, so this is only for the tables of other programs.
-    ByRoute,
-}
-
-impl Rule {
-    pub(crate) fn tests_local(&self) -> bool {
-        self.0.iter().any(|condition| matches!(condition, Match::Local | Match::NotLocal))
-    }
-
-    pub(crate) fn variants<'a>(
-        &'a self,
-        extensions: &'a [Extension],
-        local_test: LocalTest,
-    ) -> Vec<Variant<'a>> {
-        let Self(conditions, action) = self;
-        let later = extensions.iter().filter_map(|extension| match extension {
-            Extension::Also(condition) => Some(condition),
-            _ => None,
-        });
-        let conditions = Vec::from_iter(conditions.iter().chain(later));
-        let fixed = conditions.iter().find_map(|condition| match condition {
-            Match::To(net) | Match::OriginallyTo(net) | Match::SeenIn(net) => Some(net.addr()),
-            _ => None,
-        });
-        let fixed = fixed.or(extensions.iter().find_map(|extension| match extension {
-            Extension::From(net) => Some(net.addr()),
-            _ => None,
-        }));
-        let fixed = fixed.or(match action {
-            Action::Redirect(to)
-            | Action::Take(to, _)
-            | Action::Translate(to)
-            | Action::Deliver(to) => Some(to.ip()),
-            Action::MoveTo(net) | Action::Disguise(net) => Some(net.addr()),
-            _ => None,
-        });
-        let needs_family = conditions.iter().any(|condition| {
-            matches!(
-                condition,
-                Match::FromSet(_)
-                    | Match::ToSet(_)
-                    | Match::ToPort(_)
-                    | Match::ToHost(_)
-                    | Match::Dscp(_)
-            )
-        }) || extensions.iter().any(|extension| {
-            matches!(
-                extension,
-                Extension::NotFromSet(_)
-                    | Extension::FromHost(_)
-                    | Extension::Count(..)
-                    | Extension::AtMostPerEndpoint(..)
-                    | Extension::RememberDialled(..)
-            )
-        }) || (local_test == LocalTest::InSet && self.tests_local());
-        let families = match fixed {
-            None if needs_family => Family::BOTH.map(Some).to_vec(),
-            fixed => vec![fixed.map(Family::of)],
-        };
-        let resets: &[bool] = if *action == Action::Refuse { &[true, false] } else { &[false] };
-        let each = |family| {
-            resets.iter().map(move |&reset| Variant {
-                rule: self,
-                extensions,
-                family,
-                reset,
-                local_test,
-            })
-        };
-        families.into_iter().flat_map(each).collect()
-    }
-}
 
 impl Match {
     fn is_same_in_both_families(&self) -> bool {
@@ -140,42 +48,6 @@ impl Match {
                 | Self::FlowMark(_)
                 | Self::ReplyInZone(_)
         )
-    }
-}
-
-impl Hook {
-    /// Whether the packet has been given the interface that it is to leave by.
-    pub(crate) fn is_leaving(self) -> bool {
-        use Hook::{FilterOutput, FilterPostrouting, NatOutput, NatPostrouting, RouteOutput};
-        matches!(self, NatOutput | FilterOutput | RouteOutput | NatPostrouting | FilterPostrouting)
-    }
-}
-
-impl Ruleset {
-    pub(crate) fn local_test(&self, hook: Hook) -> LocalTest {
-        match self.table.ranges.iter().any(|(name, _)| name == LOCAL_SET) {
-            _ if hook.is_leaving() => LocalTest::LeavesByLoopback,
-            true => LocalTest::InSet,
-            false => LocalTest::ByRoute,
-        }
-    }
-
-    /// Each lookup in a set of ports that its chains' own rules make, with the set's name.
-    pub(crate) fn lookups(&self) -> BTreeSet<(String, Lookup)> {
-        let rules = self.table.chains.iter().flat_map(|chain| &chain.rules);
-        let mut lookups = BTreeSet::new();
-        for Variant { rule, family, .. } in
-            rules.flat_map(|rule| rule.variants(&[], LocalTest::ByRoute))
-        {
-            let mut seen_in = None;
-            for condition in &rule.0 {
-                if let Match::SeenIn(net) = condition {
-                    seen_in = Some(*net);
-                }
-                lookups.extend(family.and_then(|family| condition.lookup(family, seen_in)));
-            }
-        }
-        lookups
     }
 }
 
@@ -256,7 +128,7 @@ impl Compiler<'_> {
             return;
         }
         // The register after an address, for the next field of a set's key.
-        let after_address = REGISTER + family.pick(1, 4);
+        let after_address = REGISTER + family.address_registers();
         match condition {
             Match::Protocol(number) => {
                 code.load_meta(MetaKeys::L4Proto, REGISTER).equals(&[*number])
@@ -354,10 +226,8 @@ impl Compiler<'_> {
             Extension::SourcePort(port) => {
                 code.load(SOURCE_PORT, REGISTER).equals(&port.to_be_bytes())
             }
-            Extension::Tracked => ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).equals(&[0; 4]),
-            Extension::Untracked => {
-                ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED).differs(&[0; 4])
-            }
+            Extension::IsTracked(is_tracked) => ct_bits(code, CtKeys::State, CT_STATE_UNTRACKED)
+                .compare(equal_if(*is_tracked), &[0; 4]),
             Extension::Translated => ct_bits(code, CtKeys::Status, CT_STATUS_DNAT).differs(&[0; 4]),
             Extension::SourceTranslated => {
                 ct_bits(code, CtKeys::Status, CT_STATUS_SNAT).differs(&[0; 4])
@@ -389,7 +259,7 @@ impl Compiler<'_> {
             }
             Extension::LogAs(group, prefix) => code.log_as(*group, prefix),
             Extension::RememberDialled(set, milliseconds) => {
-                let after_address = REGISTER + self.family.pick(1, 4);
+                let after_address = REGISTER + self.family.address_registers();
                 code.load_original_ct(self.family.pick(CtKeys::DstIp, CtKeys::DstIp6))
                     .constant(after_address, &[TCP])
                     .load_original_ct_into(CtKeys::ProtoDst, after_address + 1)
@@ -401,7 +271,7 @@ impl Compiler<'_> {
             Extension::GoOn => code,
             Extension::DnsAnswer => code
                 .load(SOURCE_PORT, REGISTER)
-                .equals(&53u16.to_be_bytes())
+                .equals(&DNS_PORT.to_be_bytes())
                 .load_meta(MetaKeys::L4Proto, REGISTER)
                 .equals(&[UDP])
                 .load(DNS_ANSWER_COUNT, REGISTER)
@@ -415,12 +285,9 @@ impl Compiler<'_> {
                 code.load(ICMP_TYPE, REGISTER).equals(&[kind]);
                 move_into(code.load_quoted_source(), *net).store_quoted_source()
             }
-            Extension::ArrivedByName(start) => {
-                code.load_meta(MetaKeys::Iifname, REGISTER).equals(start.as_bytes())
-            }
-            Extension::NotArrivedByName(start) => {
-                code.load_meta(MetaKeys::Iifname, REGISTER).differs(start.as_bytes())
-            }
+            Extension::ArrivedByName(start, did) => code
+                .load_meta(MetaKeys::Iifname, REGISTER)
+                .compare(equal_if(*did), start.as_bytes()),
             Extension::LeavingByName(start) => {
                 code.load_meta(MetaKeys::Oifname, REGISTER).equals(start.as_bytes())
             }
@@ -436,9 +303,10 @@ impl Compiler<'_> {
             }
             // The rule ends here for a packet that has no owner.
             Extension::FromProgram => code.load_meta(MetaKeys::Skuid, REGISTER).differs(&[0xff; 4]),
-            Extension::FromHost(set) => {
-                code.load_source().constant(REGISTER + self.family.pick(1, 4), &[0; 8]).lookup(set)
-            }
+            Extension::FromHost(set) => code
+                .load_source()
+                .constant(REGISTER + self.family.address_registers(), &[0; 8])
+                .lookup(set),
             Extension::MarkIs(bits) => has_bits(code.load_meta(MetaKeys::Mark, REGISTER), *bits),
             Extension::FlowMarkIs(bits) => has_bits(code.load_ct(CtKeys::Mark), *bits),
             Extension::SetMarkBits(bits) => {
@@ -494,7 +362,7 @@ fn load_key<'c, 'a>(
     family: Family,
     by: CountedBy,
 ) -> &'c mut Assembler<'a> {
-    let address_registers = family.pick(1, 4);
+    let address_registers = family.address_registers();
     let second = REGISTER + address_registers;
     let (address, port) = match by {
         CountedBy::Destination => {
@@ -538,7 +406,7 @@ fn is_local<'c, 'a>(
     test: LocalTest,
     wanted: bool,
 ) -> &'c mut Assembler<'a> {
-    let operator = if wanted { CmpOps::Eq } else { CmpOps::Neq };
+    let operator = equal_if(wanted);
     match test {
         LocalTest::LeavesByLoopback => {
             code.load_meta(MetaKeys::Oif, REGISTER).compare(operator, &LOOPBACK_INDEX.to_ne_bytes())
@@ -549,6 +417,10 @@ fn is_local<'c, 'a>(
             code.load_address_type().compare(operator, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
         }
     }
+}
+
+fn equal_if(wanted: bool) -> CmpOps {
+    if wanted { CmpOps::Eq } else { CmpOps::Neq }
 }
 
 /// Goes on only if the loaded address is in `net`.

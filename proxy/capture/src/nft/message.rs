@@ -11,9 +11,9 @@ use netlink_bindings::{
 };
 
 use super::{
-    expression::{LocalTest, Variant},
     ruleset::{ExtendedRule, Ruleset, rules_chain},
     table::{Chain, Family, Hook, Port, Table},
+    variant::{LocalTest, Variant},
 };
 use crate::netlink::request::{Request, octets};
 

@@ -1,7 +1,7 @@
 //! A [`Table`] with rules that need more than [`super::Match`] can say.
 //!
 //! `Match` and `Action` are released, and a program may match on every variant, so they cannot grow.
-//! Further conditions are [`Extension`]s, which only this crate can name.
+//! Further conditions and actions are [`Extension`]s, which only this crate can name.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,7 +32,7 @@ pub struct Ruleset {
     pub(crate) programs: Programs,
     /// A condition for each rule that hands a packet to the agent.
     pub(crate) while_alive: Option<Program>,
-    /// The sets that [`Extension::Count`] fills, each with the most keys that it holds.
+    /// The sets that rules fill with any other keys than those of `flow_sets`, each with the most keys that it holds.
     pub(crate) counters: Vec<(String, u32)>,
     /// The sets that rules fill with the keys of [`CountedBy::Sent`].
     pub(crate) flow_sets: Vec<String>,
@@ -81,7 +81,7 @@ pub(crate) struct ExtendedRule {
     pub(crate) extensions: Vec<Extension>,
 }
 
-/// A condition on a packet. An interface is given by its index.
+/// A condition on a packet, or something that is done to it. An interface is given by its index.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Extension {
     /// It came in on this interface.
@@ -104,10 +104,8 @@ pub(crate) enum Extension {
     TcpOption(u8),
     /// It is from this port.
     SourcePort(u16),
-    /// No rule has hidden it from conntrack.
-    Tracked,
-    /// One has.
-    Untracked,
+    /// No rule has hidden it from conntrack, or one has.
+    IsTracked(bool),
     /// Its flow's destination has been translated.
     Translated,
     /// Its flow's source has been translated.
@@ -131,10 +129,8 @@ pub(crate) enum Extension {
     Count(String, CountedBy),
     /// It is a DNS response over UDP that has an answer.
     DnsAnswer,
-    /// It came in on an interface whose name starts so.
-    ArrivedByName(String),
-    /// It came in on another.
-    NotArrivedByName(String),
+    /// It came in on an interface whose name starts so, or did not.
+    ArrivedByName(String, bool),
     /// It is routed to an interface whose name starts so.
     LeavingByName(String),
     /// It is routed to another next hop than this.

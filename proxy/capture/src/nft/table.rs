@@ -228,6 +228,11 @@ impl Family {
         if self == Self::V4 { v4 } else { v6 }
     }
 
+    /// How many of the 32-bit registers an address takes.
+    pub(crate) fn address_registers(self) -> u32 {
+        self.pick(1, 4)
+    }
+
     /// Its `NFPROTO_` number.
     pub(crate) fn number(self) -> u8 {
         self.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u8
@@ -238,6 +243,8 @@ impl Family {
         format!("{name}_{}", self.pick("v4", "v6"))
     }
 }
+
+pub(crate) const DNS_PORT: u16 = 53;
 
 /// The priority of rhumb's masquerade chain.
 /// It is after kube-proxy's and the CNI's own rules, where ip-masq-agent has its chain too.

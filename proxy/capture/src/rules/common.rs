@@ -7,7 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use crate::nft::table::{Action, Match, Rule};
+pub(crate) use crate::nft::table::DNS_PORT;
+use crate::nft::table::{Action, Match, Rule, Table};
 
 /// Starts the name of each agent's own table.
 pub(crate) const LIVE_TABLES: &str = "rhumb_live_";
@@ -39,8 +40,6 @@ pub(crate) fn replace_prefix(address: IpAddr, net: IpNet) -> IpAddr {
 pub(crate) fn accept_non_syn() -> Rule {
     Rule(vec![Match::MidStream], Action::Accept)
 }
-
-pub(crate) const DNS_PORT: u16 = 53;
 
 /// A flow to an IPv6 link-local address is tied to its interface, and cannot be sent to loopback.
 pub(crate) fn accept_link_local() -> Rule {

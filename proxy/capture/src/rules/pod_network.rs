@@ -276,11 +276,11 @@ impl PodNetwork {
     fn add_prerouting_chain(&self, ruleset: &mut Ruleset, tracked: &[Aliases], relays: &Relays) {
         const NAME: &str = "prerouting";
         for &Aliases { external, .. } in tracked {
-            let is_hidden_reply = [Extension::Untracked, Extension::From(external)];
+            let is_hidden_reply = [Extension::IsTracked(false), Extension::From(external)];
             ruleset.lead(NAME, &[], &is_hidden_reply, Action::Zone(0));
         }
         if !tracked.is_empty() {
-            ruleset.run_only_for(NAME, &[], &[Extension::Untracked]);
+            ruleset.run_only_for(NAME, &[], &[Extension::IsTracked(false)]);
         }
         if !relays.is_empty() {
             ruleset.run_only_for(NAME, &[Match::Port(DNS_PORT)], &[]);
@@ -312,9 +312,9 @@ fn add_output_chain(ruleset: &mut Ruleset, has_bypass: bool, relays: Option<&Rel
         ruleset.lead(NAME, &when, &[], action);
     }
     if has_bypass {
-        ruleset.run_only_for(NAME, &[], &[Extension::Untracked]);
+        ruleset.run_only_for(NAME, &[], &[Extension::IsTracked(false)]);
         let is_excluded = [Match::NotMark(LOOPBACK_MARK), Match::ToSet("bypass".into())];
-        ruleset.lead(NAME, &is_excluded, &[Extension::Untracked], Action::Zone(0));
+        ruleset.lead(NAME, &is_excluded, &[Extension::IsTracked(false)], Action::Zone(0));
     }
     if has_bypass || relays.is_some() {
         ruleset.add_chain(NAME, Hook::FilterOutput, BEFORE_CONNTRACK);
