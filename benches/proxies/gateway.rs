@@ -35,8 +35,8 @@ pub fn write_policy(cluster: &Cluster, gateway: &Host) -> Result<()> {
     )
 }
 
-/// A VXLAN link at each end, and one SNAT rule. Each end routes by a rule, since the node's other pods must stay out of the
-/// tunnel, and so must the calls to this pod from the gateway's own.
+/// A VXLAN link at each end, and one SNAT rule. Each end routes by a rule, since the node's other pods must stay out
+/// of the tunnel, and so must the calls to this pod from the gateway's own.
 pub fn make_tunnel(cluster: &Cluster, gateway: &Host, pod: &Host) -> Result<()> {
     let link = |near: &Host, far: &Host, number: u8| {
         format!(

@@ -12,6 +12,7 @@ mod haproxy;
 mod load;
 mod lookups;
 mod memory;
+mod nginx;
 #[path = "../common/page.rs"]
 mod page;
 mod paired;

@@ -9,10 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rhumb_sandbox::{Agent, Cluster, EXCLUDED, Host, KubeProxy, Process, Result, Service};
+use rhumb_sandbox::{
+    Agent, Cluster, EXCLUDED, Host, KubeProxy, Process, Result, Service, sum_of_series,
+};
 
 use crate::{
-    baselines, gateway, haproxy,
+    baselines, gateway, haproxy, nginx,
     plan::{Build, Plan},
     results::{DIRECT, DNAT, ENROLLED_VXLAN, HAPROXY, HAPROXY_MTLS, NGINX, VXLAN},
     routes,
@@ -91,8 +93,7 @@ impl Rig {
             host.sysctl("ipv4/tcp_max_tw_buckets", "1000")?;
         }
         let (cpus, dir, to) = (&plan.cpus, cluster.scratch.path().to_owned(), server.addresses[0]);
-        let serve =
-            |host: &&Host| baselines::backend(cpus, host, &dir, setup.mode, setup.rules > 0);
+        let serve = |host: &&Host| nginx::backend(cpus, host, &dir, setup.mode, setup.rules > 0);
         let helpers = servers.iter().map(serve).collect::<Result<_>>()?;
         let addresses = Vec::from_iter(servers.iter().map(|host| host.addresses[0]));
         let is_http = matches!(setup.mode, Mode::Http1 | Mode::Http2);
@@ -119,7 +120,7 @@ impl Rig {
         let baselines = match contender {
             Contender::HaProxy => vec![haproxy::plain(cpus, &client, &dir, setup, &addresses)?],
             Contender::HaProxyMtls => haproxy::mutual(cpus, [&client, &backend], &dir, setup)?,
-            Contender::Nginx => baselines::nginx(cpus, &client, &dir, setup, to)?,
+            Contender::Nginx => nginx::proxy(cpus, &client, &dir, setup, to)?,
             _ => Vec::new(),
         };
         if !baselines.is_empty() {
@@ -240,6 +241,6 @@ impl Rig {
 /// The sum of a counter's series that have this text among their labels.
 pub fn counted(agent: &Agent, node: &Host, counter: &str, label: &str) -> Result<usize> {
     let (_, text) = node.http(agent.admin)?.get("/metrics")?;
-    let lines = text.lines().filter(|line| line.starts_with(counter) && line.contains(label));
-    lines.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<usize>()?)).sum()
+    Ok(sum_of_series(&text, |series| series.starts_with(counter) && series.contains(label))?
+        as usize)
 }

@@ -13,7 +13,7 @@ use rhumb_destination::{
     manifests,
 };
 use rhumb_policy::MtlsMode;
-use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Result, Service};
+use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Result, Service, sum_of_series};
 use tokio::sync::oneshot;
 
 use crate::measure::time_until;
@@ -102,8 +102,7 @@ impl Rig {
     /// The sum of an agent's series whose lines start with `series`.
     pub fn metric(&self, agent: &Agent, series: &str) -> Result<f64> {
         let (_, page) = agent.get(&self.cluster, "/metrics")?;
-        let lines = page.lines().filter(|line| line.starts_with(series));
-        lines.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
+        sum_of_series(&page, |line| line.starts_with(series))
     }
 }
 

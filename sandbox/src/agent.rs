@@ -94,3 +94,9 @@ impl Agent {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
 }
+
+/// The sum of the series, in a page of metrics, whose lines pass a test.
+pub fn sum_of_series(page: &str, is_wanted: impl Fn(&str) -> bool) -> Result<f64> {
+    let lines = page.lines().filter(|line| !line.starts_with('#') && is_wanted(line));
+    lines.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
+}

@@ -17,7 +17,7 @@ mod server;
 mod shop;
 mod timeout;
 
-pub use agent::Agent;
+pub use agent::{Agent, sum_of_series};
 pub use client::{Answer, HttpClient, Transport};
 pub use cluster::{Cluster, KubeProxy, Service, twin};
 pub use host::{Host, Process, raise_descriptor_limit};

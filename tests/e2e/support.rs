@@ -11,7 +11,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Overlap, Service, scaled_timeout, seal};
+use rhumb_sandbox::{
+    Agent, Cluster, Host, KubeProxy, Overlap, Service, scaled_timeout, seal, sum_of_series,
+};
 
 /// The Service of a [`Rig`].
 pub const APP: ([u8; 4], u16) = ([10, 0, 2, 2], 7000);
@@ -33,6 +35,19 @@ pub fn enrol(network: &Overlap, flags: &[&str]) -> Agent {
     Agent::start(rhumb(), &network.cluster, &[&network.client], flags).unwrap()
 }
 
+/// A cluster that is yet to be published, the pod `shop/test`, and the backends of the Service at [`APP`].
+pub fn cluster_with_app(backends: usize, port_name: &str) -> (Cluster, Host, Vec<Host>) {
+    seal().unwrap();
+    let mut cluster = Cluster::new(KubeProxy::Iptables).unwrap();
+    let client = cluster.pod("shop/test").unwrap();
+    let backends: Vec<_> =
+        (0..backends).map(|i| cluster.pod(&format!("default/app-{i}")).unwrap()).collect();
+    cluster
+        .services
+        .push(Service { port_name: port_name.into(), ..Service::new("app", APP, &backends) });
+    (cluster, client, backends)
+}
+
 /// An enrolled pod whose calls are all proxied, and a Service whose backends the test writes.
 pub struct Rig {
     pub cluster: Cluster,
@@ -43,14 +58,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(backends: usize, port_name: &str) -> Self {
-        seal().unwrap();
-        let mut cluster = Cluster::new(KubeProxy::Iptables).unwrap();
-        let client = cluster.pod("shop/test").unwrap();
-        let backends: Vec<_> =
-            (0..backends).map(|i| cluster.pod(&format!("default/app-{i}")).unwrap()).collect();
-        cluster
-            .services
-            .push(Service { port_name: port_name.into(), ..Service::new("app", APP, &backends) });
+        let (cluster, client, backends) = cluster_with_app(backends, port_name);
         cluster.publish().unwrap();
         let agent = Agent::start(
             rhumb(),
@@ -126,8 +134,7 @@ pub fn metric(agent: &Agent, cluster: &Cluster, series: &str) -> u64 {
 
 /// The same, for a page of metrics.
 pub fn sum(page: &str, series: &str) -> u64 {
-    let lines = page.lines().filter(|line| !line.starts_with('#') && line.contains(series));
-    lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    sum_of_series(page, |line| line.contains(series)).unwrap() as u64
 }
 
 /// Makes an edit, and waits until the agent has applied or rejected it.

@@ -43,8 +43,8 @@ pub enum Membership {
 }
 
 /// What is kept of an object's metadata: its [`Overrides`], to which this dereferences, the ports that stay in the
-/// proxy, a Service's [`Routing`], a pod's [`Owner`], and the [`EgressPolicy`] that a Namespace may carry. The objects' own
-/// structs and `Overrides` are released, and so have no room for the rest.
+/// proxy, a Service's [`Routing`], a pod's [`Owner`], and the [`EgressPolicy`] that a Namespace may carry. The
+/// objects' own structs and `Overrides` are released, and so have no room for the rest.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Annotations {
     /// Most objects have none of this, and pay one word.

@@ -1,7 +1,7 @@
 //! Follows EgressPolicies, and writes their status: the addresses for the firewall team, and each gateway's health.
 //!
-//! Only a node knows its own addresses, and which gateways answer it. What agents report of that is kept in the status too,
-//! so that every replica of the destination service sees it.
+//! Only a node knows its own addresses, and which gateways answer it. What agents report of that is kept in the
+//! status too, so that every replica of the destination service sees it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

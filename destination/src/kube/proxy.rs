@@ -26,7 +26,8 @@ use crate::error_chain::describe;
 const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
 const SOCKS_PORT: u16 = 1080;
 
-/// The proxy for `server`. `url` is the kubeconfig's `proxy-url`, or else `HTTPS_PROXY`, and only then is there a `no_proxy`.
+/// The proxy for `server`. `url` is the kubeconfig's `proxy-url`, or else `HTTPS_PROXY`, and only then is there a
+/// `no_proxy`.
 pub(super) fn choose(
     server: &Uri,
     url: &Uri,

@@ -1,6 +1,7 @@
 //! Finds out which of the kernel features that rhumb uses are missing, and names them.
 //!
-//! The agent asks once, when it starts. Each probe has the kernel load whatever module it needs, and leaves nothing behind.
+//! The agent asks once, when it starts. Each probe has the kernel load whatever module it needs, and leaves nothing
+//! behind.
 
 use std::{
     fmt, io,

@@ -6,7 +6,11 @@ use std::{io, net::IpAddr};
 
 use crate::{
     error::Error,
-    netlink::{nflog::AnswerLog, request::address, route::uplink_index},
+    netlink::{
+        nflog::{AnswerLog, open_log},
+        request::address,
+        route::uplink_index,
+    },
     nft::{
         counter_set::CounterSets,
         nftables::Nftables,
@@ -59,13 +63,12 @@ pub struct CountedFlow {
 impl FlowCounter {
     /// Starts counting in the calling thread's namespace, for as long as its `nftables` is open.
     ///
-    /// `id` numbers the table. Each of `log_groups` is tried in turn, since another agent or the pod may hold one.
-    pub fn start(nftables: &mut Nftables, id: u16, log_groups: &[u16]) -> Result<Self, Error> {
+    /// `id` numbers the table. The log group of that number is left free.
+    pub fn start(nftables: &mut Nftables, id: u16) -> Result<Self, Error> {
         let sets = CounterSets::open(table_name(id)).map_err(Error::Read)?;
         let uplink = uplink_index();
-        let log = log_groups.iter().find_map(|&group| Some((group, AnswerLog::open(group).ok()?)));
-        let answers = match log {
-            Some((group, log))
+        let answers = match open_log(id, AnswerLog::open) {
+            Ok((group, log))
                 if nftables.apply_ruleset(ruleset(id, uplink, Some(group))).is_ok() =>
             {
                 Some(log)

@@ -1,6 +1,6 @@
 //! Reads the IPv4 tables of legacy iptables, which nftables cannot see.
 //!
-//! It answers one question each for [`crate::own_network`] and [`crate::data_plane`]. The layouts are those of
+//! It answers a few questions for [`crate::own_network`] and [`crate::data_plane`]. The layouts are those of
 //! `linux/netfilter_ipv4/ip_tables.h`.
 
 use std::{

@@ -1,9 +1,10 @@
 //! The kernel side: network namespaces, nftables and CNI.
 //!
-//! It knows nothing of Kubernetes or policy, and takes a plain description of the rules wanted:
-//! [`BaseRules`], [`LiveRules`], [`KernelPathRules`], [`DnsRules`] and [`InboundRules`] for a pod, and [`NodeRules`] for the
-//! node. Each becomes an [`nft::Table`], which [`nft::Nftables`] writes into a [`Netns`]. What grows
-//! with the cluster is kept once for the node, in [`SharedPorts`]. [`EgressRules`] also give the node tunnels and routes.
+//! It knows nothing of Kubernetes or policy, and takes a plain description of the rules wanted: [`BaseRules`],
+//! [`LiveRules`], [`KernelPathRules`], [`DnsRules`] and [`InboundRules`] for a pod, and [`NodeRules`] for the node.
+//! Each becomes an [`nft::Table`] or an [`nft::Ruleset`], which [`nft::Nftables`] writes into a [`Netns`]. What grows
+//! with the cluster is kept once for the node, in [`SharedPorts`]. [`EgressRules`] also give the node tunnels and
+//! routes.
 //!
 //! This crate is internal to the `rhumb` command, and makes no promise of a stable Rust API.
 
@@ -53,7 +54,7 @@ pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
     conntrack::has_connection,
-    nflog::{FlowLog, LoggedFlow},
+    nflog::{FlowLog, LoggedFlow, open_log, random_log_group},
     route::{route_bound_sockets, route_to_loopback},
     routing::RouteEvents,
     sock_diag::{

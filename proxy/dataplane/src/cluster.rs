@@ -1,7 +1,7 @@
 //! The cluster as the workers see it.
 //!
-//! The control loop publishes a new one after each update. Workers need it for DNS lookups, for calls
-//! to a pod's own address, for routes' backends, and for taps. Any other call to a Service needs only the [`crate::ServiceTable`].
+//! The control loop publishes a new one after each update. Workers need it for DNS lookups, for calls to a pod's own
+//! address, for routes' backends, and for taps. Any other call to a Service needs only the [`crate::ServiceTable`].
 
 use std::{collections::BTreeMap, sync::Arc};
 

@@ -14,7 +14,7 @@
 //! | `handover` | passing open connections to the next agent, and taking them from the last |
 //! | `telemetry` | metrics, taps, spans and observe mode |
 //! | `http1`, `http2`, `detect` | the protocols on the wire |
-//! | `balance`, `identity`, `workload`, `pod_records`, `pod_calls` | what is known of endpoints, certificates, pods and their calls |
+//! | `balance`, `identity`, `workload`, `pod_records`, `pod_calls` | what is known of endpoints and pods |
 //! | `net` | sockets, TLS and copying |
 //! | `scheduler`, `quota` | each pod's share of the agent's time, descriptors and memory |
 //!
@@ -66,7 +66,7 @@ pub use inbound::{
     config::{InboundConfig, InboundPhase},
     deliver::DeliveryTableRequest,
 };
-pub use kernel_path::{counts::KernelMeter, ports::KernelPorts, sampler::SamplerHandle};
+pub use kernel_path::{counts::KernelConnections, ports::KernelPorts, sampler::SamplerHandle};
 pub use long_lived::LongLivedKind;
 pub use outbound::connection::CONNECTION_LOG;
 pub use pod_calls::PodCalls;

@@ -9,7 +9,7 @@ use std::{
     thread,
 };
 
-use rhumb_capture::{Netns, delivery_table, netlink, nft::Nftables, route_to_loopback};
+use rhumb_capture::{Error, Netns, delivery_table, netlink, nft::Nftables, route_to_loopback};
 use rhumb_dataplane::{DeliveryTableRequest, Workload};
 use tokio::sync::mpsc;
 
@@ -27,13 +27,18 @@ pub(crate) fn start_writer(
 }
 
 /// The control loop notices the flag later, and keeps the table in repair from then on.
-fn write(workload: &Workload, host_netns: &Netns) -> Result<(), rhumb_capture::Error> {
+fn write(workload: &Workload, host_netns: &Netns) -> Result<(), Error> {
     // Several connections can ask before the first is answered.
     if !workload.has_delivery_table.load(Relaxed) {
-        let add_rule = || route_to_loopback(&netlink::Socket::route()?, true);
-        workload.netns.run_in(host_netns, add_rule)?.map_err(rhumb_capture::Error::Route)?;
+        add_loopback_rule(workload, host_netns)?;
         workload.netns.run_in(host_netns, Nftables::open)??.apply(delivery_table())?;
         workload.has_delivery_table.store(true, Relaxed);
     }
     Ok(())
+}
+
+/// Adds the routing rule that takes marked packets to the agent. DNS capture needs it too.
+pub(super) fn add_loopback_rule(workload: &Workload, host_netns: &Netns) -> Result<(), Error> {
+    let add = || route_to_loopback(&netlink::Socket::route()?, true);
+    workload.netns.run_in(host_netns, add)?.map_err(Error::Route)
 }

@@ -89,17 +89,17 @@ impl NodeFirewall {
         pods: &[NodePod<'_>],
         are_filters_current: bool,
     ) -> Result<(), Error> {
-        let Platform { data_plane, can_cloak, can_set_window, .. } = self.platform;
+        let Platform { data_plane, can_rewrite, .. } = self.platform;
         let is_ipvs = data_plane.kube_proxy == Some(KubeProxyMode::Ipvs);
         // An alias would lead to the Service. With no pods, the node refuses every alias.
         let aliased = if self.platform.is_stuck_behind_ipvs() { &[] } else { pods };
         let aliased = aliased.iter().map(|pod| (&pod.addresses[..], pod.plan, pod.bypassed));
         let rules = NodeRules {
             gated: pods.iter().filter_map(NodePod::filters).collect(),
-            sets_window: can_set_window,
+            sets_window: can_rewrite,
             ..planner.node(aliased, data_plane.into())
         };
-        self.nftables.apply_ruleset(rules.ruleset(is_ipvs && can_cloak, are_filters_current))
+        self.nftables.apply_ruleset(rules.ruleset(is_ipvs && can_rewrite, are_filters_current))
     }
 
     /// Why kube-proxy will refuse some of what these plans exclude, if it will.
@@ -111,7 +111,7 @@ impl NodeFirewall {
         let distinct: BTreeSet<_> = plans.collect();
         let lacks_cloak =
             distinct.iter().any(|plan| planner.lacks_cloak(plan, self.platform.data_plane.into()));
-        lacks_cloak.then_some(if self.platform.can_cloak { NEEDS_CLOAK } else { CANNOT_CLOAK })
+        lacks_cloak.then_some(if self.platform.can_rewrite { NEEDS_CLOAK } else { CANNOT_CLOAK })
     }
 }
 

@@ -25,10 +25,8 @@ pub(crate) struct Platform {
     /// The addresses of the node's interfaces.
     pub(crate) addresses: Vec<IpAddr>,
     pub(crate) data_plane: DataPlane,
-    /// Whether the kernel lets a rule rewrite a packet's destination.
-    pub(crate) can_cloak: bool,
-    /// Whether the kernel lets a rule set a SYN's window, which is the second mark of mTLS.
-    pub(crate) can_set_window: bool,
+    /// Whether the kernel lets a rule rewrite a packet. In a user namespace, recent ones do not.
+    pub(crate) can_rewrite: bool,
     missing: Vec<MissingFeature>,
     socket_balancer: Option<SocketBalancerProbe>,
     host_routing: HostRoutingProbe,
@@ -43,8 +41,7 @@ impl Platform {
         Ok(Self {
             addresses: host_netns.addresses(host_netns)?,
             data_plane: DataPlane::detect(nftables),
-            can_cloak: can_cloak(nftables),
-            can_set_window: can_set_window(nftables),
+            can_rewrite: can_cloak(nftables) && can_set_window(nftables),
             missing: MissingFeature::probe(nftables),
             socket_balancer: socket_balancer.ok(),
             host_routing: HostRoutingProbe::default(),
@@ -113,7 +110,7 @@ impl Platform {
     }
 
     pub(super) fn is_stuck_behind_ipvs(&self) -> bool {
-        self.data_plane.kube_proxy == Some(KubeProxyMode::Ipvs) && !self.can_cloak
+        self.data_plane.kube_proxy == Some(KubeProxyMode::Ipvs) && !self.can_rewrite
     }
 
     /// All that does not work here.

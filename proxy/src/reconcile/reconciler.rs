@@ -157,7 +157,7 @@ impl Reconciler {
             name: &self.node_name,
             addresses: &platform.addresses,
             kube_proxy: platform.data_plane.kube_proxy,
-            can_rewrite: platform.can_cloak,
+            can_rewrite: platform.can_rewrite,
             is_leader: self.leadership.is_leader(),
             is_off: planner.config.settings.disabled || self.goal == Goal::Unenrol,
         };
@@ -314,7 +314,7 @@ impl Reconciler {
         };
         // Without the cloak some flows are refused. Without the rest of the plan, they would reach the
         // wrong host.
-        if !self.node.platform.can_cloak {
+        if !self.node.platform.can_rewrite {
             plan.cloak = IpSet::default();
         }
         // Another mesh's sidecar decides what reaches its pod.

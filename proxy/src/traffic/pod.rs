@@ -1,7 +1,8 @@
 //! One pod's calls, from each of its sources.
 //!
-//! The workers count what they carry, and the kernel path what it balances. nftables counts the first packet of every other flow. A list of the pod's
-//! sockets shows which of those are still open, and the connections that are older than its rules.
+//! The workers count what they carry, and the kernel path what it balances. nftables counts the first packet of every
+//! other flow. A list of the pod's sockets shows which of those are still open, and the connections that are older
+//! than its rules.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -22,7 +23,8 @@ use rhumb_traffic::{Counts, HostNames, Named, Namer, Peer, Sample, Transport, Wa
 
 use super::lock;
 
-/// How long a call waits for its peer's name: for a DNS answer to be passed on, or for a new pod's address to be published.
+/// How long a call waits for its peer's name: for a DNS answer to be passed on, or for a new pod's address to be
+/// published.
 const NAMING_DELAY: Duration = Duration::from_secs(3);
 const MAX_UNNAMED: usize = 4096;
 const MAX_NAMELESS: usize = 128;
@@ -72,10 +74,7 @@ impl PodTraffic {
         (nftables, table_id): (&mut Nftables, u16),
         host_netns: &Arc<Netns>,
     ) -> Self {
-        let log_groups = Vec::from_iter(
-            (0..3).map(|_| fastrand::u16(1024..)).filter(|group| *group != table_id),
-        );
-        let start = || FlowCounter::start(nftables, table_id, &log_groups);
+        let start = || FlowCounter::start(nftables, table_id);
         let counter = workload.netns.run_in(host_netns, start).flatten();
         if let Err(error) = &counter {
             tracing::warn!(pod = %workload.name, %error, "cannot count the flows that stay in the kernel");
@@ -122,7 +121,7 @@ impl PodTraffic {
 
     /// The same, if connections on its kernel path may have opened or closed since.
     pub(super) fn kernel_scan_due_since(&self) -> Option<Option<Instant>> {
-        let has_changed = self.kernel_ports.upgrade()?.meter().read_counter();
+        let has_changed = self.kernel_ports.upgrade()?.connections().read_counter();
         has_changed.then(|| lock(&self.state).scanned_at)
     }
 
@@ -226,13 +225,13 @@ impl PodTraffic {
                 is_inbound: false,
             })
         });
-        ports.meter().set_open(&flows);
+        ports.connections().set_open(&flows);
         Ok(found.into_iter().collect())
     }
 
     fn read_counter(&self, state: &mut State, now: Instant) {
         state.may_have_open |=
-            self.kernel_ports.upgrade().is_some_and(|ports| ports.meter().read_counter());
+            self.kernel_ports.upgrade().is_some_and(|ports| ports.connections().read_counter());
         let Some(Ok(mut counts)) = state.counter.as_mut().map(FlowCounter::read) else { return };
         state.may_lack_callers |= counts.may_lack_callers;
         counts.answers.iter().for_each(|response| state.host_names.note(response));

@@ -16,9 +16,9 @@ use std::{
     time::Duration,
 };
 
-use rhumb_sandbox::{Agent, Cluster, Host, KubeProxy, Service, seal};
+use rhumb_sandbox::{Agent, Cluster, Host};
 
-use crate::support::{APP, applied, listen, metric, rhumb, run};
+use crate::support::{APP, applied, cluster_with_app, listen, metric, rhumb, run};
 
 /// An enrolled pod, and a Service whose backends answer each line with their number and their caller's address.
 ///
@@ -54,16 +54,10 @@ impl Rig {
         flags: &[&str],
         edit: impl FnOnce(&mut Cluster),
     ) -> Self {
-        seal().unwrap();
-        let mut cluster = Cluster::new(KubeProxy::Iptables).unwrap();
-        let client = cluster.pod("shop/test").unwrap();
-        let start = |number| {
-            let pod = cluster.pod(&format!("default/app-{number}")).unwrap();
-            Backend { delay_millis: serve(listen(&pod, APP.1), number), pod }
-        };
-        let backends = Vec::from_iter((0..backends).map(start));
-        let service = Service::new("app", APP, backends.iter().map(|backend| &backend.pod));
-        cluster.services.push(Service { port_name: port_name.into(), ..service });
+        let (mut cluster, client, pods) = cluster_with_app(backends, port_name);
+        let start =
+            |(number, pod)| Backend { delay_millis: serve(listen(&pod, APP.1), number), pod };
+        let backends = Vec::from_iter(pods.into_iter().enumerate().map(start));
         edit(&mut cluster);
         cluster.write_manifests().unwrap();
         let agent = Agent::start(rhumb(), &cluster, &[&client], flags).unwrap();

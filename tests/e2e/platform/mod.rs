@@ -27,7 +27,8 @@ fn enrol_all(network: &Overlap, rhumb: Command, flags: &[&str]) -> Agent {
         .unwrap()
 }
 
-/// Checks that the agent balances `web` by latency and calls it with mTLS. `fetch` gets a path 100 times on one connection.
+/// Checks that the agent balances `web` by latency and calls it with mTLS. `fetch` gets a path 100 times on one
+/// connection.
 #[track_caller]
 fn assert_balanced_with_mtls(network: &Overlap, agent: &Agent, fetch: impl Fn() -> String) {
     let count = |series| metric(agent, &network.cluster, series);

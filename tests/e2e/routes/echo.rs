@@ -1,7 +1,8 @@
 //! A server for HTTP/1 and HTTP/2 that keeps each request, and answers as the request tells it to.
 //!
-//! The header `script` lists a step for each time that a request with this `id` comes, and the last is repeated:
-//! a status, `hang`, `late` (by 300 ms), `drop`, `stall` (a head and no end), `drip` (a byte every 50 ms, ten times) or `grpc-N`.
+//! The header `script` lists a step for each time that a request with this `id` comes, and the last is repeated: a
+//! status, `hang`, `late` (by 300 ms), `drop`, `stall` (a head and no end), `drip` (a byte every 50 ms, ten times) or
+//! `grpc-N`.
 
 use std::{
     convert::Infallible,

@@ -132,7 +132,8 @@ fn soak(enrol_backends: bool) {
     assert!(second <= first + MEMORY_SLACK, "seed {seed}: {kibibytes:?}");
 }
 
-/// The agent's descriptors, less the few empty pipes that each worker keeps, and the three for a port that has been learnt.
+/// The agent's descriptors, less the few empty pipes that each worker keeps, and the three for a port that has been
+/// learnt.
 fn descriptors(world: &World<'_>) -> usize {
     const SPARE_PIPE_ENDS: usize = 2 * 8 * 2;
     let all = world.agent.process.descriptors().unwrap();

@@ -1,7 +1,7 @@
 //! Finds the Service port that a route sends to.
 //!
-//! The agent asks again whenever the cluster changes, so a route follows its backends as they come and go. In a mesh, a backend in
-//! another namespace needs no ReferenceGrant: the caller could have dialled it anyway.
+//! The agent asks again whenever the cluster changes, so a route follows its backends as they come and go. In a mesh,
+//! a backend in another namespace needs no ReferenceGrant: the caller could have dialled it anyway.
 
 use std::{net::IpAddr, sync::Arc};
 

@@ -1,7 +1,7 @@
 //! The egress table's chains and sets, and the conditions that its rules share.
 //!
-//! Every packet that a node forwards meets three or four of these chains. So each deals with the packets of open flows first,
-//! and with first packets and faults after them.
+//! Every packet that a node forwards meets three or four of these chains. So each deals with the packets of open
+//! flows first, and with first packets and faults after them.
 
 use super::{
     mark::{EgressMark, MarkKind},

@@ -63,7 +63,8 @@ pub fn egress_counters() -> io::Result<BTreeMap<EgressMark, u64>> {
     Ok(by_mark.collect())
 }
 
-/// How many first packets the node has dropped because NAT found them no free port. The kernel keeps one count for all flows.
+/// How many first packets the node has dropped because NAT found them no free port. The kernel keeps one count for
+/// all flows.
 pub fn failed_translations() -> io::Result<u64> {
     conntrack::failed_inserts()
 }

@@ -62,8 +62,8 @@ pub(super) fn admit_open_flows(rules: &EgressRules, ruleset: &mut Ruleset) {
     }
 }
 
-/// Decides on all but the replies that come out of a tunnel. What is not served is dropped and not refused, since this node
-/// may be only a moment behind the caller's in hearing of a policy, and a SYN is sent again.
+/// Decides on all but the replies that come out of a tunnel. What is not served is dropped and not refused, since
+/// this node may be only a moment behind the caller's in hearing of a policy, and a SYN is sent again.
 fn admit(rules: &EgressRules, ruleset: &mut Ruleset) {
     for (policy, _) in rules.served() {
         // Another policy's flow had the same ports a moment ago, and has that policy's source address.

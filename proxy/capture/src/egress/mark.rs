@@ -1,6 +1,7 @@
 //! The marks of egress flows, which are the only ones that rhumb uses on the node.
 //!
-//! A flow has its mark for life. A packet has it only for the route lookup, and loses it again before the node's filters run.
+//! A flow has its mark for life. A packet has it only for the route lookup, and loses it again before the node's
+//! filters run.
 
 use crate::marks::Bits;
 
@@ -10,7 +11,8 @@ pub(super) const OWN_BITS: u32 = !0xc080;
 pub(super) const ANY: Bits = Bits { mask: 0xf800_0000, value: 0x7000_0000 };
 /// A packet that has none of these marks.
 pub(super) const NONE: Bits = Bits { mask: OWN_BITS, value: 0 };
-/// Cilium routes a packet to its proxy or to IPsec if the mark has one of these under the mask. Its rules come before ours.
+/// Cilium routes a packet to its proxy or to IPsec if the mark has one of these under the mask. Its rules come before
+/// ours.
 const CILIUM_MARKS: [u32; 5] = [0x200, 0xa00, 0xb00, 0xd00, 0xe00];
 const CILIUM_MASK: u32 = 0xf00;
 const KIND_SHIFT: u32 = 24;

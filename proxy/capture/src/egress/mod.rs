@@ -1,14 +1,15 @@
 //! The node's side of EgressPolicies: flows leave by a gateway or a next hop, and never meet the agent.
 //!
-//! A flow's first packet is given an [`EgressMark`], which conntrack keeps for the rest. The mark names the flow's path, and
-//! numbers the routing table for it.
+//! A flow's first packet is given an [`EgressMark`], which conntrack keeps for the rest. The mark names the flow's
+//! path, and numbers the routing table for it.
 //!
 //! ```text
 //! pod ─▶ its node: mark, filters, SNAT to the node ═ VXLAN ═▶ gateway: SNAT to the source address ─▶ host
 //! ```
 //!
-//! [`EgressRules`] is the nftables table, and [`EgressRouting`] the tunnels, routes and routing rules. All outlive the agent.
-//! What carries a marked flow needs no knowledge of its policy, so a flow keeps its path when that policy changes or goes.
+//! [`EgressRules`] is the nftables table, and [`EgressRouting`] the tunnels, routes and routing rules. All outlive
+//! the agent. What carries a marked flow needs no knowledge of its policy, so a flow keeps its path when that policy
+//! changes or goes.
 
 mod chains;
 mod flows;

@@ -1,7 +1,7 @@
 //! Makes the kernel hold a node's tunnels, and a routing rule and table for each mark.
 //!
-//! What is no longer wanted is found by asking the kernel, and stays until conntrack has no flow that needs it. So an agent
-//! needs no memory of what an earlier one has made.
+//! What is no longer wanted is found by asking the kernel, and stays until conntrack has no flow that needs it. So an
+//! agent needs no memory of what an earlier one has made.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -57,7 +57,8 @@ impl EgressRules {
         ruleset
     }
 
-    /// Gives each packet its flow's mark for the route lookup, and takes it off again. This holds for the flows of a policy that has gone too.
+    /// Gives each packet its flow's mark for the route lookup, and takes it off again. This holds for the flows of a
+    /// policy that has gone too.
     fn carry_open_flows(&self, ruleset: &mut Ruleset, has_earlier_flows: bool) {
         let outer = [Extension::IsTracked(false), Extension::ArrivedByName(TUNNELS.into(), false)];
         ruleset.lead(STEER.0, &[Match::Port(TUNNEL_PORT)], &outer, Action::Accept);

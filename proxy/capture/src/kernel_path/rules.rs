@@ -19,7 +19,7 @@ use crate::{
         table::{Action, Hook, Match, Port, TCP, Table},
     },
     rules::{
-        common::{Aliases, LIVE_TABLES, replace_prefix},
+        common::{Aliases, LIVE_TABLES, owned_table, replace_prefix},
         pod_network::{PodNetwork, SIGNATURE_OPTIONS},
     },
 };
@@ -100,11 +100,8 @@ impl PodNetwork {
             port: share.endpoint.port(),
         });
         let mut ruleset = Ruleset::from(Table {
-            name: KernelPathRules::name(rules.id),
-            comment: "goes when the agent does".into(),
-            owned: true,
             ports: vec![(ENDPOINTS.into(), Arc::new(endpoints.collect()))],
-            ..Table::default()
+            ..owned_table(KernelPathRules::name(rules.id))
         });
         ruleset.flow_sets = [OPENED, SENT, RECEIVED, SAMPLES].map(String::from).into();
         ruleset.counters = vec![(REFUSED.into(), MAX_REFUSED_PORTS)];

@@ -259,10 +259,10 @@ fn entry(reply: &[u8]) -> Option<Entry> {
         path.into_iter().try_fold(attributes.get_buf(), find_attr)?.first().copied()
     };
     let state = of_tcp(CTA_PROTOINFO_TCP_STATE).map(|state| match state {
-        ..TCP_CONNTRACK_SYN_RECV => TcpState::Connecting,
-        TCP_CONNTRACK_SYN_RECV..TCP_CONNTRACK_TIME_WAIT => TcpState::Open,
         TCP_CONNTRACK_CLOSE => TcpState::Reset,
-        _ => TcpState::Closed,
+        TCP_CONNTRACK_TIME_WAIT.. => TcpState::Closed,
+        TCP_CONNTRACK_SYN_RECV.. => TcpState::Open,
+        _ => TcpState::Connecting,
     });
     let flags = of_tcp(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL);
     let counts =

@@ -1,10 +1,11 @@
-//! Receives the packets that a pod's log rules copy out, and reads each as the start of a flow, a TCP segment or a DNS response.
+//! Receives the packets that a pod's log rules copy out, and reads each as the start of a flow, a TCP segment or a
+//! DNS response.
 //!
 //! netlink-bindings has no nfnetlink_log, so the numbers here are from `linux/netfilter/nfnetlink_log.h`.
 
 use std::{
     ffi::CStr,
-    io,
+    io, iter,
     net::SocketAddr,
     os::fd::{AsFd, AsRawFd, RawFd},
 };
@@ -172,4 +173,20 @@ fn ends(addresses: &[u8], transport: &[u8]) -> Option<[SocketAddr; 2]> {
         SocketAddr::new(address(source)?, port(0)?),
         SocketAddr::new(address(destination)?, port(2)?),
     ])
+}
+
+/// A group of the log, at random. The low ones are left to the pod's own firewall.
+pub fn random_log_group() -> u16 {
+    fastrand::u16(1024..)
+}
+
+/// Opens the log of a random group that is not `reserved`, and returns the group too. It tries a few, since another
+/// agent or the pod itself may hold any one.
+pub fn open_log<T>(reserved: u16, open: impl Fn(u16) -> io::Result<T>) -> io::Result<(u16, T)> {
+    let try_one = || {
+        let group = iter::repeat_with(random_log_group).find(|group| *group != reserved);
+        let group = group.unwrap_or_default();
+        Ok((group, open(group)?))
+    };
+    try_one().or_else(|_: io::Error| try_one()).or_else(|_| try_one())
 }

@@ -1,7 +1,8 @@
 //! nftables: tables as plain values, and [`Nftables`], which makes the kernel hold them.
 //!
-//! A [`Table`] can be compared and tested with no kernel. To write one, `variant` splits each rule as the kernel needs,
-//! `expression` compiles it, `message` wraps the result in netlink messages, and [`Nftables`] sends them as one transaction.
+//! A [`Table`] can be compared and tested with no kernel. To write one, `variant` splits each rule as the kernel
+//! needs, `expression` compiles it, `message` wraps the result in netlink messages, and [`Nftables`] sends them as
+//! one transaction.
 
 pub(crate) mod assembler;
 pub(crate) mod counter;

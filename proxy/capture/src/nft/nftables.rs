@@ -25,7 +25,7 @@ use super::{
     counter,
     message::{Edits, SetEdit, header, inet, transaction},
     ruleset::Ruleset,
-    table::{Chain, Table},
+    table::{Chain, Ports, Table},
 };
 use crate::{
     error::Error,
@@ -353,14 +353,13 @@ impl Nftables {
 
 /// Whether the two differ only in their ports and their chains with no hook.
 fn can_edit_into(old: &Ruleset, new: &Ruleset) -> bool {
-    let (a, b) = (&old.table, &new.table);
-    let names =
-        |table: &Table| table.ports.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
-    (&old.leading, &old.entries) == (&new.leading, &new.entries)
-        && (&old.programs, &old.while_alive) == (&new.programs, &new.while_alive)
-        && a.chains == b.chains
-        && a.ranges == b.ranges
-        && names(a) == names(b)
+    let fixed_part = |ruleset: &Ruleset| {
+        let mut ruleset = ruleset.clone();
+        ruleset.regular_chains.clear();
+        ruleset.table.ports.iter_mut().for_each(|(_, ports)| *ports = Ports::default());
+        ruleset
+    };
+    fixed_part(old) == fixed_part(new)
 }
 
 fn read_error(cause: io::Error) -> Error {

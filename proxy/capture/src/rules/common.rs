@@ -7,8 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-pub(crate) use crate::nft::table::DNS_PORT;
-use crate::nft::table::{Action, Match, Rule, Table};
+use crate::nft::table::{Action, DNS_PORT, Match, Rule, Table};
 
 /// Starts the name of each agent's own table.
 pub(crate) const LIVE_TABLES: &str = "rhumb_live_";
@@ -21,6 +20,11 @@ pub(crate) const EVERYTHING: [IpNet; 2] = [
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0)),
     IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)),
 ];
+
+/// An empty table that the kernel removes when the agent dies.
+pub(crate) fn owned_table(name: String) -> Table {
+    Table { name, comment: "goes when the agent does".into(), owned: true, ..Table::default() }
+}
 
 /// Every address in the family of this one.
 pub(crate) fn everything_like(address: IpAddr) -> IpNet {

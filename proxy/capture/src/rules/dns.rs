@@ -6,12 +6,12 @@
 
 use std::net::SocketAddr;
 
-use ipnet::{IpNet, Ipv4Net, Ipv6Net};
-
-use super::common::{DNS_PORT, LIVE_TABLES, accept_link_local, accept_non_syn, lookup};
+use super::common::{
+    LIVE_TABLES, accept_link_local, accept_non_syn, everything_like, lookup, owned_table,
+};
 use crate::{
     marks::{LOOPBACK_MARK, REPLY_MARK, UPSTREAM_MARK},
-    nft::table::{Action, Chain, Hook, Match, Rule, TCP, Table, UDP},
+    nft::table::{Action, Chain, DNS_PORT, Hook, Match, Rule, TCP, Table, UDP},
 };
 
 /// Ahead of iptables' raw table. A zone that is set there, as Istio's DNS proxy does, would undo `notrack`.
@@ -36,9 +36,6 @@ impl DnsRules {
 
     /// The table, which the kernel removes when the agent dies.
     pub fn table(self) -> Table {
-        let everything = |to: &SocketAddr| {
-            if to.is_ipv4() { IpNet::V4(Ipv4Net::default()) } else { Ipv6Net::default().into() }
-        };
         let own = vec![Match::Mark(UPSTREAM_MARK), Match::Port(DNS_PORT)];
         let mut divert = vec![
             Rule(vec![Match::Mark(REPLY_MARK)], Action::Untrack(REPLY_MARK)),
@@ -47,7 +44,7 @@ impl DnsRules {
         ];
         divert.extend(self.udp.iter().map(|to| {
             Rule(
-                [lookup(UDP), vec![Match::To(everything(to))]].concat(),
+                [lookup(UDP), vec![Match::To(everything_like(to.ip()))]].concat(),
                 Action::Untrack(LOOPBACK_MARK),
             )
         }));
@@ -61,20 +58,17 @@ impl DnsRules {
             self.tcp
                 .iter()
                 .filter(|_| self.sidecar)
-                .map(|to| Rule(own.clone(), Action::MoveTo(everything(to)))),
+                .map(|to| Rule(own.clone(), Action::MoveTo(everything_like(to.ip())))),
         );
         redirect.push(Rule(own, Action::Accept));
         redirect.extend(self.tcp.iter().map(|to| Rule(lookup(TCP), Action::Redirect(*to))));
         Table {
-            name: self.name(),
-            comment: "goes when the agent does".into(),
-            owned: true,
             chains: vec![
                 Chain::new("divert", Hook::RouteOutput, BEFORE_RAW, divert),
                 Chain::new("deliver", Hook::FilterPrerouting, -150, deliver.collect()),
                 Chain::new("redirect_tcp", Hook::NatOutput, -120, redirect),
             ],
-            ..Table::default()
+            ..owned_table(self.name())
         }
     }
 }

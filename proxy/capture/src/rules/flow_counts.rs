@@ -3,14 +3,14 @@
 //! The counting is in NAT chains, which see only a flow's first packet. These rules change no flow.
 
 use super::{
-    common::{DNS_PORT, FIRST_NAT, LIVE_TABLES, accept_non_syn},
+    common::{FIRST_NAT, LIVE_TABLES, accept_non_syn, owned_table},
     inbound::NOT_PLAINTEXT,
 };
 use crate::{
     marks::{AGENT_PRIORITY, KERNEL_PATH, UPSTREAM_MARK},
     nft::{
         ruleset::{CountedBy, Extension, Ruleset},
-        table::{Action, Chain, Hook, Match, Rule, TCP, Table, UDP},
+        table::{Action, DNS_PORT, Hook, Match, Rule, TCP, UDP},
     },
 };
 
@@ -35,9 +35,7 @@ pub(crate) fn table_name(id: u16) -> String {
 /// The table, which the kernel removes when the agent dies. With no `answer_log`, no DNS answer is copied.
 /// `uplink` is the index of the pod's link to its node.
 pub(crate) fn ruleset(id: u16, uplink: Option<u32>, answer_log: Option<u16>) -> Ruleset {
-    let comment = "goes when the agent does".into();
-    let mut ruleset =
-        Ruleset::from(Table { name: table_name(id), comment, owned: true, ..Table::default() });
+    let mut ruleset = Ruleset::from(owned_table(table_name(id)));
     ruleset.counters = vec![
         (OUTBOUND.into(), MAX_COUNTERS),
         (INBOUND.into(), MAX_COUNTERS),
@@ -53,7 +51,7 @@ pub(crate) fn ruleset(id: u16, uplink: Option<u32>, answer_log: Option<u16>) -> 
     };
 
     // By postrouting, a flow that the agent takes is on loopback, and an excluded address has become its alias.
-    ruleset.table.chains.push(Chain::new(OUTBOUND, Hook::NatPostrouting, FIRST_NAT, Vec::new()));
+    ruleset.add_chain(OUTBOUND, Hook::NatPostrouting, FIRST_NAT);
     let Rule(mid_stream, _) = accept_non_syn();
     let lookup = vec![Match::Port(DNS_PORT)];
     for passed in [vec![Match::Local], vec![Match::Mark(UPSTREAM_MARK)], mid_stream, lookup] {
@@ -69,7 +67,7 @@ pub(crate) fn ruleset(id: u16, uplink: Option<u32>, answer_log: Option<u16>) -> 
     }
 
     // NAT at input comes after the plaintext filters, so a caller that they refuse is not counted.
-    ruleset.table.chains.push(Chain::new(INBOUND, Hook::FilterInput, FIRST_NAT, Vec::new()));
+    ruleset.add_chain(INBOUND, Hook::FilterInput, FIRST_NAT);
     ruleset.nat_input.push(INBOUND.into());
     for passed in NOT_PLAINTEXT {
         ruleset.lead(INBOUND, &[passed], &[], Action::Accept);
@@ -79,12 +77,7 @@ pub(crate) fn ruleset(id: u16, uplink: Option<u32>, answer_log: Option<u16>) -> 
     ruleset.lead(INBOUND, &[Match::Opening], &count, Action::Accept);
 
     if let Some(group) = answer_log {
-        ruleset.table.chains.push(Chain::new(
-            "answers",
-            Hook::FilterInput,
-            AFTER_FILTERS,
-            Vec::new(),
-        ));
+        ruleset.add_chain("answers", Hook::FilterInput, AFTER_FILTERS);
         ruleset.lead("answers", &[], &[Extension::DnsAnswer], Action::Log(group));
     }
     ruleset

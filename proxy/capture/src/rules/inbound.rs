@@ -6,7 +6,7 @@
 
 use std::{net::SocketAddr, ops::RangeInclusive};
 
-use super::common::{LIVE_TABLES, accept_non_syn};
+use super::common::{LIVE_TABLES, accept_non_syn, owned_table};
 use crate::{
     marks::{DELIVERY_MARK, LOOPBACK_MARK},
     nft::{
@@ -103,12 +103,12 @@ pub fn delivery_table() -> Table {
 pub fn accepting_table(listeners: &[SocketAddr]) -> Table {
     let rules = listeners.iter().flat_map(|to| marked(Action::Take(*to, ACCEPTED_MARK))).collect();
     Table {
-        name: format!("{LIVE_TABLES}mtls_{}", listeners.first().map_or(0, SocketAddr::port)),
-        comment: "goes when the agent does".into(),
-        owned: true,
         // After the pod's own NAT, so that a caller with mTLS goes where any other would.
         chains: vec![Chain::new("take", Hook::NatPrerouting, 100, rules)],
-        ..Table::default()
+        ..owned_table(format!(
+            "{LIVE_TABLES}mtls_{}",
+            listeners.first().map_or(0, SocketAddr::port)
+        ))
     }
 }
 

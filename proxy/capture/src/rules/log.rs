@@ -4,7 +4,7 @@
 //! flow.
 
 use super::{
-    common::{LIVE_TABLES, accept_non_syn},
+    common::{LIVE_TABLES, accept_non_syn, owned_table},
     inbound::{PlaintextFilter, plaintext},
 };
 use crate::{
@@ -26,9 +26,7 @@ pub struct LogRules {
 impl LogRules {
     /// The table, which the kernel removes when the agent dies.
     pub fn table(self) -> Table {
-        let name = format!("{LIVE_TABLES}log_{}", self.id);
-        let comment = "goes when the agent does".into();
-        let mut table = Table { name, comment, owned: true, ..Table::default() };
+        let mut table = owned_table(format!("{LIVE_TABLES}log_{}", self.id));
         if !self.gates.is_empty() {
             let rules = plaintext(&mut table, self.gates.iter(), Action::Log(self.id));
             table.chains.push(Chain::new("gate", Hook::FilterInput, -11, rules));

@@ -6,7 +6,7 @@
 
 use std::{net::SocketAddr, ops::RangeInclusive};
 
-use super::common::{Aliases, LIVE_TABLES, accept_link_local, accept_non_syn, lookup};
+use super::common::{Aliases, LIVE_TABLES, accept_link_local, accept_non_syn, lookup, owned_table};
 use crate::{
     marks::{LOOPBACK_MARK, UPSTREAM_MARK},
     nft::{
@@ -160,12 +160,9 @@ impl LiveRules {
             rules.extend(self.listeners.iter().map(|to| Rule(when.clone(), Action::Redirect(*to))));
         }
         Table {
-            name: self.name(),
-            comment: "goes when the agent does".into(),
-            owned: true,
-            ranges: Vec::new(),
             ports,
             chains: vec![aliases, Chain::new("redirect", Hook::NatOutput, 100, rules)],
+            ..owned_table(self.name())
         }
     }
 }

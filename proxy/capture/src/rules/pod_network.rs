@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{
-    common::{Aliases, DNS_PORT, EVERYTHING, accept_link_local, lookup},
+    common::{Aliases, EVERYTHING, accept_link_local, lookup},
     dns::{BEFORE_RAW, DnsRules},
     dns_relay,
     dns_relay::Relays,
@@ -25,7 +25,7 @@ use crate::{
     netns::own_addresses,
     nft::{
         ruleset::{Extension, LOCAL_SET, Ruleset},
-        table::{Action, Chain, Hook, Match, Ranges, Rule, TCP, Table, UDP},
+        table::{Action, Chain, DNS_PORT, Hook, Match, Ranges, Rule, TCP, Table, UDP},
     },
     routing::{Diverted, Routing},
 };

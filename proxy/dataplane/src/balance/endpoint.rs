@@ -115,18 +115,20 @@ impl Endpoint {
 
     /// Adds a draining agent's calls to one of the [named](Self::named) counts.
     pub(crate) fn add(&self, name: &str, by: i64) {
-        let EndpointState { in_flight_elsewhere, .. } = &mut *lock(&self.state);
-        let counters = &mut self.activity().counters;
         match name {
-            "calls" => counters.calls += by.unsigned_abs(),
-            "failures" => counters.failures += by.unsigned_abs(),
-            "timed" => counters.timed += by.unsigned_abs(),
-            "microseconds" => counters.seconds_waited += by as f64 / 1e6,
-            "in_flight" => {
-                *in_flight_elsewhere = in_flight_elsewhere.saturating_add_signed(by as i32)
-            }
+            "calls" => self.activity().counters.calls += by.unsigned_abs(),
+            "failures" => self.activity().counters.failures += by.unsigned_abs(),
+            "timed" => self.activity().counters.timed += by.unsigned_abs(),
+            "microseconds" => self.activity().counters.seconds_waited += by as f64 / 1e6,
+            "in_flight" => self.add_in_flight_elsewhere(by as i32),
             _ => {}
         }
+    }
+
+    /// Counts calls that a draining agent or the kernel path has opened to it, or has closed.
+    pub(crate) fn add_in_flight_elsewhere(&self, by: i32) {
+        let count = &mut lock(&self.state).in_flight_elsewhere;
+        *count = count.saturating_add_signed(by);
     }
 
     /// Counts a call that has ended.

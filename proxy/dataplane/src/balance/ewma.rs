@@ -144,9 +144,13 @@ impl PeakEwma {
         self.streak >= FAILURES_TO_EJECT && !self.is_spared && now < self.last_outcome_at + period
     }
 
+    fn is_failing(&self, now: Time) -> bool {
+        self.failures(now) >= FAILING_RATE
+    }
+
     /// Whether it is warming up or failing, and so is due less than its share.
     pub(crate) fn is_unsettled(&self, now: Time) -> bool {
-        now < self.warm_at || self.failures(now) >= FAILING_RATE
+        now < self.warm_at || self.is_failing(now)
     }
 
     /// Whether a call is waiting for it, and it has answered none since `time`.
@@ -187,9 +191,7 @@ impl PeakEwma {
     /// The logarithm of the odds against this endpoint when it meets `rival`.
     fn log_cost(&self, rival: &Self, now: Time) -> f32 {
         // Being faster than an endpoint earns nothing while failing, since failures are fast.
-        let slower = rival.latency > 0.0
-            && self.latency > rival.latency
-            && rival.failures(now) < FAILING_RATE;
+        let slower = rival.latency > 0.0 && self.latency > rival.latency && !rival.is_failing(now);
         let slowness = match slower {
             true => LATENCY_POWER * (self.latency / rival.latency).ln() * self.confidence(now),
             false => 0.0,
@@ -219,10 +221,8 @@ impl PeakEwma {
         let chance = 1.0 / (1.0 + (self.log_cost(rival, now) - rival.log_cost(self, now)).exp());
         // The colder of two gives up some of its wins, unless the other is failing.
         match self.warmth(now) / rival.warmth(now) {
-            ratio if ratio < 1.0 && rival.failures(now) < FAILING_RATE => chance * ratio,
-            ratio if ratio > 1.0 && self.failures(now) < FAILING_RATE => {
-                1.0 - (1.0 - chance) / ratio
-            }
+            ratio if ratio < 1.0 && !rival.is_failing(now) => chance * ratio,
+            ratio if ratio > 1.0 && !self.is_failing(now) => 1.0 - (1.0 - chance) / ratio,
             _ => chance,
         }
     }
@@ -251,7 +251,7 @@ pub fn choose(
         if !best.1.wins_against(&rival, now, rng.f32()) {
             best = (index, rival);
         }
-        if best.1.failures(now) < FAILING_RATE {
+        if !best.1.is_failing(now) {
             break;
         }
     }
@@ -262,7 +262,7 @@ pub fn choose(
 ///
 /// It leaves probes out. A share holds for many calls, and a probe is meant to be one.
 pub(crate) fn shares(estimates: &[PeakEwma], now: Time) -> Vec<f32> {
-    let is_failing = |estimate: &PeakEwma| estimate.failures(now) >= FAILING_RATE;
+    let is_failing = |estimate: &PeakEwma| estimate.is_failing(now);
     let has_healthy = !estimates.iter().all(is_failing);
     let count = estimates.len();
     let mut wins = vec![0.0; count];

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Counts one pod's connections on the kernel path.
-pub struct KernelMeter {
+pub struct KernelConnections {
     workload: Arc<Workload>,
     services: Arc<ServiceTable>,
     counts: Mutex<Counts>,
@@ -41,7 +41,7 @@ struct OpenConnection {
     _meter: ConnectionMeter,
 }
 
-impl KernelMeter {
+impl KernelConnections {
     pub(super) fn new(workload: Arc<Workload>, services: Arc<ServiceTable>) -> Self {
         Self { workload, services, counts: Mutex::default() }
     }
@@ -50,6 +50,11 @@ impl KernelMeter {
     pub fn set_counter(&self, counter: Option<KernelCounter>) {
         self.read_counter();
         *lock(&self.counts) = Counts { counter, open: Vec::new(), may_have_changed: true };
+    }
+
+    /// Goes on counting the long ones of an earlier agent's connections.
+    pub fn adopt(&self, flows: &[KernelFlow]) {
+        lock(&self.counts).counter.iter_mut().for_each(|counter| counter.adopt(flows));
     }
 
     /// Takes in what the kernel has counted, and returns whether [`Self::set_open`] may be out of date.
@@ -77,9 +82,9 @@ impl KernelMeter {
             let (balancer, _) = self.services.find(flow.dialled)?;
             let endpoint = balancer.endpoint_set().find(flow.endpoint);
             balancer.stats().open.fetch_add(1, Relaxed);
-            endpoint.iter().for_each(|endpoint| endpoint.add("in_flight", 1));
+            endpoint.iter().for_each(|endpoint| endpoint.add_in_flight_elsewhere(1));
             Some(OpenConnection {
-                _meter: self.connection(&balancer, flow.endpoint),
+                _meter: self.meter(&balancer, flow.endpoint),
                 balancer,
                 endpoint,
             })
@@ -103,12 +108,12 @@ impl KernelMeter {
         count: u64,
     ) -> ConnectionMeter {
         balancer.stats().connections[DetectedProtocol::Tcp as usize].fetch_add(count, Relaxed);
-        let meter = self.connection(balancer, endpoint);
+        let meter = self.meter(balancer, endpoint);
         meter.add_opened(count);
         meter
     }
 
-    pub(super) fn connection(
+    pub(super) fn meter(
         &self,
         balancer: &ServiceBalancer,
         endpoint: SocketAddr,
@@ -125,6 +130,6 @@ impl KernelMeter {
 impl Drop for OpenConnection {
     fn drop(&mut self) {
         self.balancer.stats().open.fetch_sub(1, Relaxed);
-        self.endpoint.iter().for_each(|endpoint| endpoint.add("in_flight", -1));
+        self.endpoint.iter().for_each(|endpoint| endpoint.add_in_flight_elsewhere(-1));
     }
 }

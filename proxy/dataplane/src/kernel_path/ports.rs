@@ -15,7 +15,7 @@ use std::{
 use rhumb_capture::{KernelFlow, Share};
 use tokio::sync::Notify;
 
-use super::counts::KernelMeter;
+use super::counts::KernelConnections;
 use crate::{
     balance::{
         endpoint, endpoint::Endpoint, picker::EndpointPicker, service::ServiceBalancer,
@@ -40,7 +40,7 @@ const FAILOVER_PERIOD: Seconds = 4.0;
 pub struct KernelPorts {
     pub(super) workload: Arc<Workload>,
     pub(super) services: Arc<ServiceTable>,
-    meter: KernelMeter,
+    connections: KernelConnections,
     picker: Arc<EndpointPicker>,
     called: Mutex<BTreeMap<SocketAddr, CalledPort>>,
     /// The ports that the kernel has now.
@@ -63,14 +63,14 @@ impl KernelPorts {
         picker: Arc<EndpointPicker>,
         news: Arc<Notify>,
     ) -> Self {
-        let meter = KernelMeter::new(workload.clone(), services.clone());
+        let connections = KernelConnections::new(workload.clone(), services.clone());
         let (called, written, has_news) = Default::default();
-        Self { workload, services, meter, picker, called, written, has_news, news }
+        Self { workload, services, connections, picker, called, written, has_news, news }
     }
 
     /// What counts the connections to these ports.
-    pub fn meter(&self) -> &KernelMeter {
-        &self.meter
+    pub fn connections(&self) -> &KernelConnections {
+        &self.connections
     }
 
     /// The ports that the pod has called, the latest first.

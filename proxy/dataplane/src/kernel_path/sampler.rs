@@ -91,7 +91,7 @@ impl Sampler<'_> {
                 self.connecting.insert(ends, Connecting { deadline, is_repeated });
                 return;
             }
-            (Logged::Long, _) => return self.ports.meter().follow(client, endpoint),
+            (Logged::Long, _) => return self.ports.connections().follow(client, endpoint),
             (Logged::Connected, _) => return self.start_sample(ends),
             (_, None) => return,
             (Logged::ClientSent, Some(sample)) => {
@@ -110,7 +110,7 @@ impl Sampler<'_> {
             (Logged::ServerSent, Some(sample)) if sample.is_due() => sample.server_sent(&bytes),
             (Logged::ServerEnded, Some(sample)) if sample.is_due() && !sample.has_client_left => {
                 sample.server_ended();
-                self.ports.meter().connection(sample.in_flight.balancer(), endpoint).failed();
+                self.ports.connections().meter(sample.in_flight.balancer(), endpoint).failed();
             }
             (Logged::ServerSent | Logged::ServerEnded | Logged::Unanswered, Some(_)) => {}
         }
@@ -120,7 +120,7 @@ impl Sampler<'_> {
 
     fn start_sample(&mut self, ends @ (_, to): Ends) {
         let Some(balancer) = self.balancer_of(ends) else { return };
-        self.ports.meter().count_opened(&balancer, to, 1);
+        self.ports.connections().count_opened(&balancer, to, 1);
         let Some(endpoint) = balancer.endpoint_set().find(to) else { return };
         self.ports.note_connection(&balancer, to);
         if self.samples.len() >= MAX_SAMPLES {
@@ -160,7 +160,7 @@ impl Sampler<'_> {
         }
         match has_others(balancer) {
             true => balancer.stats().retried(),
-            false => self.ports.meter().count_opened(balancer, to, 1).failed(),
+            false => self.ports.connections().count_opened(balancer, to, 1).failed(),
         }
     }
 

@@ -6,11 +6,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     error::Error,
+    io,
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
-use rhumb_capture::{KernelCounter, KernelPathRules, Share, kernel_flows};
+use rhumb_capture::{KernelCounter, KernelFlow, KernelPathRules, Share, kernel_flows, open_log};
 use rhumb_dataplane::SamplerHandle;
 
 use super::ManagedPod;
@@ -56,9 +57,8 @@ impl ManagedPod {
 
     /// Whether the kernel path has made a connection that is still open.
     pub(crate) fn has_kernel_connections(&self, node: &NodeContext) -> bool {
-        let flows = || self.workload.netns.run_in(&node.host_netns, kernel_flows);
         let may_have = !self.outbound.kernel_ports.called().is_empty();
-        may_have && flows().into_iter().flatten().flatten().any(|flow| flow.is_open)
+        may_have && self.kernel_flows(node).iter().any(|flow| flow.is_open)
     }
 
     /// Follows an update that has touched these ClusterIPs and pod addresses.
@@ -123,22 +123,23 @@ impl ManagedPod {
 
     /// For a pod whose calls the live table is about to take, or goes on taking.
     pub(super) fn start_kernel_path(&mut self, planner: &Planner<'_>, node: &NodeContext) {
+        let mut earlier = Vec::new();
         if matches!(self.kernel_path, KernelPathState::Off) {
             self.kernel_path = KernelPathState::Empty;
-            let flows = || self.workload.netns.run_in(&node.host_netns, kernel_flows);
-            if self.is_adopted
-                && let Ok(Ok(flows)) = flows()
-            {
-                self.outbound.kernel_ports.adopt(&flows);
+            if self.is_adopted {
+                earlier = self.kernel_flows(node);
+                self.outbound.kernel_ports.adopt(&earlier);
             }
         }
         self.plan_kernel_path(planner, node);
+        // The counter comes with the table.
+        self.outbound.kernel_ports.connections().adopt(&earlier);
     }
 
     /// Makes no more connections. Those that are open go on.
     pub(super) fn stop_kernel_path(&mut self) -> Result<(), rhumb_capture::Error> {
         self.kernel_path = KernelPathState::Off;
-        self.outbound.kernel_ports.meter().set_counter(None);
+        self.outbound.kernel_ports.connections().set_counter(None);
         let name = KernelPathRules::name(self.live_id);
         if self.nftables.manages(&name) {
             self.nftables.remove(&name)?;
@@ -158,10 +159,9 @@ impl ManagedPod {
         called.sort_by_key(|port| !(active.contains(port) && is_written(*port)));
         let (mut ports, mut left_out, mut room) =
             (PortShares::new(), BTreeSet::new(), MAX_ENDPOINTS);
-        for port in
-            called.iter().copied().chain(planner.declared.preloaded(self.name().namespace()))
-        {
-            match self.shares(port, planner).filter(|_| !ports.contains_key(&port)) {
+        let preloaded = planner.declared.preloaded(self.name().namespace()).into_iter();
+        for port in called.iter().copied().chain(preloaded.filter(|port| !called.contains(port))) {
+            match self.shares(port, planner) {
                 Some(shares) if shares.len() <= room => {
                     room -= shares.len();
                     ports.insert(port, shares);
@@ -180,7 +180,7 @@ impl ManagedPod {
             tracing::warn!(pod = %self.name(), %error, "cannot balance in the kernel, so the proxy carries all its calls");
             // The kernel must not go on by rules that nobody keeps up to date.
             let _ = self.nftables.remove(&KernelPathRules::name(self.live_id));
-            self.outbound.kernel_ports.meter().set_counter(None);
+            self.outbound.kernel_ports.connections().set_counter(None);
             KernelPathState::Failed
         });
     }
@@ -206,32 +206,20 @@ impl ManagedPod {
         Ok(table)
     }
 
-    /// It runs in the pod's namespace, where another agent or the pod itself may hold any one group of the log.
-    fn start_sampler(&self, node: &NodeContext) -> std::io::Result<Box<WrittenTable>> {
+    /// It runs in the pod's namespace.
+    fn start_sampler(&self, node: &NodeContext) -> io::Result<Box<WrittenTable>> {
         let ports = &self.outbound.kernel_ports;
-        let start = || {
-            let log = fastrand::u16(1024..);
-            let _sampler = node.workers.serve_kernel_log(log, &self.workload, ports.clone())?;
-            let rules = KernelPathRules {
-                id: self.live_id,
-                log,
-                can_rewrite: node.can_rewrite,
-                ..KernelPathRules::default()
-            };
-            Ok(Box::new(WrittenTable {
-                rules,
-                left_out: BTreeSet::new(),
-                at: Instant::now(),
-                _sampler,
-            }))
-        };
-        let mut counter = KernelCounter::open(self.live_id)?;
-        // Only a pod that has made calls can have flows from an earlier table.
-        if !ports.called().is_empty() && self.is_adopted {
-            counter.adopt(&kernel_flows().unwrap_or_default());
-        }
-        ports.meter().set_counter(Some(counter));
-        start().or_else(|_: std::io::Error| start())
+        ports.connections().set_counter(Some(KernelCounter::open(self.live_id)?));
+        let serve = |log| node.workers.serve_kernel_log(log, &self.workload, ports.clone());
+        let (log, _sampler) = open_log(self.live_id, serve)?;
+        let (id, can_rewrite) = (self.live_id, node.can_rewrite);
+        let rules = KernelPathRules { id, log, can_rewrite, ..KernelPathRules::default() };
+        Ok(Box::new(WrittenTable {
+            rules,
+            left_out: BTreeSet::new(),
+            at: Instant::now(),
+            _sampler,
+        }))
     }
 
     /// None unless the kernel would send each connection just where the proxy would.
@@ -245,6 +233,11 @@ impl ManagedPod {
                 && !self.network.diverts(share.endpoint.ip())
         };
         self.outbound.kernel_ports.shares(port).filter(|shares| shares.iter().all(is_direct))
+    }
+
+    fn kernel_flows(&self, node: &NodeContext) -> Vec<KernelFlow> {
+        let flows = self.workload.netns.run_in(&node.host_netns, kernel_flows);
+        flows.ok().and_then(Result::ok).unwrap_or_default()
     }
 
     fn written_table(&self) -> Option<&WrittenTable> {

@@ -18,7 +18,7 @@ use rhumb_capture::{
     Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OtherProxies, OwnNetwork, PodNetwork,
     forget_outdated, netlink,
     nft::{Nftables, Ports, Ruleset},
-    route_bound_sockets, route_to_loopback,
+    random_log_group, route_bound_sockets,
 };
 use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
 use rhumb_destination::{Inbound, Name, grpc::DnsRelays};
@@ -28,6 +28,7 @@ use self::kernel_path::KernelPathState;
 pub(crate) use self::leaving::DrainPlan;
 use super::{
     context::NodeContext,
+    delivery::add_loopback_rule,
     error::Error,
     flow_log::FlowLogState,
     inbound::{InboundState, plaintext_filters},
@@ -143,8 +144,7 @@ impl ManagedPod {
         let observer =
             FlowObserver::new(name.clone(), is_observed, node.taps.clone(), node.findings.clone());
         let is_free = |id: &u16| !tables.keys().any(|name| name.ends_with(&format!("_{id}")));
-        let live_id =
-            std::iter::repeat_with(|| fastrand::u16(1024..)).find(is_free).unwrap_or_default();
+        let live_id = std::iter::repeat_with(random_log_group).find(is_free).unwrap_or_default();
         let inbound = InboundState::new(workload.clone(), network.clone(), &nftables, node)?;
         let traffic = PodTraffic::start(
             &workload,
@@ -384,8 +384,7 @@ impl ManagedPod {
 
     fn ensure_loopback_rule(&mut self, node: &NodeContext) -> Result<(), Error> {
         if !self.has_loopback_rule {
-            let add = || route_to_loopback(&netlink::Socket::route()?, true);
-            self.workload.netns.run_in(&node.host_netns, add)?.map_err(Error::Listen)?;
+            add_loopback_rule(&self.workload, &node.host_netns)?;
             self.has_loopback_rule = true;
         }
         Ok(())
