@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    netlink::{conntrack, routing, sock_diag},
+    netlink::{conntrack, conntrack_timeouts, routing, sock_diag},
     nft::{
         nftables::Nftables,
         table::{Action, Chain, Hook, Match, Rule, TCP},
@@ -111,7 +111,7 @@ fn expressions() -> Vec<(MissingFeature, Chain)> {
 }
 
 /// Each other feature, and the result of a call that needs it.
-fn calls() -> [(MissingFeature, io::Result<()>); 4] {
+fn calls() -> [(MissingFeature, io::Result<()>); 5] {
     let feature = |name, loss| MissingFeature { name, loss };
     let left_open = "closing plaintext connections that a new rule forbids";
     [
@@ -125,6 +125,15 @@ fn calls() -> [(MissingFeature, io::Result<()>); 4] {
                 Some("the kernel path, and closing and forgetting connections when a rule changes"),
             ),
             conntrack::probe(),
+        ),
+        (
+            feature(
+                "nfnetlink_cttimeout (CONFIG_NF_CT_NETLINK_TIMEOUT)",
+                Some(
+                    "the kernel path, and excluded connections that are half closed for over a minute",
+                ),
+            ),
+            conntrack_timeouts::half_closed_seconds().map(drop),
         ),
         (
             feature("tcp_diag (CONFIG_INET_DIAG)", Some("copying an application's socket options")),

@@ -54,6 +54,7 @@ pub use leader::{LeaderLock, Successor};
 pub use marks::{AGENT_PRIORITY, DELIVERY_MARK, REPLY_MARK, UPSTREAM_MARK};
 pub use netlink::{
     conntrack::has_connection,
+    conntrack_timeouts::remember_half_closed,
     nflog::{FlowLog, LoggedFlow, open_log, random_log_group},
     route::{route_bound_sockets, route_to_loopback},
     routing::RouteEvents,

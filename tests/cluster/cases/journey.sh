@@ -116,6 +116,8 @@ after_the_upgrade() { tapped | sed '1,/^lost the agent/d'; }
 
 # With no Prometheus Operator here, the PodMonitor's own rules go to Prometheus as it would pass them.
 scraped_as_the_pod_monitor_says() {
+  has '9000-80 is neither a port' on control helm template "$CHART" --set 'agent.proxiedPorts={80,9000-80}'
+  has 'proxied-ports=80,6000-7000$' on control helm template "$CHART" --set 'agent.proxiedPorts={80,6000-7000}'
   has 'set agent.adminAddress' on control helm template "$CHART" --set monitoring.podMonitor=true
   on control helm template "$CHART" -s templates/monitoring.yaml --set agent.adminAddress=0.0.0.0 \
     --set monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.release=kps |

@@ -2,18 +2,24 @@
 
 use std::{
     io::{ErrorKind, Read},
-    net::TcpStream,
+    net::{SocketAddr, TcpStream},
     sync::atomic::Ordering::Relaxed,
     thread,
     time::Duration,
 };
 
-use nix::sys::signal::{Signal, kill};
-use rhumb_sandbox::{Agent, scaled_timeout, twin};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use rhumb_sandbox::{Agent, Host, Service, scaled_timeout, twin};
 use serde_json::json;
+use socket2::{Domain, Socket, Type};
 
 use super::{Reply, Rig, ask, filter, serve};
-use crate::support::{APP, abort, ending, eventually, listen, rhumb, run};
+use crate::support::{APP, abort, accept, ending, eventually, listen, rhumb, run};
+
+const DROP_AND_COUNT: &str = "tcp dport 7000 counter drop";
 
 /// Starts a call every 5 ms, without waiting for the earlier ones.
 fn call_steadily(rig: &Rig, calls: usize) -> Vec<Reply> {
@@ -112,8 +118,7 @@ fn a_refused_connect_reaches_another_endpoint_with_its_second_syn_and_needs_no_a
     rig.backends[..4]
         .iter()
         .for_each(|backend| filter(&backend.pod, "tcp dport 7000 reject with tcp reset"));
-    let pid = nix::unistd::Pid::from_raw(rig.agent.process.0.id() as i32);
-    kill(pid, Signal::SIGSTOP).unwrap();
+    signal(&rig, Signal::SIGSTOP);
     // A SYN that waited for its usual second would be too late.
     let connect = |n: usize| {
         TcpStream::connect_timeout(
@@ -122,7 +127,7 @@ fn a_refused_connect_reaches_another_endpoint_with_its_second_syn_and_needs_no_a
         )
     };
     let streams = rig.client.run(|| Vec::from_iter((0..20).map(connect)));
-    kill(pid, Signal::SIGCONT).unwrap();
+    signal(&rig, Signal::SIGCONT);
     assert!(streams.into_iter().all(|stream| ask(&stream.unwrap()).backend == 4));
 }
 
@@ -164,12 +169,9 @@ fn a_connection_that_inherits_a_dead_endpoint_from_its_ports_last_one_moves_on()
     assert_eq!(ending(&client), Some(ErrorKind::ConnectionReset));
     drop(client);
 
-    let again = rig
-        .client
-        .run(|| socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None))
-        .unwrap();
+    let again = rig.client.run(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
     again.bind(&own.into()).unwrap();
-    again.connect(&std::net::SocketAddr::from(APP).into()).unwrap();
+    again.connect(&SocketAddr::from(APP).into()).unwrap();
     assert_eq!(ask(&again.into()).backend, 0);
 }
 
@@ -179,7 +181,7 @@ fn a_syn_that_is_lost_once_still_reaches_a_lone_endpoint() {
     for backend in &rig.backends {
         filter(&backend.pod, "tcp flags syn numgen inc mod 2 == 0 drop");
     }
-    let stream = rig.client.run(|| TcpStream::connect(std::net::SocketAddr::from(APP))).unwrap();
+    let stream = rig.client.run(|| TcpStream::connect(SocketAddr::from(APP))).unwrap();
     thread::sleep(Duration::from_millis(500));
     assert!(ask(&stream).is_from_kernel);
     assert_eq!(rig.metric("connect_failures_total"), 0);
@@ -198,9 +200,7 @@ fn client_ip_affinity_holds_through_a_restart_and_moves_only_when_its_endpoint_d
         rig.agent = Agent::start(rhumb(), &rig.cluster, &[&rig.client], &[]).unwrap();
     }
     filter(&rig.backends[kept].pod, "tcp dport 7000 reject with tcp reset");
-    let next =
-        ask(&rig.client.run(|| TcpStream::connect(std::net::SocketAddr::from(APP))).unwrap())
-            .backend;
+    let next = ask(&rig.client.run(|| TcpStream::connect(SocketAddr::from(APP))).unwrap()).backend;
     filter(&rig.backends[kept].pod, "");
     eventually("the kernel has the port again", || {
         let reply = rig.call();
@@ -268,4 +268,93 @@ fn a_pod_can_call_itself_through_its_service() {
             .count()
             == 0
     );
+}
+
+/// Starts so many connects, and waits for none.
+fn start_connects(rig: &Rig, count: usize) -> Vec<Socket> {
+    let start = |_| {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
+        socket.connect(&SocketAddr::from(APP).into()).unwrap_err();
+        socket
+    };
+    rig.client.run(|| Vec::from_iter((0..count).map(start)))
+}
+
+fn signal(rig: &Rig, signal: Signal) {
+    kill(Pid::from_raw(rig.agent.process.0.id() as i32), signal).unwrap();
+}
+
+/// How many packets a host has dropped by [`DROP_AND_COUNT`].
+fn dropped(host: &Host) -> usize {
+    let listed = run(host, "nft", &["list table inet t"]);
+    listed.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn connects_leave_a_silent_endpoint_though_the_log_of_their_repeats_has_overflowed() {
+    let rig = Rig::new(2, "tcp");
+    let silent = &rig.backends[0].pod;
+    filter(silent, DROP_AND_COUNT);
+    signal(&rig, Signal::SIGSTOP);
+    let sockets = start_connects(&rig, 800);
+    let first_syns = dropped(silent).min(450);
+    eventually("each is repeated", || dropped(silent) >= 2 * first_syns);
+    signal(&rig, Signal::SIGCONT);
+    eventually("all are connected", || sockets.iter().all(|socket| socket.peer_addr().is_ok()));
+}
+
+#[test]
+fn a_connect_to_a_lone_silent_endpoint_fails_once_and_moves_to_its_replacement() {
+    let mut rig = Rig::with(2, "tcp", &[], |cluster| cluster.services[0].endpoints.truncate(1));
+    filter(&rig.backends[0].pod, DROP_AND_COUNT);
+    let socket = start_connects(&rig, 1).remove(0);
+    eventually("it has sent a third SYN", || dropped(&rig.backends[0].pod) >= 3);
+    thread::sleep(Duration::from_millis(400));
+    assert_eq!(rig.metric("connect_failures_total"), 1);
+    rig.cluster.services[0].endpoints = vec![rig.backends[1].pod.addresses];
+    rig.publish();
+    eventually("it is connected", || socket.peer_addr().is_ok());
+    socket.set_nonblocking(false).unwrap();
+    assert_eq!(ask(&socket.into()).backend, 1);
+}
+
+#[test]
+fn a_refusal_counts_for_the_service_that_was_dialled_though_another_has_the_same_endpoint() {
+    let primary = ([10, 0, 3, 3], APP.1);
+    let rig = Rig::with(2, "tcp", &[], |cluster| {
+        let all = cluster.services[0].clone();
+        let (cluster_ip, endpoints) = (primary.0.into(), all.endpoints[..1].to_vec());
+        cluster.services.push(Service { name: "primary".into(), cluster_ip, endpoints, ..all });
+    });
+    rig.spread(5);
+    filter(&rig.backends[0].pod, "tcp dport 7000 reject with tcp reset");
+    for address in twin(primary.0) {
+        assert!(rig.client.connect((address, primary.1)).is_err());
+    }
+    let failures = r#"connect_failures_total{service="default/primary""#;
+    eventually("both are counted", || rig.metric(failures) == 2);
+    assert_eq!(rig.metric("connect_failures_total"), 2);
+}
+
+#[test]
+fn a_connection_does_not_inherit_an_endpoint_that_has_left_from_its_ports_last_one() {
+    let mut rig = Rig::new(1, "tcp");
+    let leaver = rig.cluster.pod("default/leaver").unwrap();
+    let listener = listen(&leaver, APP.1);
+    rig.cluster.services[0].endpoints = vec![leaver.addresses];
+    rig.publish();
+    let (client, server) = (rig.client.connect(APP).unwrap(), accept(&listener));
+    let own = client.local_addr().unwrap();
+    rig.cluster.services[0].endpoints = vec![rig.backends[0].pod.addresses];
+    rig.publish();
+    abort(server);
+    ending(&client);
+    drop(client);
+    serve(listener, 9);
+
+    let again = rig.client.run(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
+    again.bind(&own.into()).unwrap();
+    again.connect(&SocketAddr::from(APP).into()).unwrap();
+    assert_eq!(ask(&again.into()).backend, 0);
+    assert_eq!(rig.metric("connect_failures_total"), 0);
 }

@@ -1,11 +1,18 @@
 //! Which calls take the kernel path, and which stay in the proxy.
 
+use std::{
+    io::{Read, Write},
+    net::Shutdown,
+    thread,
+    time::Duration,
+};
+
 use rhumb_sandbox::{Agent, EXCLUDED, Service, twin};
 
 use super::{Rig, ask, filter, serve};
 use crate::{
     pki::Issuer,
-    support::{APP, carries, eventually, listen, rhumb, run},
+    support::{APP, accept, carries, eventually, listen, rhumb, run},
 };
 
 #[test]
@@ -29,7 +36,7 @@ fn a_shadowed_service_takes_it_by_its_alias_and_its_address_still_leads_out() {
     let by_alias = ask(&rig.client.connect(([242, 0, 121, 215], APP.1)).unwrap());
     assert!(by_alias.is_from_kernel && by_alias.backend == 0);
     let outside = rig.client.connect(shadowed).unwrap();
-    std::io::Write::write_all(&mut &outside, b"\n").unwrap();
+    (&outside).write_all(b"\n").unwrap();
     crate::support::expect(&outside, "9 ");
 }
 
@@ -41,10 +48,31 @@ fn a_port_that_declares_nothing_is_learnt_and_one_request_of_http_takes_it_back(
 
     eventually("a sample finds HTTP", || {
         let stream = rig.client.connect(APP).unwrap();
-        std::io::Write::write_all(&mut &stream, b"GET / HTTP/1.1\r\n").unwrap();
+        (&stream).write_all(b"GET / HTTP/1.1\r\n").unwrap();
         !rig.call().is_from_kernel
     });
     assert!((0..20).all(|_| !rig.call().is_from_kernel));
+}
+
+#[test]
+fn a_port_whose_server_greets_as_http2_does_is_never_learnt() {
+    const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+    let mut rig = Rig::new(0, "main");
+    let backend = rig.cluster.pod("default/app").unwrap();
+    let listener = listen(&backend, APP.1);
+    rig.cluster.services[0].endpoints.push(backend.addresses);
+    rig.publish();
+    // These are checks that the port is open, as `nc -z` makes.
+    for _ in 0..8 {
+        let client = rig.client.connect(APP).unwrap();
+        client.shutdown(Shutdown::Write).unwrap();
+        let mut server = accept(&listener);
+        assert_ne!(server.peer_addr().unwrap().port(), client.local_addr().unwrap().port());
+        thread::sleep(Duration::from_millis(50));
+        server.write_all(&SETTINGS).unwrap();
+        (&client).read_exact(&mut [0; 9]).unwrap();
+        thread::sleep(Duration::from_millis(100));
+    }
 }
 
 #[test]
@@ -113,7 +141,7 @@ fn an_endpoint_in_the_service_range_stays_in_the_proxy_since_an_exclusion_may_ap
         cluster.services[0].endpoints = vec![twin([10, 0, 121, 216])];
     });
     let listener = listen(&rig.cluster.onprem, APP.1);
-    let (client, server) = (rig.client.connect(APP).unwrap(), crate::support::accept(&listener));
+    let (client, server) = (rig.client.connect(APP).unwrap(), accept(&listener));
     carries(&client, &server, "hello");
     // Only the exclusion gives it the node's address.
     assert_eq!(server.peer_addr().unwrap().ip().to_canonical(), rig.cluster.node.addresses[0]);
@@ -160,6 +188,6 @@ fn ports_that_cannot_all_fit_do_not_take_turns() {
         let in_kernel = [1, 2, 3, 4, 5]
             .map(|n| ask(&rig.client.connect(([10, 0, 3, n], APP.1)).unwrap()).is_from_kernel);
         assert_eq!(in_kernel, [true, true, true, true, false]);
-        std::thread::sleep(std::time::Duration::from_millis(50));
+        thread::sleep(Duration::from_millis(50));
     }
 }

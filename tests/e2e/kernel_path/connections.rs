@@ -1,6 +1,6 @@
 //! What an open connection lives through.
 
-use std::io::Write;
+use std::{io::Write, net::Shutdown};
 
 use rhumb_sandbox::Agent;
 
@@ -8,7 +8,7 @@ use super::{Rig, ask, read_reply};
 use crate::{
     enrolment::Node,
     mesh::exits,
-    support::{APP, applied, eventually, listen, rhumb, run},
+    support::{APP, accept, applied, eventually, listen, rhumb, run},
 };
 
 #[test]
@@ -73,4 +73,33 @@ fn a_packet_that_conntrack_does_not_translate_cuts_no_connection() {
     stream.write_all(b"ping\n").unwrap();
     assert!(read_reply(&stream).is_from_kernel);
     assert!(run(&rig.client, "nft", &["list table inet t"]).contains("packets 1 "));
+}
+
+#[test]
+fn conntrack_keeps_a_half_closed_connection_for_an_hour_unless_the_pod_has_chosen_a_time() {
+    let mut rig = Rig::new(0, "tcp");
+    let backend = rig.cluster.pod("default/app").unwrap();
+    let listener = listen(&backend, APP.1);
+    rig.cluster.services[0].endpoints.push(backend.addresses);
+    rig.publish();
+    let seconds_left = |rig: &Rig| {
+        let (client, _server) = (rig.client.connect(APP).unwrap(), accept(&listener));
+        client.shutdown(Shutdown::Write).unwrap();
+        let (own, mut seconds) = (format!(" sport={} ", client.local_addr().unwrap().port()), None);
+        eventually("the server has acknowledged that", || {
+            let flows = run(&rig.client, "cat", &["/proc/thread-self/net/nf_conntrack"]);
+            let flow = flows.lines().find(|flow| flow.contains(&own)).unwrap();
+            seconds = flow
+                .split_once(" CLOSE_WAIT")
+                .map(|(start, _)| start.rsplit(' ').next().unwrap().parse::<u32>().unwrap());
+            seconds.is_some()
+        });
+        seconds.unwrap()
+    };
+    assert!((3500..=3600).contains(&seconds_left(&rig)));
+
+    rig.client.sysctl("netfilter/nf_conntrack_tcp_timeout_close_wait", "500").unwrap();
+    rig.agent.process.kill().unwrap();
+    rig.agent = Agent::start(rhumb(), &rig.cluster, &[&rig.client], &[]).unwrap();
+    assert!((400..=500).contains(&seconds_left(&rig)));
 }

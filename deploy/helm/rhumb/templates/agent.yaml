@@ -5,6 +5,12 @@
 - {apiGroups: [apps], resources: [daemonsets], resourceNames: [rhumb-agent], verbs: [get]}
 {{- end }}
 {{- $agent := .Values.agent -}}
+{{- range $ports := $agent.proxiedPorts }}
+{{- $ends := splitList "-" (toString $ports) }}
+{{- if not (and (ge (atoi (first $ends)) 1) (le (atoi (first $ends)) (atoi (last $ends))) (le (atoi (last $ends)) 65535)) }}
+{{- fail (printf "agent.proxiedPorts: %v is neither a port from 1 to 65535 nor a rising range of them" $ports) }}
+{{- end }}
+{{- end -}}
 {{- $platform := .Values.platform | default "" -}}
 {{- $cniBinDirs := dict "gke" "/home/kubernetes/bin" "k3s" "/var/lib/rancher/k3s/data/cni" -}}
 {{- $cniConfDirs := dict "k3s" "/var/lib/rancher/k3s/agent/etc/cni/net.d" -}}

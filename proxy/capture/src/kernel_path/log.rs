@@ -10,6 +10,7 @@ use super::flows::CONNECTING;
 use crate::{
     netlink::{
         conntrack::{self, Ends, delete, dialled, find},
+        conntrack_timeouts::half_closed_seconds,
         nflog::{PacketLog, Segment},
         socket::Socket,
     },
@@ -18,6 +19,7 @@ use crate::{
 
 /// Enough for the headers, and for most request lines, by which a port is found to carry HTTP after all.
 const COPIED_BYTES: u32 = 512;
+const BEFORE_PORT: &str = " at ";
 
 /// Why a packet was logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +28,10 @@ pub enum Logged {
     Refused,
     /// The SYN has had no answer, and has been sent again.
     RepeatedSyn,
+    /// It has been sent once more.
+    LaterSyn,
+    /// The SYN has been dropped, since its port's last flow would have led it to an endpoint that has left.
+    StaleSyn,
     /// The flow has carried many packets. See [`super::counts::KernelCounter::follow`].
     Long,
     /// A sample begins, with its first SYN. The rest are of sampled connections.
@@ -55,6 +61,8 @@ pub struct KernelEvent {
     pub client: SocketAddr,
     /// The other end.
     pub endpoint: SocketAddr,
+    /// The ClusterIP and port, for a refusal. A reset deletes the flow's entry, which alone would know them.
+    pub port: Option<SocketAddr>,
     /// The start of what it carried.
     pub bytes: Vec<u8>,
 }
@@ -67,9 +75,11 @@ pub struct KernelLog {
 }
 
 impl Logged {
-    const PREFIXES: [(Self, &str); 11] = [
+    const PREFIXES: [(Self, &str); 13] = [
         (Self::Refused, "refused"),
         (Self::RepeatedSyn, "repeated SYN"),
+        (Self::LaterSyn, "later SYN"),
+        (Self::StaleSyn, "stale SYN"),
         (Self::Long, "long"),
         (Self::Syn, "SYN"),
         (Self::Connected, "connected"),
@@ -85,16 +95,22 @@ impl Logged {
         matches!(self, Self::Refused | Self::Connected | Self::ServerSent | Self::ServerEnded)
     }
 
-    pub(super) fn prefix(self) -> &'static str {
-        Self::PREFIXES[self as usize].1
+    pub(super) fn prefix(self) -> String {
+        Self::PREFIXES[self as usize].1.into()
+    }
+
+    /// A prefix that tells the [port](KernelEvent::port) too.
+    pub(super) fn prefix_with(self, port: SocketAddr) -> String {
+        format!("{}{BEFORE_PORT}{port}", self.prefix())
     }
 }
 
 impl KernelLog {
     /// Listens to this group of the calling thread's namespace. It fails on a kernel whose conntrack cannot be asked,
-    /// where no sample could be matched to its port.
+    /// where no sample could be matched to its port, or would forget a half-closed connection too soon.
     pub fn open(group: u16) -> io::Result<Self> {
         conntrack::probe()?;
+        half_closed_seconds()?;
         Ok(Self { packets: PacketLog::open(group, COPIED_BYTES)?, conntrack: Socket::netfilter()? })
     }
 
@@ -102,6 +118,8 @@ impl KernelLog {
     pub fn read(&self) -> io::Result<Vec<KernelEvent>> {
         let mut events = Vec::new();
         for Segment { prefix, source, destination, flags, bytes } in self.packets.read_segments()? {
+            let (prefix, port) = prefix.split_once(BEFORE_PORT).unwrap_or((&prefix, ""));
+            let port = port.parse().ok();
             let Some(&(what, _)) = Logged::PREFIXES.iter().find(|(_, known)| *known == prefix)
             else {
                 continue;
@@ -110,10 +128,10 @@ impl KernelLog {
                 if what.is_of_reply() { (destination, source) } else { (source, destination) };
             // The last write and the end often share a packet, which is logged once.
             let is_last_write = what == Logged::ClientSent && flags & tcp_flag::FIN != 0;
-            events.push(KernelEvent { what, client, endpoint, bytes });
+            events.push(KernelEvent { what, client, endpoint, port, bytes });
             if is_last_write {
                 let what = Logged::ClientEnded;
-                events.push(KernelEvent { what, client, endpoint, bytes: Vec::new() });
+                events.push(KernelEvent { what, client, endpoint, port, bytes: Vec::new() });
             }
         }
         Ok(events)

@@ -89,6 +89,12 @@ impl KernelPathRules {
     pub fn name(id: u16) -> String {
         format!("{LIVE_TABLES}kernel_path_{id}")
     }
+
+    /// A ClusterIP, and its Service alias if it has one.
+    fn ways_to_dial(&self, cluster_ip: IpAddr) -> impl Iterator<Item = IpAddr> {
+        let range = self.aliases.iter().find(|range| range.real.contains(&cluster_ip));
+        [cluster_ip].into_iter().chain(range.map(|range| replace_prefix(cluster_ip, range.service)))
+    }
 }
 
 impl PodNetwork {
@@ -144,9 +150,7 @@ fn draw_endpoints(ruleset: &mut Ruleset, rules: &KernelPathRules) {
     ruleset.regular_chain("ports");
     for (address, shares) in &rules.ports {
         let name = format!("port_{}_{}", address.ip(), address.port()).replace(':', "-");
-        let range = rules.aliases.iter().find(|range| range.real.contains(&address.ip()));
-        let alias = range.map(|range| replace_prefix(address.ip(), range.service));
-        for dialled in [address.ip()].into_iter().chain(alias) {
+        for dialled in rules.ways_to_dial(address.ip()) {
             let is_dialled = [Match::Port(address.port()), Match::To(dialled.into())].map(Also);
             ruleset.regular_chain("ports").accept(&[&is_dialled[..], &[go_to(&name)]].concat());
         }
@@ -193,13 +197,13 @@ fn follow_output(ruleset: &mut Ruleset, group: u16) {
     // A connection takes over the entry of one from the same port that its server has reset, and that one's endpoint.
     let state = !KERNEL_PATH.mask & !HAS_OTHER_ENDPOINTS;
     let start_again = SetFlowMarkBits(Bits { mask: state, value: CONNECTING });
-    syn_or_reset.accept(&[
-        FlowMarkIs(KERNEL_PATH),
-        lacks(CONNECTING),
-        Also(Match::Opening),
-        start_again,
-    ]);
+    let takes_over = [FlowMarkIs(KERNEL_PATH), lacks(CONNECTING), Also(Match::Opening)];
+    syn_or_reset.accept(&[&takes_over[..], &[start_again, go_to("taken_over")]].concat());
     syn_or_reset.accept(&follow);
+
+    let mut taken_over = ruleset.regular_chain("taken_over");
+    taken_over.accept(&[Also(Match::ToPort(ENDPOINTS.into()))]);
+    taken_over.rule(&[log(Logged::StaleSyn)], Action::Drop);
 
     let mut sent = ruleset.regular_chain(SENT);
     // A pod that calls itself sends the replies too, and by input those have lost their endpoint's address.
@@ -212,14 +216,20 @@ fn follow_output(ruleset: &mut Ruleset, group: u16) {
         log(Logged::Long),
     ]);
     sent.accept(&[lacks(CONNECTING | SAMPLED)]);
-    sent.accept(&[
-        FlowMarkIs(Bits { mask: CONNECTING | REPEAT_LOGGED, value: CONNECTING }),
-        Confirmed,
-        HasTcpFlag(tcp_flag::SYN),
-        AtMostPerSecond(FAILURES_LOGGED_PER_SECOND),
-        set(REPEAT_LOGGED),
-        log(Logged::RepeatedSyn),
-    ]);
+    // Each repeat is logged, since the log may have lost the last, or the endpoint may have left since.
+    for (earlier, what) in
+        [(lacks(REPEAT_LOGGED), Logged::RepeatedSyn), (has(REPEAT_LOGGED), Logged::LaterSyn)]
+    {
+        sent.accept(&[
+            has(CONNECTING),
+            earlier,
+            Confirmed,
+            HasTcpFlag(tcp_flag::SYN),
+            AtMostPerSecond(FAILURES_LOGGED_PER_SECOND),
+            set(REPEAT_LOGGED),
+            log(what),
+        ]);
+    }
     sent.accept(&[
         has(CONNECTING),
         Also(Match::Opening),
@@ -265,13 +275,25 @@ fn follow_input(ruleset: &mut Ruleset, rules: &KernelPathRules) {
 
     let mut connecting = ruleset.regular_chain("connecting");
     connecting.accept(&[HasTcpFlag(tcp_flag::SYN), clear(CONNECTING), go_to(OPENED)]);
-    connecting.accept(&[HasTcpFlag(tcp_flag::RST), go_to(REFUSED)]);
+    connecting.accept(&[HasTcpFlag(tcp_flag::RST), go_to("log_refusal")]);
     connecting.accept(&[Also(Match::Protocol(TCP))]);
     // What is left is an ICMP error about the SYN.
-    connecting.accept(&[go_to(REFUSED)]);
+    connecting.accept(&[go_to("log_refusal")]);
+
+    let mut log_refusal = ruleset.regular_chain("log_refusal");
+    for port in rules.ports.keys() {
+        for dialled in rules.ways_to_dial(port.ip()) {
+            log_refusal.go_on(&[
+                Also(Match::OriginallyTo(dialled.into())),
+                OriginalPorts(port.port()..=port.port()),
+                AtMostPerSecond(FAILURES_LOGGED_PER_SECOND),
+                LogAs(rules.log, Logged::Refused.prefix_with(*port)),
+            ]);
+        }
+    }
+    log_refusal.accept(&[go_to(REFUSED)]);
 
     let mut refused = ruleset.regular_chain(REFUSED);
-    refused.go_on(&[AtMostPerSecond(FAILURES_LOGGED_PER_SECOND), log(Logged::Refused)]);
     refused.accept(&[lacks(HAS_OTHER_ENDPOINTS)]);
     refused.go_on(&[RememberDialled(REFUSED.into(), REFUSED_MILLISECONDS)]);
     // Linux takes a wrong acknowledgement of its SYN for a stray from an older connection. It ignores the reset, and

@@ -4,6 +4,7 @@
 //! subsystem. nftables is large enough to have its own module, [`crate::nft`].
 
 pub(crate) mod conntrack;
+pub(crate) mod conntrack_timeouts;
 pub(crate) mod link;
 pub(crate) mod mark_routes;
 pub(crate) mod nflog;

@@ -168,7 +168,7 @@ pub(crate) enum Extension {
     /// Likewise, for each key of [`CountedBy::Sent`] in this flow set.
     AtMostPerEndpoint(String, u32),
     /// Always holds, and sends the packet to this log, with this prefix.
-    LogAs(u16, &'static str),
+    LogAs(u16, String),
     /// Holds while the set has room, and keeps there for so many milliseconds the TCP port that its flow was dialled to.
     RememberDialled(String, u64),
     /// Always holds, and sets its TCP acknowledgement number to 0.

@@ -8,7 +8,10 @@ use super::{
     in_flight::{InFlight, MIN_ABANDONED_WAIT},
     outcome::Outcome,
 };
-use crate::clock::{Seconds, Time, now};
+use crate::{
+    clock::{Seconds, Time, now},
+    detect::is_http2_settings,
+};
 
 /// What a server does within this many seconds of a connect, to a silent client, is its greeting. What
 /// it does later, such as closing an idle connection, says nothing about its health.
@@ -36,10 +39,8 @@ impl FirstReply {
         let is_greeting = self.in_flight.waited().is_none();
         let balancer = self.in_flight.balancer();
         balancer.servers_greet.store(is_greeting, Relaxed);
-        // A request whose first bytes come by themselves passes for TCP.
-        if !bytes.starts_with(b"HTTP/") {
-            balancer.note_plain_reply();
-        }
+        // A call passes for TCP if its first bytes come by themselves, or never come.
+        balancer.note_reply(bytes.starts_with(b"HTTP/") || is_http2_settings(bytes));
         if is_greeting {
             self.in_flight.record_latency(now() - self.connected_at);
         } else {

@@ -134,7 +134,11 @@ impl ServiceBalancer {
         self.endpoint_set().options.app == AppProtocol::Http || self.carried_http.load(Relaxed)
     }
 
-    pub(crate) fn note_plain_reply(&self) {
+    /// Notes the first reply on a connection that was taken for plain TCP.
+    pub(crate) fn note_reply(&self, is_http: bool) {
+        if is_http {
+            return self.has_ever_carried_http.store(true, Relaxed);
+        }
         let one_more = |count| (count < PLAIN_REPLIES_TO_LEARN).then_some(count + 1);
         let _ = self.plain_replies.fetch_update(Relaxed, Relaxed, one_more);
     }

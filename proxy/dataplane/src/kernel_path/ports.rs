@@ -75,8 +75,9 @@ impl KernelPorts {
 
     /// The ports that the pod has called, the latest first.
     pub fn called(&self) -> Vec<SocketAddr> {
-        let mut ports = Vec::from_iter(lock(&self.called).keys().copied());
-        self.sort_latest_first(&mut ports);
+        let called = lock(&self.called);
+        let mut ports = Vec::from_iter(called.keys().copied());
+        ports.sort_by_key(|address| Reverse(called[address].last_call_at.to_bits()));
         ports
     }
 
@@ -172,14 +173,6 @@ impl KernelPorts {
         self.note_call(balancer, |port| port.proxied_until = now() + FAILOVER_PERIOD);
     }
 
-    /// The kernel's ports that have this endpoint, the one that was called last first.
-    pub(super) fn with_endpoint(&self, endpoint: SocketAddr) -> Vec<Arc<ServiceBalancer>> {
-        let mut ports = lock(&self.written).clone();
-        self.sort_latest_first(&mut ports);
-        let balancers = ports.into_iter().filter_map(|address| self.services.at(address));
-        balancers.filter(|balancer| balancer.endpoint_set().find(endpoint).is_some()).collect()
-    }
-
     pub(super) fn announce(&self) {
         if !self.has_news.swap(true, Relaxed) {
             self.news.notify_one();
@@ -196,13 +189,6 @@ impl KernelPorts {
             && balancer.is_plain_tcp()
             && (1..=MAX_ENDPOINTS).contains(&set.endpoints().len())
             && !set.endpoints().iter().any(takes_mtls)
-    }
-
-    fn sort_latest_first(&self, ports: &mut [SocketAddr]) {
-        let called = lock(&self.called);
-        ports.sort_by_key(|address| {
-            Reverse(called.get(address).map(|port| port.last_call_at.to_bits()))
-        });
     }
 
     fn note_call(&self, balancer: &ServiceBalancer, change: impl FnOnce(&mut CalledPort)) {

@@ -49,7 +49,7 @@ struct Sampler<'a> {
 
 struct Connecting {
     deadline: Time,
-    is_repeated: bool,
+    last_syn: Logged,
 }
 
 pub(crate) async fn run(
@@ -78,19 +78,20 @@ pub(crate) async fn run(
 }
 
 impl Sampler<'_> {
-    fn take(&mut self, KernelEvent { what, client, endpoint, bytes }: KernelEvent) {
+    fn take(&mut self, KernelEvent { what, client, endpoint, port, bytes }: KernelEvent) {
         let ends = (client, endpoint);
         if matches!(what, Logged::Refused | Logged::Connected) {
             self.connecting.remove(&ends);
         }
         match (what, self.samples.get_mut(&ends)) {
-            (Logged::Refused, _) => return self.refused(ends),
-            (Logged::Syn | Logged::RepeatedSyn, _) => {
-                let is_repeated = what == Logged::RepeatedSyn;
-                let deadline = now() + if is_repeated { REPEATED_SYN_TIMEOUT } else { SYN_TIMEOUT };
-                self.connecting.insert(ends, Connecting { deadline, is_repeated });
+            (Logged::Refused, _) => return self.refused(ends, port),
+            (Logged::Syn | Logged::RepeatedSyn | Logged::LaterSyn, _) => {
+                let timeout = if what == Logged::Syn { SYN_TIMEOUT } else { REPEATED_SYN_TIMEOUT };
+                self.connecting
+                    .insert(ends, Connecting { deadline: now() + timeout, last_syn: what });
                 return;
             }
+            (Logged::StaleSyn, _) => return self.log.draw_again(client, endpoint),
             (Logged::Long, _) => return self.ports.connections().follow(client, endpoint),
             (Logged::Connected, _) => return self.start_sample(ends),
             (_, None) => return,
@@ -136,27 +137,19 @@ impl Sampler<'_> {
         self.samples.insert(ends, FirstReply::new(in_flight, now())).into_iter().for_each(give_up);
     }
 
-    /// A reset has deleted the flow's entry, which alone knew what was dialled. So the refusal counts for the port that
-    /// was called last, and the endpoint is avoided in every port that has it.
-    fn refused(&self, ends @ (client, to): Ends) {
-        let balancers = self
-            .balancer_of(ends)
-            .map_or_else(|| self.ports.with_endpoint(to), |known| vec![known]);
-        let Some(first) = balancers.first() else { return };
+    fn refused(&self, (client, to): Ends, port: Option<SocketAddr>) {
+        let Some(balancer) = port.and_then(|port| self.ports.services.at(port)) else { return };
         // An ICMP error leaves the entry, and the next SYN would follow it.
-        if has_others(first) && self.log.is_connecting(client, to) {
+        if has_others(&balancer) && self.log.is_connecting(client, to) {
             self.log.draw_again(client, to);
         }
-        self.count_failure(first, to);
-        for balancer in &balancers {
-            let endpoint = balancer.endpoint_set().find(to);
-            endpoint.inspect(|endpoint| self.ports.note_failure(balancer, endpoint));
-        }
+        self.count_failure(&balancer, to);
     }
 
     fn count_failure(&self, balancer: &ServiceBalancer, to: SocketAddr) {
         if let Some(endpoint) = balancer.endpoint_set().find(to) {
             balancer.count(&endpoint, Outcome::Unreachable);
+            self.ports.note_failure(balancer, &endpoint);
         }
         match has_others(balancer) {
             true => balancer.stats().retried(),
@@ -177,16 +170,16 @@ impl Sampler<'_> {
         self.samples.extract_if(.., is_old).for_each(|(_, sample)| give_up(sample));
         let overdue =
             Vec::from_iter(self.connecting.extract_if(.., |_, connect| connect.deadline <= now()));
-        for (ends @ (client, to), Connecting { is_repeated, .. }) in overdue {
+        for (ends @ (client, to), Connecting { last_syn, .. }) in overdue {
             let Some(balancer) = self.balancer_of(ends) else { continue };
-            let endpoint = balancer.endpoint_set().find(to);
-            let has_others = has_others(&balancer) || endpoint.is_none();
-            if (has_others || is_repeated) && self.log.is_connecting(client, to) {
+            let has_others = has_others(&balancer) || balancer.endpoint_set().find(to).is_none();
+            // With a lone endpoint, the connect counts as failed just once, however long it goes on.
+            if (has_others || last_syn == Logged::RepeatedSyn) && self.log.is_connecting(client, to)
+            {
                 if has_others {
                     self.log.draw_again(client, to);
                 }
                 self.count_failure(&balancer, to);
-                endpoint.inspect(|endpoint| self.ports.note_failure(&balancer, endpoint));
             }
         }
     }

@@ -18,7 +18,7 @@ use rhumb_capture::{
     Aliases, BASE_TABLE, BaseRules, LogRules, Netns, OtherProxies, OwnNetwork, PodNetwork,
     forget_outdated, netlink,
     nft::{Nftables, Ports, Ruleset},
-    random_log_group, route_bound_sockets,
+    random_log_group, remember_half_closed, route_bound_sockets,
 };
 use rhumb_dataplane::{DnsHandle, FlowObserver, OutboundHandle, Workload};
 use rhumb_destination::{Inbound, Name, grpc::DnsRelays};
@@ -132,6 +132,8 @@ impl ManagedPod {
         if !is_adopted {
             nftables.apply(conntrack_only(node).table())?;
         }
+        // A kernel that cannot do this has been reported, and has no kernel path.
+        let _ = workload.netns.run_in(host_netns, remember_half_closed)?;
         // In an adopted pod conntrack has been running, and knows the UDP flows already.
         let has_unknown_flows =
             !is_adopted && !plan.bypass.is_empty() && workload.netns.has_udp_sockets(host_netns)?;
