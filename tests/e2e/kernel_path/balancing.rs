@@ -12,12 +12,12 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use rhumb_sandbox::{Agent, Host, Service, scaled_timeout, twin};
+use rhumb_sandbox::{Agent, Host, Service, raise_descriptor_limit, scaled_timeout, twin};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
 use super::{Reply, Rig, ask, filter, serve};
-use crate::support::{APP, abort, accept, ending, eventually, listen, rhumb, run};
+use crate::support::{APP, abort, accept, becomes, ending, eventually, listen, rhumb, run};
 
 const DROP_AND_COUNT: &str = "tcp dport 7000 counter drop";
 
@@ -292,6 +292,7 @@ fn dropped(host: &Host) -> usize {
 
 #[test]
 fn connects_leave_a_silent_endpoint_though_the_log_of_their_repeats_has_overflowed() {
+    raise_descriptor_limit(8192).unwrap();
     let rig = Rig::new(2, "tcp");
     let silent = &rig.backends[0].pod;
     filter(silent, DROP_AND_COUNT);
@@ -309,13 +310,14 @@ fn a_connect_to_a_lone_silent_endpoint_fails_once_and_moves_to_its_replacement()
     filter(&rig.backends[0].pod, DROP_AND_COUNT);
     let socket = start_connects(&rig, 1).remove(0);
     eventually("it has sent a third SYN", || dropped(&rig.backends[0].pod) >= 3);
-    thread::sleep(Duration::from_millis(400));
-    assert_eq!(rig.metric("connect_failures_total"), 1);
+    eventually("it counts as failed", || rig.metric("connect_failures_total") > 0);
     rig.cluster.services[0].endpoints = vec![rig.backends[1].pod.addresses];
     rig.publish();
     eventually("it is connected", || socket.peer_addr().is_ok());
     socket.set_nonblocking(false).unwrap();
     assert_eq!(ask(&socket.into()).backend, 1);
+    assert_eq!(rig.metric("connect_failures_total"), 1);
+    becomes(|| rig.metric("rhumb_connections_total"), 2);
 }
 
 #[test]

@@ -191,3 +191,12 @@ fn ports_that_cannot_all_fit_do_not_take_turns() {
         thread::sleep(Duration::from_millis(50));
     }
 }
+
+#[test]
+#[ignore = "needs a kernel without some module of the kernel path"]
+fn a_missing_kernel_path_module_is_named_and_the_proxy_carries_the_calls() {
+    let rig = Rig::new(2, "tcp");
+    assert!((0..10).all(|_| !rig.call().is_from_kernel));
+    let module = std::env::var("WITHOUT").unwrap();
+    assert!(rig.agent.log().contains(&module), "{}", rig.agent.log());
+}

@@ -55,6 +55,9 @@ fn a_pod_that_leaves_the_mesh_keeps_its_connection_and_then_loses_its_tables() {
     assert!(ask(&stream).is_from_kernel);
     let listed = node.agent.get(cluster, "/connections").unwrap().1;
     assert!(listed.contains(r#""service":"default/app","carrier":"kernel""#), "{listed}");
+    // The server never hears of the end, so conntrack keeps the flow after the socket has gone.
+    super::filter(&backend, "tcp dport 7000 drop");
+    client.sysctl("ipv4/tcp_orphan_retries", "1").unwrap();
     drop(stream);
     eventually("this one is let go", || run(client, "nft", &["list tables"]).is_empty());
 }

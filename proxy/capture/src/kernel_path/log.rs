@@ -10,7 +10,7 @@ use super::flows::CONNECTING;
 use crate::{
     netlink::{
         conntrack::{self, Ends, delete, dialled, find},
-        conntrack_timeouts::half_closed_seconds,
+        conntrack_timeouts::remember_half_closed,
         nflog::{PacketLog, Segment},
         socket::Socket,
     },
@@ -110,7 +110,7 @@ impl KernelLog {
     /// where no sample could be matched to its port, or would forget a half-closed connection too soon.
     pub fn open(group: u16) -> io::Result<Self> {
         conntrack::probe()?;
-        half_closed_seconds()?;
+        remember_half_closed()?;
         Ok(Self { packets: PacketLog::open(group, COPIED_BYTES)?, conntrack: Socket::netfilter()? })
     }
 
@@ -149,8 +149,8 @@ impl KernelLog {
             .is_ok_and(|entry| entry.mark & CONNECTING != 0)
     }
 
-    /// Has the next SYN of a connection that [is connecting](Self::is_connecting) translated anew. No SYN of it may
-    /// be on its way, or the answer would find no entry.
+    /// Has the next SYN of a connection that has yet to be answered translated anew. No SYN of it may be on its
+    /// way, or the answer would find no entry.
     pub fn draw_again(&self, client: SocketAddr, endpoint: SocketAddr) {
         let _ = delete(&self.conntrack, Ends { client, server: endpoint });
     }

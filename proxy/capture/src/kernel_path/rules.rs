@@ -194,16 +194,18 @@ fn follow_output(ruleset: &mut Ruleset, group: u16) {
     // its reset would cut the connection.
     let is_stray = [HasTcpFlag(tcp_flag::RST), HasNoFlow, Also(Match::ToPort(ENDPOINTS.into()))];
     syn_or_reset.rule(&is_stray, Action::Drop);
-    // A connection takes over the entry of one from the same port that its server has reset, and that one's endpoint.
-    let state = !KERNEL_PATH.mask & !HAS_OTHER_ENDPOINTS;
-    let start_again = SetFlowMarkBits(Bits { mask: state, value: CONNECTING });
     let takes_over = [FlowMarkIs(KERNEL_PATH), lacks(CONNECTING), Also(Match::Opening)];
-    syn_or_reset.accept(&[&takes_over[..], &[start_again, go_to("taken_over")]].concat());
+    syn_or_reset.accept(&[&takes_over[..], &[go_to("taken_over")]].concat());
     syn_or_reset.accept(&follow);
 
+    // A connection takes over the entry of one from the same port that its server has reset, and that one's endpoint.
+    // If the endpoint has left, each SYN is dropped until the agent has deleted the entry.
     let mut taken_over = ruleset.regular_chain("taken_over");
-    taken_over.accept(&[Also(Match::ToPort(ENDPOINTS.into()))]);
-    taken_over.rule(&[log(Logged::StaleSyn)], Action::Drop);
+    let state = !KERNEL_PATH.mask & !HAS_OTHER_ENDPOINTS;
+    let start_again = SetFlowMarkBits(Bits { mask: state, value: CONNECTING });
+    taken_over.accept(&[Also(Match::ToPort(ENDPOINTS.into())), start_again]);
+    taken_over.go_on(&[AtMostPerSecond(FAILURES_LOGGED_PER_SECOND), log(Logged::StaleSyn)]);
+    taken_over.rule(&[], Action::Drop);
 
     let mut sent = ruleset.regular_chain(SENT);
     // A pod that calls itself sends the replies too, and by input those have lost their endpoint's address.
@@ -275,10 +277,14 @@ fn follow_input(ruleset: &mut Ruleset, rules: &KernelPathRules) {
 
     let mut connecting = ruleset.regular_chain("connecting");
     connecting.accept(&[HasTcpFlag(tcp_flag::SYN), clear(CONNECTING), go_to(OPENED)]);
-    connecting.accept(&[HasTcpFlag(tcp_flag::RST), go_to("log_refusal")]);
+    connecting.accept(&[HasTcpFlag(tcp_flag::RST), go_to("refusal")]);
     connecting.accept(&[Also(Match::Protocol(TCP))]);
     // What is left is an ICMP error about the SYN.
-    connecting.accept(&[go_to("log_refusal")]);
+    connecting.accept(&[go_to("refusal")]);
+
+    let mut refusal = ruleset.regular_chain("refusal");
+    refusal.accept(&[AtMostPerSecond(FAILURES_LOGGED_PER_SECOND), go_to("log_refusal")]);
+    refusal.accept(&[go_to(REFUSED)]);
 
     let mut log_refusal = ruleset.regular_chain("log_refusal");
     for port in rules.ports.keys() {
@@ -286,7 +292,6 @@ fn follow_input(ruleset: &mut Ruleset, rules: &KernelPathRules) {
             log_refusal.go_on(&[
                 Also(Match::OriginallyTo(dialled.into())),
                 OriginalPorts(port.port()..=port.port()),
-                AtMostPerSecond(FAILURES_LOGGED_PER_SECOND),
                 LogAs(rules.log, Logged::Refused.prefix_with(*port)),
             ]);
         }

@@ -25,7 +25,7 @@ use super::{
     counter,
     message::{Edits, SetEdit, header, inet, transaction},
     ruleset::Ruleset,
-    table::{Chain, Ports, Table},
+    table::{Chain, Table},
 };
 use crate::{
     error::Error,
@@ -353,13 +353,25 @@ impl Nftables {
 
 /// Whether the two differ only in their ports and their chains with no hook.
 fn can_edit_into(old: &Ruleset, new: &Ruleset) -> bool {
-    let fixed_part = |ruleset: &Ruleset| {
-        let mut ruleset = ruleset.clone();
-        ruleset.regular_chains.clear();
-        ruleset.table.ports.iter_mut().for_each(|(_, ports)| *ports = Ports::default());
-        ruleset
-    };
-    fixed_part(old) == fixed_part(new)
+    let Ruleset {
+        table,
+        leading,
+        entries,
+        regular_chains: _,
+        programs,
+        while_alive,
+        counters,
+        flow_sets,
+        nat_input,
+        named_counters,
+    } = old;
+    let names = |table: &Table| Vec::from_iter(table.ports.iter().map(|(name, _)| name.clone()));
+    (&table.chains, &table.ranges, names(table))
+        == (&new.table.chains, &new.table.ranges, names(&new.table))
+        && (leading, entries, nat_input) == (&new.leading, &new.entries, &new.nat_input)
+        && (programs, while_alive) == (&new.programs, &new.while_alive)
+        && (counters, flow_sets, named_counters)
+            == (&new.counters, &new.flow_sets, &new.named_counters)
 }
 
 fn read_error(cause: io::Error) -> Error {

@@ -49,7 +49,8 @@ struct Sampler<'a> {
 
 struct Connecting {
     deadline: Time,
-    last_syn: Logged,
+    /// Whether its SYN has been repeated, and it has not been found overdue since.
+    is_first_repeat: bool,
 }
 
 pub(crate) async fn run(
@@ -87,8 +88,12 @@ impl Sampler<'_> {
             (Logged::Refused, _) => return self.refused(ends, port),
             (Logged::Syn | Logged::RepeatedSyn | Logged::LaterSyn, _) => {
                 let timeout = if what == Logged::Syn { SYN_TIMEOUT } else { REPEATED_SYN_TIMEOUT };
+                let earlier =
+                    self.connecting.get(&ends).is_some_and(|connect| connect.is_first_repeat);
+                let is_first_repeat =
+                    what == Logged::RepeatedSyn || (earlier && what == Logged::LaterSyn);
                 self.connecting
-                    .insert(ends, Connecting { deadline: now() + timeout, last_syn: what });
+                    .insert(ends, Connecting { deadline: now() + timeout, is_first_repeat });
                 return;
             }
             (Logged::StaleSyn, _) => return self.log.draw_again(client, endpoint),
@@ -170,15 +175,16 @@ impl Sampler<'_> {
         self.samples.extract_if(.., is_old).for_each(|(_, sample)| give_up(sample));
         let overdue =
             Vec::from_iter(self.connecting.extract_if(.., |_, connect| connect.deadline <= now()));
-        for (ends @ (client, to), Connecting { last_syn, .. }) in overdue {
+        for (ends @ (client, to), Connecting { is_first_repeat, .. }) in overdue {
             let Some(balancer) = self.balancer_of(ends) else { continue };
-            let has_others = has_others(&balancer) || balancer.endpoint_set().find(to).is_none();
+            if !self.log.is_connecting(client, to) {
+                continue;
+            }
+            if has_others(&balancer) || balancer.endpoint_set().find(to).is_none() {
+                self.log.draw_again(client, to);
+            }
             // With a lone endpoint, the connect counts as failed just once, however long it goes on.
-            if (has_others || last_syn == Logged::RepeatedSyn) && self.log.is_connecting(client, to)
-            {
-                if has_others {
-                    self.log.draw_again(client, to);
-                }
+            if has_others(&balancer) || is_first_repeat {
                 self.count_failure(&balancer, to);
             }
         }

@@ -11,7 +11,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rhumb_capture::{KernelCounter, KernelFlow, KernelPathRules, Share, kernel_flows, open_log};
+use rhumb_capture::{
+    KernelCounter, KernelFlow, KernelPathRules, Share, kernel_flows, open_connections, open_log,
+};
 use rhumb_dataplane::SamplerHandle;
 
 use super::ManagedPod;
@@ -57,8 +59,15 @@ impl ManagedPod {
 
     /// Whether the kernel path has made a connection that is still open.
     pub(crate) fn has_kernel_connections(&self, node: &NodeContext) -> bool {
-        let may_have = !self.outbound.kernel_ports.called().is_empty();
-        may_have && self.kernel_flows(node).iter().any(|flow| flow.is_open)
+        if self.outbound.kernel_ports.called().is_empty() {
+            return false;
+        }
+        let flows = self.kernel_flows(node);
+        // Conntrack keeps a half-closed flow long after its socket has gone.
+        let with_sockets = || self.workload.netns.run_in(&node.host_netns, open_connections);
+        let is_kernels =
+            |ends| flows.iter().any(|flow| flow.is_open && (flow.dialled, flow.endpoint) == ends);
+        !flows.is_empty() && with_sockets().into_iter().flatten().flatten().any(is_kernels)
     }
 
     /// Follows an update that has touched these ClusterIPs and pod addresses.

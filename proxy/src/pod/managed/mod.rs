@@ -132,13 +132,15 @@ impl ManagedPod {
         if !is_adopted {
             nftables.apply(conntrack_only(node).table())?;
         }
-        // A kernel that cannot do this has been reported, and has no kernel path.
-        let _ = workload.netns.run_in(host_netns, remember_half_closed)?;
         // In an adopted pod conntrack has been running, and knows the UDP flows already.
         let has_unknown_flows =
             !is_adopted && !plan.bypass.is_empty() && workload.netns.has_udp_sockets(host_netns)?;
         let lifecycle = Lifecycle::new(Instant::now(), has_unknown_flows);
         let is_observed = mode == EnrolmentMode::Observed;
+        if !is_observed {
+            // A kernel that lacks the module for this has been reported.
+            let _ = workload.netns.run_in(host_netns, remember_half_closed)?;
+        }
         if is_adopted && !is_observed {
             // The earlier agent may have given it an alias a moment ago.
             workload.last_alias_at.store(Some(Instant::now().into()));
