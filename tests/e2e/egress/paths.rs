@@ -17,7 +17,7 @@ use serde_json::json;
 use super::rig::{ONPREM, Rig, all_seen, is_alive, open, seen, shell, shop, source};
 use crate::{
     overlap::{EXTERNAL_ALIAS, SERVICE_ALIAS, assert_alias},
-    support::{becomes, listen, rhumb, run},
+    support::{becomes, eventually, listen, rhumb, run},
 };
 
 impl Rig {
@@ -206,6 +206,8 @@ fn open_connections_keep_their_path_as_the_policy_comes_changes_and_goes() {
     let mut rig = Rig::start(&[]);
     let listener = listen(&rig.network.cluster.onprem, 7000);
     let connect = |rig: &Rig| {
+        // A slow gateway may have missed the first probes.
+        eventually("a call gets through", || rig.network.client.connect((ONPREM, 80)).is_ok());
         [ONPREM, CELLS[0].address].map(|to| open(&rig.network.client, &listener, to.into()))
     };
     let before = connect(&rig);
