@@ -236,6 +236,7 @@ impl Reconciler {
         self.apply_outbound(planner, &intents, &mut failures);
         for pod in self.pods.current.values_mut().filter(|pod| !pod.lifecycle.is_enrolling()) {
             self.context.heartbeat.beat();
+            pod.adopt_kernel_flows(planner, &self.context);
             pod.forget_outdated(&self.context);
         }
         self.apply_node(planner, &intents)?;

@@ -132,17 +132,24 @@ impl ManagedPod {
 
     /// For a pod whose calls the live table is about to take, or goes on taking.
     pub(super) fn start_kernel_path(&mut self, planner: &Planner<'_>, node: &NodeContext) {
-        let mut earlier = Vec::new();
         if matches!(self.kernel_path, KernelPathState::Off) {
             self.kernel_path = KernelPathState::Empty;
-            if self.is_adopted {
-                earlier = self.kernel_flows(node);
-                self.outbound.kernel_ports.adopt(&earlier);
-            }
+            self.may_inherit_kernel_flows = self.is_adopted;
         }
         self.plan_kernel_path(planner, node);
-        // The counter comes with the table.
-        self.outbound.kernel_ports.connections().adopt(&earlier);
+    }
+
+    /// Goes on from the connections that an earlier agent's kernel path has made, once this one's has started.
+    ///
+    /// It reads through the whole machine's conntrack table. So a pass writes every pod's rules first.
+    pub(crate) fn adopt_kernel_flows(&mut self, planner: &Planner<'_>, node: &NodeContext) {
+        if std::mem::take(&mut self.may_inherit_kernel_flows) {
+            let earlier = self.kernel_flows(node);
+            self.outbound.kernel_ports.adopt(&earlier);
+            self.plan_kernel_path(planner, node);
+            // The counter comes with the table.
+            self.outbound.kernel_ports.connections().adopt(&earlier);
+        }
     }
 
     /// Makes no more connections. Those that are open go on.

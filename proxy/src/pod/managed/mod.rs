@@ -72,6 +72,8 @@ pub(crate) struct ManagedPod {
     has_unseen_closes: bool,
     /// Whether this agent has given it the routing rule for marked packets.
     has_loopback_rule: bool,
+    /// Whether an earlier agent's connections on the kernel path have yet to be looked for.
+    may_inherit_kernel_flows: bool,
     /// The plan last applied.
     pub(crate) plan: PodPlan,
     /// The addresses that its base table sends as aliases now.
@@ -173,6 +175,7 @@ impl ManagedPod {
             has_foreign_resets: is_adopted,
             has_unseen_closes: !is_adopted,
             has_loopback_rule: false,
+            may_inherit_kernel_flows: false,
             plan: PodPlan::default(),
             bypassed: IpSet::default(),
             forgotten_for: IpSet::default(),
