@@ -14,6 +14,7 @@ use std::{
 use rhumb_sandbox::{
     Agent, Cluster, Host, KubeProxy, Overlap, Service, scaled_timeout, seal, sum_of_series,
 };
+use rustix::process::{Pid, Signal, kill_process};
 
 /// The Service of a [`Rig`].
 pub const APP: ([u8; 4], u16) = ([10, 0, 2, 2], 7000);
@@ -135,6 +136,10 @@ pub fn metric(agent: &Agent, cluster: &Cluster, series: &str) -> u64 {
 /// The same, for a page of metrics.
 pub fn sum(page: &str, series: &str) -> u64 {
     sum_of_series(page, |line| line.contains(series)).unwrap() as u64
+}
+
+pub fn signal(agent: &Agent, signal: Signal) {
+    kill_process(Pid::from_child(&agent.process.0), signal).unwrap();
 }
 
 /// Makes an edit, and waits until the agent has applied or rejected it.

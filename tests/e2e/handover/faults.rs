@@ -10,19 +10,15 @@ use std::{
     time::Duration,
 };
 
-use rhumb_sandbox::{Agent, Host};
+use rhumb_sandbox::Host;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::transfer::Transfer;
 use crate::{
     authorization::policy,
     mesh::{Layout, Mesh, exits},
-    support::{carries, ending, eventually, rhumb, run},
+    support::{carries, ending, eventually, rhumb, run, signal},
 };
-
-fn signal(agent: &Agent, signal: Signal) {
-    kill_process(Pid::from_child(&agent.process.0), signal).unwrap();
-}
 
 /// The abstract names that agents listen on in a host.
 fn listeners(host: &Host) -> Vec<String> {

@@ -8,16 +8,13 @@ use std::{
     time::Duration,
 };
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
 use rhumb_sandbox::{Agent, Host, Service, raise_descriptor_limit, scaled_timeout, twin};
+use rustix::process::Signal;
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
 use super::{Reply, Rig, ask, filter, serve};
-use crate::support::{APP, abort, accept, becomes, ending, eventually, listen, rhumb, run};
+use crate::support::{APP, abort, accept, becomes, ending, eventually, listen, rhumb, run, signal};
 
 const DROP_AND_COUNT: &str = "tcp dport 7000 counter drop";
 
@@ -118,7 +115,7 @@ fn a_refused_connect_reaches_another_endpoint_with_its_second_syn_and_needs_no_a
     rig.backends[..4]
         .iter()
         .for_each(|backend| filter(&backend.pod, "tcp dport 7000 reject with tcp reset"));
-    signal(&rig, Signal::SIGSTOP);
+    signal(&rig.agent, Signal::STOP);
     // A SYN that waited for its usual second would be too late.
     let connect = |n: usize| {
         TcpStream::connect_timeout(
@@ -127,7 +124,7 @@ fn a_refused_connect_reaches_another_endpoint_with_its_second_syn_and_needs_no_a
         )
     };
     let streams = rig.client.run(|| Vec::from_iter((0..20).map(connect)));
-    signal(&rig, Signal::SIGCONT);
+    signal(&rig.agent, Signal::CONT);
     assert!(streams.into_iter().all(|stream| ask(&stream.unwrap()).backend == 4));
 }
 
@@ -280,10 +277,6 @@ fn start_connects(rig: &Rig, count: usize) -> Vec<Socket> {
     rig.client.run(|| Vec::from_iter((0..count).map(start)))
 }
 
-fn signal(rig: &Rig, signal: Signal) {
-    kill(Pid::from_raw(rig.agent.process.0.id() as i32), signal).unwrap();
-}
-
 /// How many packets a host has dropped by [`DROP_AND_COUNT`].
 fn dropped(host: &Host) -> usize {
     let listed = run(host, "nft", &["list table inet t"]);
@@ -296,11 +289,11 @@ fn connects_leave_a_silent_endpoint_though_the_log_of_their_repeats_has_overflow
     let rig = Rig::new(2, "tcp");
     let silent = &rig.backends[0].pod;
     filter(silent, DROP_AND_COUNT);
-    signal(&rig, Signal::SIGSTOP);
+    signal(&rig.agent, Signal::STOP);
     let sockets = start_connects(&rig, 800);
     let first_syns = dropped(silent).min(450);
     eventually("each is repeated", || dropped(silent) >= 2 * first_syns);
-    signal(&rig, Signal::SIGCONT);
+    signal(&rig.agent, Signal::CONT);
     eventually("all are connected", || sockets.iter().all(|socket| socket.peer_addr().is_ok()));
 }
 

@@ -58,10 +58,7 @@ fn a_port_that_declares_nothing_is_learnt_and_one_request_of_http_takes_it_back(
 fn a_port_whose_server_greets_as_http2_does_is_never_learnt() {
     const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
     let mut rig = Rig::new(0, "main");
-    let backend = rig.cluster.pod("default/app").unwrap();
-    let listener = listen(&backend, APP.1);
-    rig.cluster.services[0].endpoints.push(backend.addresses);
-    rig.publish();
+    let (_backend, listener) = rig.add_listener();
     // These are checks that the port is open, as `nc -z` makes.
     for _ in 0..8 {
         let client = rig.client.connect(APP).unwrap();

@@ -81,10 +81,7 @@ fn a_packet_that_conntrack_does_not_translate_cuts_no_connection() {
 #[test]
 fn conntrack_keeps_a_half_closed_connection_for_an_hour_unless_the_pod_has_chosen_a_time() {
     let mut rig = Rig::new(0, "tcp");
-    let backend = rig.cluster.pod("default/app").unwrap();
-    let listener = listen(&backend, APP.1);
-    rig.cluster.services[0].endpoints.push(backend.addresses);
-    rig.publish();
+    let (_backend, listener) = rig.add_listener();
     let seconds_left = |rig: &Rig| {
         let (client, _server) = (rig.client.connect(APP).unwrap(), accept(&listener));
         client.shutdown(Shutdown::Write).unwrap();

@@ -64,6 +64,15 @@ impl Rig {
         Self { cluster, client, backends, agent }
     }
 
+    /// Gives the Service an endpoint that the test itself serves.
+    fn add_listener(&mut self) -> (Host, TcpListener) {
+        let pod = self.cluster.pod("default/app").unwrap();
+        let listener = listen(&pod, APP.1);
+        self.cluster.services[0].endpoints.push(pod.addresses);
+        self.publish();
+        (pod, listener)
+    }
+
     fn call(&self) -> Reply {
         ask(&self.client.connect(APP).unwrap())
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Rig, ask};
 use crate::{
     operator::Operator,
-    support::{APP, accept, becomes, carries, eventually, listen, rhumb, run},
+    support::{APP, accept, becomes, carries, eventually, rhumb, run},
 };
 
 #[test]
@@ -32,10 +32,7 @@ fn every_connection_is_counted_once_whether_or_not_it_is_sampled() {
 #[test]
 fn the_bytes_are_those_of_the_streams() {
     let mut rig = Rig::new(0, "tcp");
-    let backend = rig.cluster.pod("default/app").unwrap();
-    let listener = listen(&backend, APP.1);
-    rig.cluster.services[0].endpoints.push(backend.addresses);
-    rig.publish();
+    let (_backend, listener) = rig.add_listener();
     for address in rhumb_sandbox::twin(APP.0) {
         let (client, server) = (rig.client.connect((address, APP.1)).unwrap(), accept(&listener));
         carries(&client, &server, [1; 100]);

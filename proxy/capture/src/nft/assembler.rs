@@ -2,7 +2,7 @@
 //!
 //! The kernel runs a rule as a small program: load something into a register, compare it, and act. Each
 //! method here is one such instruction. Unless it takes a register, it works on [`REGISTER`].
-//! [`super::untyped`] has the rest.
+//! [`super::raw_expression`] has the rest.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -12,7 +12,7 @@ use netlink_bindings::nftables::{
 };
 
 use super::{
-    field::{
+    packet_field::{
         Field, ICMPV6_CHECKSUM, IPV4_CHECKSUM, IPV4_TTL, IPV6_HOP_LIMIT, QUOTED_IPV4_CHECKSUM,
         QUOTED_IPV4_SOURCE, QUOTED_IPV6_SOURCE, TCP_CHECKSUM,
     },

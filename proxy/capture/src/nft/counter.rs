@@ -2,7 +2,7 @@
 
 use netlink_bindings::utils::find_attr;
 
-use super::{message::inet, untyped::NFT_OBJECT_COUNTER};
+use super::{message::inet, raw_expression::NFT_OBJECT_COUNTER};
 use crate::netlink::request::Request;
 
 // From `linux/netfilter/nf_tables.h`.

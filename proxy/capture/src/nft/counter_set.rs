@@ -9,7 +9,7 @@ use netlink_bindings::{
 use super::{
     counter::{NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS},
     message::inet,
-    untyped::NFTA_EXPR_DATA,
+    raw_expression::NFTA_EXPR_DATA,
 };
 use crate::netlink::socket::Socket;
 

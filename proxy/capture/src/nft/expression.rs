@@ -10,7 +10,7 @@ use netlink_bindings::nftables::{CmpOps, CtDirection, CtKeys, MetaKeys, VerdictC
 
 use super::{
     assembler::{Assembler, REGISTER},
-    field::{
+    packet_field::{
         DESTINATION_PORT, DNS_ANSWER_COUNT, Field, ICMP_TYPE, SOURCE_PORT, TCP_ACKNOWLEDGEMENT,
         TCP_DATA_OFFSET, TCP_FLAGS, TCP_FLAGS_WORD, TCP_WINDOW, TRAFFIC_CLASS,
     },

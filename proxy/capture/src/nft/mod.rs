@@ -8,14 +8,14 @@ pub(crate) mod assembler;
 pub(crate) mod counter;
 pub(crate) mod counter_set;
 pub(crate) mod expression;
-pub(crate) mod field;
 pub(crate) mod foreign;
 pub(crate) mod message;
 pub(crate) mod nftables;
+pub(crate) mod packet_field;
 pub(crate) mod pod_firewall;
+pub(crate) mod raw_expression;
 pub(crate) mod ruleset;
 pub(crate) mod table;
-pub(crate) mod untyped;
 pub(crate) mod variant;
 
 pub use nftables::Nftables;

@@ -143,8 +143,11 @@ impl ManagedPod {
     ///
     /// It reads through the whole machine's conntrack table. So a pass writes every pod's rules first.
     pub(crate) fn adopt_kernel_flows(&mut self, planner: &Planner<'_>, node: &NodeContext) {
-        if std::mem::take(&mut self.may_inherit_kernel_flows) {
-            let earlier = self.kernel_flows(node);
+        if !std::mem::take(&mut self.may_inherit_kernel_flows) {
+            return;
+        }
+        let earlier = self.kernel_flows(node);
+        if !earlier.is_empty() {
             self.outbound.kernel_ports.adopt(&earlier);
             self.plan_kernel_path(planner, node);
             // The counter comes with the table.
